@@ -1,0 +1,78 @@
+"""Our decoder beside transformers' plain beam search, in turns within one run."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # so that it also runs as `python bench/run.py`
+
+import torch
+
+from bench import judge
+from bench.data import PROMPT
+from bench.measure import table
+from bench.quality import Quality, phases, speed
+from bench.systems import Bench, add_arguments, ours, plain
+
+
+def option(text: str) -> tuple[str, Any]:
+    name, _, value = text.partition("=")
+    try:
+        return name, json.loads(value)
+    except json.JSONDecodeError:
+        return name, None if value == "none" else value
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_arguments(parser)
+    parser.add_argument("--preset", default="fast", choices=["fast", "paper"])
+    parser.add_argument("--num-beams", type=int, help="ours and the baseline's; by default the preset's, and 20")
+    parser.add_argument("--option", type=option, action="append", default=[], metavar="NAME=VALUE")
+    parser.add_argument("--no-baseline", action="store_true")
+    parser.add_argument("--quality-against", type=Path, metavar="FILE", help="another run's --resume file")
+    parser.add_argument("--profile", nargs="?", type=Path, const=Path("trace.json"), metavar="TRACE")
+    arguments = parser.parse_args(argv)
+
+    bench = Bench(arguments)
+    decoder, model, beams = bench.decoder, bench.stock_model(), arguments.num_beams or 20
+    options = {
+        "preset": arguments.preset,
+        **({"num_beams": beams} if arguments.num_beams else {}),
+        **dict(arguments.option),
+    }
+    name = " ".join(f"{key}={value}" for key, value in options.items())
+    baseline = f"transformers, beam {beams}"
+    systems = {} if arguments.no_baseline else {baseline: plain(model, decoder.tokenizer, beams)}
+    results = bench.run(systems | {name: ours(decoder, **options)})
+
+    rows = [{"decoder": label, **speed(records, results.get(baseline))} for label, records in results.items()]
+    prompt = decoder.tokenizer(PROMPT)["input_ids"]
+    errors = [abs(r["logprob"] - judge.rescore(model, prompt, r["token_ids"])) for r in results[name]]
+    rows[-1]["max logprob error"] = f"{max(errors):.1e}"
+    if arguments.data:
+        rows[-1] |= Quality(bench.items).summary(results[name], _reference(arguments.quality_against, bench))
+    shares = phases(results[name])
+    bench.report(rows, sets=len(bench.items), phases=shares)
+    if arguments.profile:
+        print("", table([{"phase": phase, "% of time": share} for phase, share in shares.items()]), sep="\n")
+        with torch.profiler.profile() as profiler:
+            ours(decoder, **options)(bench.items[0])
+        profiler.export_chrome_trace(str(arguments.profile))
+        print(f"\nA Chrome trace of the first request is in {arguments.profile}")
+
+
+def _reference(path: Path | None, bench: Bench) -> list[dict[str, Any]] | None:
+    if path is None:
+        return None
+    records = [record for record in map(json.loads, path.read_text().splitlines()) if "score" in record]
+    by_item = {record["item"]: record for record in records}
+    if len({record["system"] for record in records}) != 1 or any(item.name not in by_item for item in bench.items):
+        raise SystemExit(f"{path} must hold one of our decoders, run on all of these sets")
+    return [by_item[item.name] for item in bench.items]
+
+
+if __name__ == "__main__":
+    main()

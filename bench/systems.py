@@ -1,0 +1,121 @@
+"""The decoders under test, behind one call."""
+
+import argparse
+import contextlib
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from neurologic_fast import Decoder
+
+from .data import BUILT_IN, PROMPT, Item, commongen
+from .judge import covered
+from .measure import environment, measured, table
+
+COMMON = {"max_new_tokens": 30, "length_penalty": 0.2, "no_repeat_ngram_size": 3}
+STOP = "."
+System = Callable[[Item], dict[str, Any]]
+
+
+def ours(decoder: Decoder, around: Callable[[Item], Any] = contextlib.nullcontext, **options: Any) -> System:
+    def run(item: Item) -> dict[str, Any]:
+        with around(item), decoder.profile() as profile, measured(decoder.model.device) as figures:
+            out = decoder.generate(PROMPT, item.include, stop=[STOP], **COMMON | options)
+        figures |= {"steps": profile.steps, "rows": profile.rows, "phases": dict(profile.seconds)}
+        figures |= {"text": out.text, "token_ids": out.token_ids, "logprob": out.logprob, "score": out.score}
+        return figures | {"covered": covered(item.include, out.text, PROMPT)}
+
+    return run
+
+
+def plain(model: Any, tokenizer: Any, beams: int, **options: Any) -> System:
+    """transformers' beam search, without constraints. The full stop is an end id, which it handles fastest."""
+    inputs = tokenizer(PROMPT, return_tensors="pt").to(model.device)
+    ends = [tokenizer.eos_token_id, tokenizer("a" + STOP)["input_ids"][-1]]
+    settings = (
+        COMMON | {"num_beams": beams, "do_sample": False, "eos_token_id": ends, "pad_token_id": ends[0]} | options
+    )
+
+    def run(item: Item) -> dict[str, Any]:
+        rows: list[int] = []
+        counter = model.register_forward_pre_hook(
+            lambda _, __, kw: rows.append(kw["input_ids"].numel()), with_kwargs=True
+        )
+        with counter, measured(model.device) as figures:
+            ids = model.generate(**inputs, **settings)[0, inputs["input_ids"].shape[1] :]
+        text = tokenizer.decode(ids, skip_special_tokens=True)
+        return figures | {"steps": len(rows), "rows": sum(rows), "text": text, "covered": covered(item.include, text)}
+
+    return run
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", default="openai-community/gpt2")
+    parser.add_argument("--device")
+    parser.add_argument("--dtype", choices=["float32", "float16", "bfloat16"])
+    parser.add_argument("--threads", type=int)
+    parser.add_argument("--data", type=Path, help="the CommonGen folder; without it, a few built-in requests")
+    parser.add_argument("--first", type=int, default=0, help="the first set to take")
+    parser.add_argument("--every", type=int, default=1, help="take every n-th set")
+    parser.add_argument("--sets", type=int, help="take only so many")
+    parser.add_argument("--resume", type=Path, help="keep each measurement in this file, and skip those in it")
+    parser.add_argument("--json", type=Path, help="write the summary here too")
+
+
+class Bench:
+    """What the common arguments name."""
+
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        if arguments.threads:
+            torch.set_num_threads(arguments.threads)
+        self.arguments = arguments
+        self.items = (commongen(arguments.data) if arguments.data else BUILT_IN)[arguments.first :: arguments.every]
+        self.items = self.items[: arguments.sets]
+        self.decoder = Decoder.from_pretrained(arguments.model, device=arguments.device, dtype=arguments.dtype)
+        self.device, dtype = self.decoder.model.device, self.decoder.model.dtype
+        self.setting = {"model": arguments.model, "dtype": str(dtype), **environment(self.device)}
+
+    def stock_model(self) -> Any:
+        """A copy of its own for the baseline, exactly as transformers loads it."""
+        return AutoModelForCausalLM.from_pretrained(self.arguments.model, dtype=self.decoder.model.dtype).to(
+            self.device
+        )
+
+    def run(self, systems: dict[str, System]) -> dict[str, list[dict[str, Any]]]:
+        """Every system on every item, in turns, so that a slow spell of the machine falls on all alike."""
+        path, done, warm = self.arguments.resume, self._resumed(), set()
+        for item in self.items:
+            for name, system in systems.items():
+                if (name, item.name) in done:
+                    continue
+                if name not in warm:
+                    warm.add(name)
+                    system(Item("warm-up", [["was"]], []))
+                done[name, item.name] = {"system": name, "item": item.name, "setting": self.setting, **system(item)}
+                if path:
+                    with path.open("a") as file:
+                        print(json.dumps(done[name, item.name]), file=file)
+        return {name: [done[name, item.name] for item in self.items] for name in systems}
+
+    def report(self, rows: list[dict[str, Any]], **more: Any) -> None:
+        print(table(rows), json.dumps(self.setting), sep="\n\n")
+        if self.arguments.json:
+            self.arguments.json.write_text(json.dumps({"setting": self.setting, "results": rows, **more}, indent=1))
+
+    def _resumed(self) -> dict[tuple[str, str], dict[str, Any]]:
+        path = self.arguments.resume
+        if not path:
+            return {}
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("ab+") as file:
+            file.seek(0)
+            whole = b"".join(line for line in file if line.endswith(b"\n"))
+            records = [json.loads(line) for line in whole.splitlines()]
+            if any(record["setting"] != self.setting for record in records):
+                raise SystemExit(f"{path} was measured with another model, machine or version: {records[0]['setting']}")
+            file.truncate(len(whole))
+        return {(record["system"], record["item"]): record for record in records}

@@ -1,0 +1,134 @@
+"""Forked attention: each row is one new token, which attends to its ancestors' slots in a shared pool."""
+
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .backend import use_triton
+
+# The twin attends densely over every slot that a block of rows can see. These bound the waste in that.
+_BLOCK_ROWS = 64
+_BLOCK_PREFIX = 256
+
+
+class _Block(NamedTuple):
+    rows: slice
+    slots: Tensor | slice  # [slots], or a range of the pool when the rows see nothing else
+    distance: Tensor  # [rows, slots]: the row's position less the slot's; negative where it cannot see the slot
+    mask: Tensor  # [rows, slots] bool
+
+
+@dataclass(frozen=True)
+class Context:
+    """What each row sees: a run of slots (a prompt, shared by many rows), then a path that ends in its own slot.
+
+    A row with no prefix and no path is padding, and its output is zero. The tensors are int64. Make one context
+    for each forward pass and give it to every layer: the twin plans its work once for each context.
+    """
+
+    prefix_start: Tensor  # [rows]
+    prefix_length: Tensor  # [rows]
+    path: Tensor  # [rows, any width]
+    path_length: Tensor  # [rows]
+
+    @functools.cached_property
+    def _writes(self) -> tuple[Tensor | slice, Tensor]:
+        rows = self.path_length.nonzero()[:, 0]
+        return slice(None) if len(rows) == len(self.path) else rows, self.path[rows, self.path_length[rows] - 1]
+
+    @functools.cached_property
+    def _blocks(self) -> list[_Block]:
+        _, counts = torch.unique_consecutive(self.prefix_start, return_counts=True)
+        lengths = self.prefix_length[counts.cumsum(0) - 1]
+        cuts, at, prefix = [0], 0, 0
+        for count, length in zip(counts.tolist(), lengths.tolist(), strict=True):  # one turn for each prompt
+            if at > cuts[-1] and (prefix + length > _BLOCK_PREFIX or at + count - cuts[-1] > _BLOCK_ROWS):
+                cuts.append(at)
+                prefix = 0
+            at, prefix = at + count, prefix + length
+            cuts.extend(range(cuts[-1] + _BLOCK_ROWS, at, _BLOCK_ROWS))
+        return [self._block(slice(a, b)) for a, b in zip(cuts, [*cuts[1:], at], strict=True)]
+
+    def _block(self, rows: slice) -> _Block:
+        start, length, depth = self.prefix_start[rows, None], self.prefix_length[rows, None], self.path_length[rows]
+        path = self.path[rows, : int(depth.max())]
+        steps = torch.arange(path.shape[1], device=path.device)
+        on_path = steps < depth[:, None]
+        starts, which = torch.unique(start, return_inverse=True)
+        longest = torch.zeros_like(starts).scatter_reduce_(0, which[:, 0], length[:, 0], "amax")
+        run = torch.arange(int(longest.max()), device=path.device)
+        slots = torch.cat([(starts[:, None] + run)[run < longest[:, None]], path[on_path]]).unique()
+
+        position = length + depth[:, None] - 1
+        offset = slots - start
+        distance = torch.where((offset >= 0) & (offset < length), position - offset, -1)
+        row, step = on_path.nonzero().unbind(1)
+        distance[row, torch.searchsorted(slots, path[row, step])] = depth[row] - 1 - step
+        if len(slots) and int(slots[-1] - slots[0]) + 1 == len(slots):
+            return _Block(rows, slice(int(slots[0]), int(slots[-1]) + 1), distance, distance >= 0)
+        return _Block(rows, slots, distance, distance >= 0)
+
+
+def forked_attention(
+    query: Tensor,
+    key: Tensor | None,
+    value: Tensor | None,
+    pool: Tensor,
+    context: Context,
+    *,
+    scale: float,
+    window: int | None = None,
+    softcap: float | None = None,
+    bias: Tensor | None = None,
+    backend: str = "auto",
+) -> Tensor:
+    """Write each row's key and value to its own slot, then attend. A row can see what other rows write in this call.
+
+    ``query`` is [rows, heads, dim] and so is the result. ``key`` and ``value`` are [rows, kv heads, dim], or None
+    to only read. ``pool`` is [slots, 2, kv heads, dim], contiguous. ``window`` limits a row to that many of the
+    latest positions. ``bias`` [heads, distances] is added to a score by how far back the key lies.
+    """
+    if use_triton(backend, query.device):
+        from ._triton import attention as kernels
+
+        return kernels.forked_attention(query, key, value, pool, context, scale, window, softcap, bias)
+    if key is not None and value is not None:
+        rows, slots = context._writes
+        pool.index_copy_(0, slots, torch.stack([key[rows], value[rows]], 1))
+    out = torch.empty_like(query, memory_format=torch.contiguous_format)
+    for block in context._blocks:
+        seen = pool[block.slots] if isinstance(block.slots, slice) else pool.index_select(0, block.slots)
+        out[block.rows] = _attend(query[block.rows], seen, block, scale, window, softcap, bias)
+    return out
+
+
+def _attend(
+    query: Tensor,
+    seen: Tensor,
+    block: _Block,
+    scale: float,
+    window: int | None,
+    softcap: float | None,
+    bias: Tensor | None,
+) -> Tensor:
+    if not len(seen):
+        return torch.zeros_like(query)
+    queries = query.transpose(0, 1)[None].float()  # [1, heads, rows, dim]
+    keys, values = seen.float().permute(1, 2, 0, 3)[:, None]  # [1, kv heads, slots, dim]
+    mask = block.mask if window is None else block.mask & (block.distance < window)
+    if softcap is None and bias is None:
+        out = torch.nn.functional.scaled_dot_product_attention(
+            queries, keys, values, mask, scale=scale, enable_gqa=queries.shape[1] != keys.shape[1]
+        )
+        return out[0].transpose(0, 1)
+    grouped = queries.unflatten(1, (keys.shape[1], -1))  # [1, kv heads, group, rows, dim]
+    scores = grouped @ keys[:, :, None].mT * scale
+    if softcap is not None:
+        scores = torch.tanh(scores / softcap) * softcap
+    if bias is not None:
+        scores += bias[:, block.distance.clamp(min=0)].view_as(scores)
+    weights = scores.masked_fill_(~mask, -torch.inf).softmax(-1).masked_fill_(~mask, 0)
+    return (weights @ values[:, :, None]).flatten(0, 2).transpose(0, 1)

@@ -1,0 +1,28 @@
+"""Soft embedding: the embedding that a model expects its next token to have."""
+
+import torch
+from torch import Tensor
+
+from .backend import use_triton
+
+_TILE = 4096
+
+
+def soft_embedding(logits: Tensor, table: Tensor, temperature: float = 1.0, *, backend: str = "auto") -> Tensor:
+    """``softmax(logits / temperature) @ table``, [rows, vocab] x [vocab, dim], without storing the probabilities."""
+    if not temperature > 0:
+        raise ValueError(f"temperature must be above 0, not {temperature}")
+    if use_triton(backend, logits.device):
+        from ._triton import embedding as kernels
+
+        return kernels.soft_embedding(logits, table, temperature)
+    peak = logits.amax(1, keepdim=True).float()
+    total = torch.zeros_like(peak)
+    out = peak.new_zeros(len(logits), table.shape[1])
+    for part, vectors in zip(logits.split(_TILE, 1), table.split(_TILE), strict=True):
+        exponents = (part - peak).div_(temperature)
+        # Weights this small add nothing, and as denormal numbers they would slow the product many times over.
+        weights = exponents.masked_fill_(exponents < -60, -torch.inf).exp_()
+        total += weights.sum(1, keepdim=True)
+        out.addmm_(weights, vectors.float())
+    return (out / total).to(table.dtype)

@@ -1,0 +1,60 @@
+"""Make a Hugging Face model include some phrases and avoid others: fast NeuroLogic A*esque decoding."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from .errors import ConstraintError, InputError, LimitError, ModelError
+
+if TYPE_CHECKING:
+    from .adapters.generate import custom_generate
+    from .adapters.processor import ConstraintProcessor
+    from .constraints.banlist import BanList
+    from .constraints.compiled import Constraints
+    from .constraints.formula import Not
+    from .constraints.inflect import inflections
+    from .constraints.matcher import Matcher
+    from .decoder import Decoder
+    from .models.cache import ForkedCache
+    from .result import Result
+
+__version__ = "0.1.0"
+__all__ = [
+    "BanList",
+    "ConstraintError",
+    "ConstraintProcessor",
+    "Constraints",
+    "Decoder",
+    "ForkedCache",
+    "InputError",
+    "LimitError",
+    "Matcher",
+    "ModelError",
+    "Not",
+    "Result",
+    "custom_generate",
+    "inflections",
+]
+
+# torch and transformers take seconds to import, which --help and a mistyped flag should not have to wait for.
+_HOMES = {
+    "BanList": "constraints.banlist",
+    "ConstraintProcessor": "adapters.processor",
+    "Constraints": "constraints.compiled",
+    "Decoder": "decoder",
+    "ForkedCache": "models.cache",
+    "Matcher": "constraints.matcher",
+    "Not": "constraints.formula",
+    "Result": "result",
+    "custom_generate": "adapters.generate",
+    "inflections": "constraints.inflect",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,1 @@
+"""From phrases to tables that a device can advance token by token."""

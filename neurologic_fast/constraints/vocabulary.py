@@ -1,0 +1,138 @@
+"""The bytes behind each token, and the tokens that spell a text. Worked out once for each tokenizer."""
+
+import codecs
+import functools
+import re
+import weakref
+from typing import Any
+
+import numpy as np
+import torch
+
+from neurologic_kernels import TokenText
+
+from ..errors import ModelError
+from .symbols import Reading, char_table, symbols
+
+_PROBE = "the quick brown fox jumps"
+_CONTINUATION = bytes(range(0x80, 0xC0))
+_known: "weakref.WeakKeyDictionary[Any, Vocabulary]" = weakref.WeakKeyDictionary()
+
+
+class Vocabulary:
+    """``pieces[id]`` is a token's bytes. Special tokens have none, as in text decoded without them."""
+
+    @staticmethod
+    def of(tokenizer: Any) -> "Vocabulary":
+        if tokenizer not in _known or _known[tokenizer]._entries != len(tokenizer):
+            _known[tokenizer] = Vocabulary(tokenizer)
+        return _known[tokenizer]
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = weakref.proxy(tokenizer)  # a strong reference would keep the entry in _known for ever
+        self._entries = len(tokenizer)
+        self._texts: dict[tuple[Reading, torch.device], TokenText] = {}
+        names = {index: name for name, index in tokenizer.get_vocab().items()}
+        added = tokenizer.added_tokens_decoder
+        self.special = {*tokenizer.all_special_ids, *(index for index, token in added.items() if token.special)}
+        decoder = getattr(getattr(tokenizer, "backend_tokenizer", None), "decoder", None)
+        recipe = decoder.__getstate__().decode() if decoder is not None else ""
+        self.pieces = [b""] * (max(names) + 1)
+        self.missing = set(range(len(self.pieces))) - set(names)
+        for index, name in names.items():
+            if index not in self.special:
+                self.pieces[index] = _piece(name, "ByteLevel" in recipe, "ByteFallback" in recipe, index in added)
+
+        ids = self._encode(_PROBE)
+        decoded = tokenizer.decode(ids, skip_special_tokens=True)
+        if self.decode(ids).lstrip(" ") != decoded.lstrip(" "):
+            raise ModelError(
+                f"the tokens of {type(tokenizer).__name__} do not join up into its text. "
+                "Only byte-level BPE and SentencePiece tokenizers are supported"
+            )
+        spaced = self._encode(" " + _PROBE)
+        # SentencePiece begins a text with a space that decoding takes off again.
+        self.drops_first_space = self.decode(spaced) != tokenizer.decode(spaced, skip_special_tokens=True)
+
+    def __len__(self) -> int:
+        return len(self.pieces)
+
+    def decode(self, ids: list[int]) -> str:
+        return b"".join(self.pieces[index] for index in ids).decode(errors="replace")
+
+    def last_character(self, ids: list[int]) -> str:
+        """Of the text that ``ids`` spell; empty if that has not begun, or a special token has closed it."""
+        return self.decode(ids[-4:])[-1:] if ids and self.pieces[ids[-1]] else ""
+
+    def spell(self, text: str) -> list[int] | None:
+        """Tokens whose bytes are exactly ``text``: the tokenizer's own choice if it fits, or else the fewest."""
+        ids = self._encode(text)
+        return ids if self.decode(ids) == text and self.special.isdisjoint(ids) else self.spell_shortest(text)
+
+    def spell_shortest(self, text: str) -> list[int] | None:
+        data = text.encode()
+        best: dict[int, list[int]] = {0: []}
+        for end in range(1, len(data) + 1):
+            ways = [(start, self._ids[data[start:end]]) for start in best if data[start:end] in self._ids]
+            if ways:
+                start, token = min(ways, key=lambda way: len(best[way[0]]))
+                best[end] = [*best[start], token]
+        return best.get(len(data))
+
+    def text(self, reading: Reading, device: torch.device) -> TokenText:
+        if (reading, device) not in self._texts:
+            texts, edges = self._split
+            streams = [symbols(text, reading) for text in texts]
+            offsets = np.cumsum([0, *map(len, streams)], dtype=np.int32)
+            parts = np.frombuffer(bytearray(b"".join(streams)), np.uint8), offsets, edges, char_table(reading)
+            self._texts[reading, device] = TokenText(*(torch.from_numpy(part).to(device) for part in parts))
+        return self._texts[reading, device]
+
+    def _encode(self, text: str) -> list[int]:
+        return list(self._tokenizer(text_target=text, add_special_tokens=False)["input_ids"])
+
+    @functools.cached_property
+    def _ids(self) -> dict[bytes, int]:
+        # Later ids win, since SentencePiece lists its fallback bytes before the pieces that repeat them.
+        return {piece: index for index, piece in enumerate(self.pieces) if piece}
+
+    @functools.cached_property
+    def _split(self) -> tuple[list[str], np.ndarray]:
+        """Each token's whole characters, and its row of ``TokenText.edges``."""
+        texts, edges = [], []
+        for piece in self.pieces:
+            rest = piece.lstrip(_CONTINUATION)
+            head = piece[: len(piece) - len(rest)]
+            text, used = codecs.utf_8_decode(rest, "replace", False)
+            invalid = text.encode() != rest[:used]
+            texts.append("\ufffd" + text if head else text)
+            bits = sum((byte & 0x3F) << 6 * (2 - place) for place, byte in enumerate(head[:3]))
+            edges.append((len(head), bits, _carry(rest[used:]) if rest else -1, invalid))
+        return texts, np.array(edges, dtype=np.int32)
+
+
+def _carry(tail: bytes) -> int:
+    if not tail:
+        return 0
+    size = 2 if tail[0] < 0xE0 else 3 if tail[0] < 0xF0 else 4
+    value = tail[0] & (0x7F >> size)
+    for byte in tail[1:]:
+        value = value << 6 | byte & 0x3F
+    return value << 4 | (size - 1) << 2 | size - len(tail)
+
+
+@functools.cache
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE shows a printable byte as itself, and the others as the characters from U+0100 on."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = sorted(set(range(0x100)) - set(printable))
+    return {chr(byte): byte for byte in printable} | {chr(0x100 + place): byte for place, byte in enumerate(others)}
+
+
+def _piece(name: str, byte_level: bool, byte_fallback: bool, added: bool) -> bytes:
+    if byte_level:
+        alphabet = _byte_level_alphabet()
+        return name.encode() if added or not alphabet.keys() >= set(name) else bytes(map(alphabet.__getitem__, name))
+    if byte_fallback and re.fullmatch(r"<0x[0-9A-Fa-f]{2}>", name):
+        return bytes([int(name[3:5], 16)])
+    return name.replace("▁", " ").encode()

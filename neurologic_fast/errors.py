@@ -1,0 +1,17 @@
+"""What bad input raises."""
+
+
+class InputError(ValueError):
+    """A request, an option or a file cannot be used. The message says why."""
+
+
+class ConstraintError(InputError):
+    """The constraints are malformed, contradict each other or cannot be spelled."""
+
+
+class LimitError(InputError):
+    """A request is past one of the stated limits."""
+
+
+class ModelError(InputError):
+    """A model or tokenizer cannot be loaded, or cannot be run correctly."""

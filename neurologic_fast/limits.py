@@ -1,0 +1,19 @@
+"""The stated limits. Each is checked before the allocation that it bounds."""
+
+from .errors import LimitError
+
+CLAUSES = 256
+CLAUSE_PHRASES = 2048  # in all the clauses of a request; bans are counted apart
+PHRASE_CHARACTERS = 256
+BAN_TABLE_BYTES = 1 << 30
+BEAMS = 1024
+LOOKAHEAD_SIZE = 16_384  # beams x lookahead steps x lookahead width
+CANDIDATES = 1 << 18  # of one request in one step
+NEW_TOKENS = 16_384
+SOURCE_TOKENS = 4096  # for T5, whose positions have no end but whose encoder takes memory by the square
+LINE_BYTES = 1 << 20
+
+
+def check(what: str, size: int, limit: int) -> None:
+    if size > limit:
+        raise LimitError(f"{what} is {size:,}; the limit is {limit:,}")

@@ -1,0 +1,45 @@
+"""Load a model and its tokenizer by name or from a folder."""
+
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
+
+from ..errors import InputError, ModelError
+from .families import check_config
+from .shadow import transpose_in_place
+
+DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+_HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "subfolder", "trust_remote_code")
+
+
+def load(name: Any, device: Any, dtype: Any, **options: Any) -> tuple[Any, Any]:
+    device = _device(device)
+    if dtype is None:
+        dtype = "auto" if device.type == "cuda" else torch.float32  # most CPUs emulate half precision, slowly
+    elif DTYPES.get(dtype, dtype) not in DTYPES.values():
+        raise InputError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
+    hub = {option: options[option] for option in _HUB_OPTIONS if option in options}
+    try:
+        config = AutoConfig.from_pretrained(name, **hub)
+        check_config(config)  # before the weights are downloaded
+        tokenizer = AutoTokenizer.from_pretrained(name, **hub)
+        loader = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+        model = loader.from_pretrained(name, dtype=DTYPES.get(dtype, dtype), **options)
+    except ModelError:
+        raise
+    except Exception as error:  # the hub, safetensors and tokenizers each have errors of their own
+        raise ModelError(f"cannot load the model {str(name)!r}: {' '.join(str(error).split())}") from error
+    if "device_map" not in options:
+        model.to(device)
+    transpose_in_place(model)
+    return model, tokenizer
+
+
+def _device(name: Any) -> torch.device:
+    try:
+        device = torch.device(name if name is not None else "cuda" if torch.cuda.is_available() else "cpu")
+        torch.empty(0, device=device)
+    except (RuntimeError, AssertionError, TypeError) as error:
+        raise InputError(f"device {name!r} cannot be used: {str(error).splitlines()[0]}") from error
+    return device

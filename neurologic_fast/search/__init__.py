@@ -1,0 +1,1 @@
+"""The search: a scheduler, and a module for each of its steps."""

@@ -1,0 +1,193 @@
+"""From tasks to finished hypotheses: batches within a memory budget, on the path that suits the device."""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ..constraints.matcher import Matcher
+from ..errors import LimitError, ModelError
+from ..models.cache import ForkedCache
+from ..models.forked import ForkedModel
+from ..profiling import Meter
+from ..tensors import assign, bucket, each, exact, padded
+from . import plan
+from .graphs import CudaRecorder, Eager, Graphs
+from .options import Options
+from .repair import repair, replay
+from .scheduler import Observer, Search
+from .state import Hooks, Inputs, Setup, Task
+
+_KEPT_SEARCHES = 8
+
+
+class Hypothesis(NamedTuple):
+    tokens: list[int]
+    logprob: float
+    score: float
+    met: list[bool]
+
+
+class Engine:
+    """Not safe for threads: the decoder holds a lock."""
+
+    def __init__(self, model: ForkedModel, backend: str, budget: int, suppressed: Sequence[int]) -> None:
+        self.model, self.backend, self.budget, self.suppressed = model, backend, budget, list(suppressed)
+        self.meter = Meter()
+        self.fixed = backend == "triton"
+        self.recorder: Callable[[torch.device], Any] | None = CudaRecorder if model.device.type == "cuda" else None
+        self.search_class = Search
+        self._kept: collections.OrderedDict[Any, tuple[Search, int]] = collections.OrderedDict()
+
+    def run(
+        self, tasks: Sequence[Task], options: Options, hooks: Hooks | None = None, observer: Observer | None = None
+    ) -> list[list[Hypothesis]]:
+        """Each task's hypotheses, best first. Either all tasks have constraints or none has."""
+        with torch.inference_mode(), torch.cuda.device_of(self.model.embedding.weight), self.meter.phase("other"):
+            # A caller's processors and an observer expect to see the whole batch.
+            batches = [tasks] if hooks or observer else list(self._batches(tasks, options))
+            return [found for batch in batches for found in self._search(batch, options, hooks, observer)]
+
+    def check_memory(self, tasks: Sequence[Task], options: Options) -> None:
+        needed = plan.memory(self.model, options, tasks, self.fixed)
+        if needed > self.budget:
+            raise LimitError(
+                f"this search could take {needed / 2**20:,.0f} MiB, and max_memory is {self.budget / 2**20:,.0f} MiB. "
+                "Lower num_beams, max_new_tokens or the lookahead, or raise max_memory"
+            )
+
+    def release(self) -> None:
+        self._kept.clear()
+
+    def _batches(self, tasks: Sequence[Task], options: Options) -> Iterator[Sequence[Task]]:
+        if len(tasks) == 1 or plan.memory(self.model, options, tasks, self.fixed) <= self.budget:
+            yield tasks
+        else:
+            yield from self._batches(tasks[: len(tasks) // 2], options)
+            yield from self._batches(tasks[len(tasks) // 2 :], options)
+
+    def _search(
+        self, tasks: Sequence[Task], options: Options, hooks: Hooks | None, observer: Observer | None
+    ) -> list[list[Hypothesis]]:
+        self.check_memory(tasks, options)
+        try:
+            with self.meter.phase("prepare"):
+                search = self.prepare(tasks, options, hooks, observer)
+            search.run()
+        except BaseException:
+            self.release()  # a search that was cut short may hold a half-made graph
+            raise
+        state = search.state
+        if state.faulty.any():
+            advice = " float16 overflows in some models; try bfloat16 or float32." * (self.model.dtype == torch.float16)
+            raise ModelError(f"the model gave NaN or infinite logits.{advice}")
+        finished = each(torch.Tensor.tolist, state.finished)  # type: ignore[arg-type]
+        results = []
+        for row, task in enumerate(tasks):
+            clauses = len(task.constraints.clauses)
+            found = [
+                Hypothesis(tokens[:length], logprob, score, met[:clauses])
+                for count, score, logprob, length, tokens, met in zip(*(part[row] for part in finished), strict=True)
+                if count >= 0
+            ]
+            if not found or not all(found[0].met):
+                tokens = found[0].tokens if found else state.beams.tokens[row, 0, : state.length[row]].tolist()
+                own_hooks = hooks and hooks._replace(prefix=hooks.prefix[row : row + 1])
+                found = self._repaired(task, tokens, options, search.setup.inputs, own_hooks, found)
+            results.append(found)
+        return results
+
+    def prepare(
+        self, tasks: Sequence[Task], options: Options, hooks: Hooks | None = None, observer: Observer | None = None
+    ) -> Search:
+        """A search at its first step. With CUDA graphs, one of the same shapes is refilled, and its graphs serve."""
+        model, free = self.model, tasks[0].constraints._free
+        fixed = self.fixed and not hooks and not observer
+        size = bucket if fixed else exact
+        if not free and not any(task.constraints.clauses for task in tasks):
+            options = dataclasses.replace(options, lookahead=None)  # only bans: nothing to look for
+        matcher = Matcher([task.constraints for task in tasks], model.device, backend=self.backend, _size=size)
+        inputs, tables = self._inputs(tasks, options, size), matcher._tables
+        prompts = [task.prompt for task in tasks]
+        sources = [task.source or [] for task in tasks] if model.encoder_decoder else None
+
+        shapes: Any = each(lambda x: tuple(x.shape), (tables, inputs))  # type: ignore[arg-type, return-value]
+        key = options, free, shapes, ForkedCache._extents(prompts, sources, size)
+        if fixed and key in self._kept:
+            self._kept.move_to_end(key)
+            search = self._kept[key][0]
+            assign((search.setup.matcher._tables, search.setup.inputs), (tables, inputs))
+            search.setup.cache._load(prompts, sources)
+            assign(search.state, plan.first_state(search.setup, matcher, tasks))
+            return search
+
+        needed = plan.memory(model, options, tasks, fixed)
+        while self._kept and (
+            len(self._kept) >= _KEPT_SEARCHES or needed + sum(held for _, held in self._kept.values()) > self.budget
+        ):
+            self._kept.popitem(last=False)
+        candidates = plan.count_candidates(options, free, model.vocab, tables.guides)
+        slots, depth = plan.cache_size(options, len(tasks), candidates, tables.spellings.tokens.shape[2], fixed)
+        cache = ForkedCache(
+            model, prompts, sources=sources, slots=slots, max_tokens=depth,
+            backend=self.backend, _size=size, _meter=self.meter,
+        )  # fmt: skip
+        setup = Setup(options, cache, matcher, inputs, hooks, self.meter, self.backend, free, fixed)
+        graphs = (
+            Graphs(self.recorder(model.device), self.meter, self._no_graphs) if fixed and self.recorder else Eager()
+        )
+        search = self.search_class(setup, plan.first_state(setup, matcher, tasks), graphs, observer)
+        if isinstance(graphs, Graphs):
+            self._kept[key] = search, needed
+        return search
+
+    def _no_graphs(self, _: Exception) -> None:
+        self.recorder = None
+
+    def _inputs(self, tasks: Sequence[Task], options: Options, size: Callable[[int], int]) -> Inputs:
+        vocabulary, vocab = tasks[0].constraints._vocabulary, self.model.vocab
+        # A special token has no text, so it could stand in for an end that is not allowed yet.
+        never = {*vocabulary.missing, *self.suppressed, *(() if tasks[0].constraints._free else vocabulary.special)}
+        blocked = torch.arange(vocab) >= len(vocabulary)
+        blocked[[token for token in never - set(options.eos_token_id) if token < vocab]] = True
+        history = padded([task.prompt[::-1] for task in tasks], size(max(len(task.prompt) for task in tasks)), -1)
+        ends = torch.tensor(options.eos_token_id, dtype=torch.int64)
+        inputs = Inputs(history.flip(1), torch.tensor([task.seed for task in tasks]), blocked, ends)
+        return each(lambda x: x.to(self.model.device), inputs)
+
+    def _repaired(
+        self,
+        task: Task,
+        tokens: list[int],
+        options: Options,
+        inputs: Inputs,
+        hooks: Hooks | None,
+        found: list[Hypothesis],
+    ) -> list[Hypothesis]:
+        """A hypothesis that meets every clause if one can be made; else those found; else the text up to the dead end."""
+        with self.meter.phase("repair"):
+            # A caller's processors and criteria have had their say on every other way, and cannot be overruled.
+            better = None if hooks else repair(
+                task, tokens, options.min_new_tokens, options.max_new_tokens,
+                lambda ids: not inputs.blocked[ids].any() and not set(ids[:-1]) & set(options.eos_token_id),
+            )  # fmt: skip
+            if better is None and found:
+                return found
+            states, clean = replay(Matcher(task.constraints, backend="torch"), task, better or tokens)
+            tokens = (better or tokens)[:clean]
+            logprob = self._rescore(task, tokens)
+            met = states[clean].met[0, 0, : len(task.constraints.clauses)].tolist()
+            return [Hypothesis(tokens, logprob, logprob / max(1, clean) ** options.length_penalty, met)]
+
+    def _rescore(self, task: Task, tokens: list[int]) -> float:
+        cache = ForkedCache(
+            self.model, [task.prompt], sources=task.source and [task.source],  # type: ignore[arg-type]
+            slots=len(tokens) + 1, max_tokens=len(tokens) + 1, backend=self.backend, _meter=self.meter,
+        )  # fmt: skip
+        branches, total = cache.roots(), 0.0
+        for last, token in zip([task.prompt[-1], *tokens], tokens, strict=False):
+            branches, logits = cache.extend(branches, torch.tensor([last], device=self.model.device))
+            total += float(logits[0].float().log_softmax(0)[token])
+        return total

@@ -1,0 +1,36 @@
+"""Randomness as a function of where a choice is made.
+
+A draw depends on the request's seed and its place in the search, and on no generator's state. So a row of a batch
+equals its solo run, a pruned candidate changes nothing for the others, and a CUDA graph has nothing to advance.
+"""
+
+import functools
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_OFFSETS = 1 << 20
+_PRIME = (1 << 31) - 1  # products of two such numbers fit in int64
+
+
+def mix(key: Tensor, *parts: Tensor | int) -> Tensor:
+    """Hash whole numbers into ``key``; they broadcast."""
+    for part in parts:
+        key = (key + part + 0x3779B1) % _PRIME
+        for multiplier in (0x5BD1E995, 0x1B873593):
+            key = (key ^ key >> 15) * multiplier % _PRIME
+    return key
+
+
+@functools.cache
+def gumbel_rows(vocab: int, device: torch.device) -> Tensor:
+    """[offsets, vocab], as overlapping windows of one table: the argmax of logits plus a row is a sample."""
+    table = np.random.RandomState(0).gumbel(size=_OFFSETS + vocab - 1).astype(np.float32)  # a frozen stream
+    return torch.from_numpy(table).to(device).unfold(0, vocab, 1)
+
+
+def gumbel(key: Tensor, vocab: int, tokens: Tensor | None = None) -> Tensor:
+    """For each key, noise for the whole vocabulary, or for its ``tokens`` [..., n]."""
+    rows = gumbel_rows(vocab, key.device)
+    return rows[key % _OFFSETS] if tokens is None else rows[key[..., None] % _OFFSETS, tokens]

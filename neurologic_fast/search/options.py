@@ -1,0 +1,149 @@
+"""The options of a search, and the presets that supply those the caller left out."""
+
+import dataclasses
+import difflib
+import math
+import numbers
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from .. import limits
+from ..errors import InputError
+
+PRESETS = ("fast", "paper")
+LOOKAHEADS = ("greedy", "soft", "beam", "sample")
+CHOICES: dict[str, tuple[Any, ...]] = {
+    "lookahead": (*LOOKAHEADS, None),
+    "lookahead_score": ("mean", "joint", "reward"),
+    "early_stopping": (False, True, "never"),
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    """Every option with a value. docs/options.md describes them; the defaults are the paper's for CommonGen."""
+
+    max_new_tokens: int = 32
+    min_new_tokens: int = 0
+    num_beams: int = 20
+    num_return_sequences: int = 1
+    length_penalty: float = 0.2
+    no_repeat_ngram_size: int = 3
+    early_stopping: bool | str = False
+    eos_token_id: tuple[int, ...] = ()
+    do_sample: bool = False
+    temperature: float = 1.0
+    top_k: int = 50
+    top_p: float = 1.0
+    lookahead: str | None = "greedy"
+    lookahead_steps: int = 5
+    lookahead_weight: float = 0.175
+    lookahead_width: int = 1
+    lookahead_temperature: float = 1.0
+    lookahead_score: str = "mean"
+    partial_weight: float = 0.0
+    clause_reward: float = 0.0
+    max_clauses_behind: int = 2
+    tokens_per_beam: int = 0
+    max_candidates: int = 0
+
+
+_LEAST = {"max_new_tokens": 1, "num_beams": 1, "num_return_sequences": 1, "lookahead_width": 1, "top_k": 1}
+_POSITIVE = ("temperature", "top_p", "lookahead_temperature")
+_TYPES = {field.name: field.type for field in dataclasses.fields(Options)}
+_PAPER_TRANSLATION = {
+    "num_beams": 5, "max_new_tokens": 128, "length_penalty": 0.6, "no_repeat_ngram_size": 0, "lookahead_steps": 35,
+    "lookahead_weight": 0.05, "lookahead_score": "reward", "partial_weight": 0.25, "max_candidates": 200,
+}  # fmt: skip
+_FAST = {"num_beams": 40, "tokens_per_beam": 8}
+_FAST_TRANSLATION = {"num_beams": 8}
+
+
+def check_names(given: Mapping[str, Any], known: Sequence[str], what: str) -> None:
+    for name in given:
+        if name not in known:
+            close = difflib.get_close_matches(str(name), known, 1)
+            hint = f"Did you mean {close[0]!r}?" if close else f"Known: {', '.join(known)}"
+            raise InputError(f"unknown {what} {name!r}. {hint}")
+
+
+def resolve(given: Mapping[str, Any], preset: str, *, free: bool, encoder_decoder: bool) -> Options:
+    """The caller's options over a preset's. ``free`` says that the request has no constraints."""
+    if preset not in PRESETS:
+        raise InputError(f"preset must be one of {PRESETS}, not {preset!r}")
+    given = {name: checked(name, value) for name, value in given.items() if value is not None or name == "lookahead"}
+    options = Options(**{**_preset(given, preset, free, encoder_decoder), **given})
+    if not options.lookahead_steps:
+        options = dataclasses.replace(options, lookahead=None)
+    if options.lookahead not in ("beam", "sample"):
+        options = dataclasses.replace(options, lookahead_width=1)
+    if not options.do_sample:  # samples are drawn by a search each; an n-best list comes from one
+        options = dataclasses.replace(options, num_beams=max(options.num_beams, options.num_return_sequences))
+    if options.min_new_tokens > options.max_new_tokens:
+        raise InputError(f"min_new_tokens={options.min_new_tokens} is above max_new_tokens={options.max_new_tokens}")
+    limits.check("max_new_tokens", options.max_new_tokens, limits.NEW_TOKENS)
+    limits.check("num_return_sequences", options.num_return_sequences, limits.BEAMS)
+    limits.check("num_beams", options.num_beams, limits.BEAMS)
+    if options.lookahead:
+        size = options.num_beams * options.lookahead_steps * options.lookahead_width
+        limits.check("num_beams x lookahead_steps x lookahead_width", size, limits.LOOKAHEAD_SIZE)
+    return options
+
+
+def _preset(given: Mapping[str, Any], preset: str, free: bool, encoder_decoder: bool) -> dict[str, Any]:
+    values: dict[str, Any] = dict(_PAPER_TRANSLATION) if encoder_decoder else {}
+    lookahead = given.get("lookahead", "greedy" if preset == "paper" else None)
+    values["lookahead"] = lookahead
+    values["lookahead_width"] = 5 if lookahead == "sample" else 2 if encoder_decoder else 4
+    values["lookahead_temperature"] = 0.5 if lookahead == "soft" else 1.0
+    if free:
+        values |= {"lookahead_steps": 4, "lookahead_weight": 0.5}
+    if preset == "fast":
+        values["num_beams"] = 5
+        if not free and not lookahead:
+            values |= _FAST_TRANSLATION if encoder_decoder else _FAST
+    if given.get("do_sample"):
+        values |= {"num_beams": 1 if free else 4, "tokens_per_beam": 0}
+        if free:
+            values["no_repeat_ngram_size"] = 0
+    if "min_new_tokens" in given:
+        values["max_new_tokens"] = max(values.get("max_new_tokens", Options.max_new_tokens), given["min_new_tokens"])
+    return values
+
+
+def checked(name: str, value: Any) -> Any:
+    kind = _TYPES[name]
+    if name in CHOICES:
+        if not isinstance(value, str | bool | None) or value not in CHOICES[name]:
+            raise InputError(f"{name} must be one of {CHOICES[name]}, not {value!r}")
+        return value
+    if name == "eos_token_id":
+        ids = value if isinstance(value, list | tuple) else [value]
+        return tuple(whole_number("each eos_token_id", index, 0) for index in ids)
+    if kind is bool:
+        return flag(name, value)
+    if kind is int:
+        return whole_number(name, value, _LEAST.get(name, 0))
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
+        raise InputError(f"{name} must be a finite number, not {value!r}")
+    value = float(value)
+    if name == "length_penalty":
+        if abs(value) > 8:  # a length to such a power overflows float32
+            raise InputError(f"length_penalty must lie between -8 and 8, not {value}")
+    elif value < 0 or (value == 0 and name in _POSITIVE) or (name == "top_p" and value > 1):
+        bounds = "above 0 and at most 1" if name == "top_p" else "above 0" if name in _POSITIVE else "0 or more"
+        raise InputError(f"{name} must be {bounds}, not {value}")
+    return value
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise InputError(f"{name} must be a whole number of {least} or more, not {value!r}")
+    return int(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise InputError(f"{name} must be True or False, not {value!r}")
+    return value
