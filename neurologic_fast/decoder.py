@@ -6,8 +6,6 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import torch
-
 from neurologic_kernels import BackendError
 
 from .constraints.vocabulary import Vocabulary
@@ -21,7 +19,8 @@ from .requests import Reader, Request
 from .result import Result
 from .search.engine import Engine, Hypothesis
 from .search.options import Options, whole_number
-from .search.state import Task
+from .search.scheduler import Observer
+from .search.state import Hooks, Task
 
 
 class Decoder:
@@ -115,19 +114,20 @@ class Decoder:
 
     def _read(self, request: Mapping[str, Any], options: Mapping[str, Any]) -> Request:
         with self._engine.meter.phase("compile"):
-            random = options.get("do_sample") or options.get("lookahead") == "sample"
-            # Without a seed, torch.manual_seed governs, as in transformers. Other searches leave its state alone.
-            read = self._reader.read(request, options, int(torch.randint(1 << 62, ())) if random else 0)
+            read = self._reader.read(request, options)
             self._engine.check_memory([max(read.tasks, key=lambda task: len(task.prompt))], read.options)
             return read
 
-    def _run(self, requests: Sequence[Request]) -> list[Result]:
+    def _run(
+        self, requests: Sequence[Request], hooks: Hooks | None = None, observer: Observer | None = None
+    ) -> list[Result]:
         kinds: dict[tuple[Options, bool], list[int]] = {}  # requests without constraints take another search
         for index, request in enumerate(requests):
             kinds.setdefault((request.options, request.tasks[0].constraints._free), []).append(index)
         results: dict[int, Result] = {}
         for (options, _), indices in kinds.items():
-            found = iter(self._engine.run([task for index in indices for task in requests[index].tasks], options))
+            tasks = [task for index in indices for task in requests[index].tasks]
+            found = iter(self._engine.run(tasks, options, hooks, observer))
             for index in indices:
                 results[index] = self._result(requests[index], [next(found) for _ in requests[index].tasks])
         return [results[index] for index in range(len(requests))]

@@ -4,6 +4,8 @@ import hashlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import torch
+
 from . import limits
 from .constraints.compiled import Constraints
 from .constraints.formula import listed
@@ -28,7 +30,7 @@ class Reader:
     def __init__(self, model: ForkedModel, tokenizer: Any, generation_config: Any) -> None:
         self._model, self._tokenizer, self._config = model, tokenizer, generation_config
 
-    def read(self, request: Mapping[str, Any], options: Mapping[str, Any], fallback_seed: int) -> Request:
+    def read(self, request: Mapping[str, Any], options: Mapping[str, Any]) -> Request:
         """``options`` may hold request fields too, as defaults."""
         if not isinstance(request, Mapping):
             raise InputError(f"a request must be a dict with a prompt, not {request!r}")
@@ -42,7 +44,7 @@ class Reader:
         starts = [self._tokens(fields["prompt"], opener) for opener in openers]
         for prompt, source in starts:
             self.check_fit(prompt, source, constraints, resolved)
-        seed = fallback_seed if fields.get("seed") is None else whole_number("seed", fields["seed"], 0)
+        seed = chosen_seed(fields.get("seed"), resolved)
         samples = resolved.num_return_sequences if resolved.do_sample else 1
         tasks = [Task(*start, constraints, sample_seed(seed, i)) for i in range(samples) for start in starts]
         return Request(tasks, openers, resolved)
@@ -131,6 +133,13 @@ class Reader:
             return str(self._tokenizer.apply_chat_template(list(messages), tokenize=False, add_generation_prompt=True))
         except Exception as error:  # a template is a program, and can raise anything
             raise InputError(f"the chat template refused the messages: {error}") from error
+
+
+def chosen_seed(seed: Any, options: Options) -> int:
+    """Without a seed, torch.manual_seed governs, as in transformers. A search that draws nothing leaves it alone."""
+    if seed is not None:
+        return whole_number("seed", seed, 0)
+    return int(torch.randint(1 << 62, ())) if options.do_sample or options.lookahead == "sample" else 0
 
 
 def sample_seed(seed: int, sample: int) -> int:

@@ -33,13 +33,13 @@ class Sizes(NamedTuple):
 
 def cases(device: torch.device, dtype: torch.dtype, sizes: Sizes, seed: int = 0) -> dict[str, Case]:
     """By name, a call of each op on seeded random inputs."""
-    generator = torch.Generator().manual_seed(seed)
+    generator = None if device.type == "meta" else torch.Generator(device).manual_seed(seed)
 
     def normal(*shape: int, dtype: torch.dtype = dtype) -> Tensor:
-        return torch.randn(shape, generator=generator).to(device, dtype)
+        return torch.randn(shape, generator=generator, device=device).to(dtype)
 
     def below(high: int, *shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
-        return torch.randint(high, shape, generator=generator).to(device, dtype)
+        return torch.randint(high, shape, generator=generator, device=device).to(dtype)
 
     rows, vocab, heads, kv_heads, dim, prompt, depth, candidates, beam = sizes
     logits, table = 3 * normal(rows, vocab), normal(vocab, heads * dim)

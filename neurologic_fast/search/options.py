@@ -45,6 +45,7 @@ class Options:
     partial_weight: float = 0.0
     clause_reward: float = 0.0
     max_clauses_behind: int = 2
+    drop_trailing: bool = False
     tokens_per_beam: int = 0
     max_candidates: int = 0
 
@@ -56,7 +57,7 @@ _PAPER_TRANSLATION = {
     "num_beams": 5, "max_new_tokens": 128, "length_penalty": 0.6, "no_repeat_ngram_size": 0, "lookahead_steps": 35,
     "lookahead_weight": 0.05, "lookahead_score": "reward", "partial_weight": 0.25, "max_candidates": 200,
 }  # fmt: skip
-_FAST = {"num_beams": 40, "tokens_per_beam": 8}
+_FAST = {"num_beams": 64, "tokens_per_beam": 8, "clause_reward": 5.5}
 _FAST_TRANSLATION = {"num_beams": 8}
 
 
@@ -103,6 +104,9 @@ def _preset(given: Mapping[str, Any], preset: str, free: bool, encoder_decoder: 
         values["num_beams"] = 5
         if not free and not lookahead:
             values |= _FAST_TRANSLATION if encoder_decoder else _FAST
+            # Under a strong length penalty, a beam that trails now can still win by growing longer.
+            short = given.get("length_penalty", values.get("length_penalty", Options.length_penalty)) <= 0.5
+            values["drop_trailing"] = short and not given.get("do_sample")
     if given.get("do_sample"):
         values |= {"num_beams": 1 if free else 4, "tokens_per_beam": 0}
         if free:

@@ -12,8 +12,8 @@ from . import phrases
 from .expand import expand
 from .graphs import Eager
 from .lookahead import Outlook, look_ahead, ranks
-from .selection import finish, parents, select, settled, written
-from .shortlist import shortlist
+from .selection import finish, parents, select, settled, trailing, written
+from .shortlist import shortlist, unstarted
 from .state import Beams, Candidates, Expansion, Setup, State
 
 _CHECK_EVERY = 4  # steps between two looks at whether a fixed-shape search is over
@@ -96,6 +96,11 @@ class Search:
         state.length.add_(moved)
         best = logprob.masked_fill(~alive, -torch.inf).amax(1)
         alive &= ~(settled(setup, state.finished, best, state.length) | state.faulty)[:, None]
+        if setup.options.drop_trailing:
+            hope = logprob - setup.options.clause_reward * unstarted(
+                match.met, candidates.match.partial.gather(1, columns)
+            )
+            alive &= ~trailing(setup, state.finished, hope, state.length)
         assign(state.beams, Beams(alive, token, tokens, logprob, match, branches, memo))
 
         held = [branches._replace(length=branches.length * alive)]

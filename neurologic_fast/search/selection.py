@@ -81,6 +81,12 @@ def written(state: State, candidates: Candidates, columns: Tensor) -> Tensor:
     return tokens.scatter_(2, at, candidates.token.gather(1, columns)[..., None])
 
 
+def trailing(setup: Setup, finished: Finished, hope: Tensor, length: Tensor) -> Tensor:
+    """[R, K]: the beams whose hoped-for log-probability, at their present length, loses to the finished outputs."""
+    score = hope / length[:, None] ** setup.options.length_penalty
+    return score < finished.score[:, wanted(setup.options, setup.free) - 1, None]
+
+
 def settled(setup: Setup, finished: Finished, best_live: Tensor, length: Tensor) -> Tensor:
     """[R]: whether to stop, given the best log-probability among the live beams, which have ``length`` tokens."""
     options, penalty = setup.options, setup.options.length_penalty

@@ -41,7 +41,7 @@ def shortlist(setup: Setup, state: State, expansion: Expansion) -> Candidates:
         key = mix(setup.inputs.seeds[:, None], length, beam)
         score = score + options.temperature * gumbel(key, len(setup.inputs.blocked), expansion.tokens).flatten(1)
     if options.clause_reward:
-        score = score + options.clause_reward * (met - match.state.met.shape[2] + (match.partial > 0))
+        score = score - options.clause_reward * unstarted(match.state.met, match.partial)
     rank = score / length + options.partial_weight * match.partial
     if 0 < options.max_candidates < rank.shape[1]:
         # Tokens of wanted phrases stay, however unlikely: they may be the only way to meet a clause.
@@ -49,6 +49,11 @@ def shortlist(setup: Setup, state: State, expansion: Expansion) -> Candidates:
         valid &= (order.argsort(1) < options.max_candidates) | match.guided
     ends = stops | match.stopped | last
     return Candidates(valid, token, logprob, match, ends, _labels(match.state.met), rank)
+
+
+def unstarted(met: Tensor, partial: Tensor) -> Tensor:
+    """Clauses that are neither met nor under way. A phrase's first token holds most of its surprise."""
+    return (~met).sum(2) - (partial > 0).long()
 
 
 def _labels(met: Tensor) -> Tensor:

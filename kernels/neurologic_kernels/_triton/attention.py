@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..attention import Context
 from ..backend import interpreting
-from .common import dot, finite_or_zero, launch, widen_dot
+from .common import finite_or_zero, launch, widen_dot
 
 _NO_PREFIX = tl.constexpr(1 << 62)
 
@@ -84,12 +84,20 @@ def _attend_kernel(
             at = done + tl.arange(0, KEYS)
             keys = pool + (base + at)[:, None] * (2 * KV_HEADS * DIM) + lane[None, :]
             stored = (at < longest)[:, None] & (lane < DIM)[None, :]
-            scores = dot(q, tl.trans(tl.load(keys, stored, 0.0)), WIDE)
+            if WIDE:
+                scores = tl.sum(q.to(tl.float32)[:, None, :] * tl.load(keys, stored, 0.0).to(tl.float32)[None, :, :], 2)
+            else:
+                scores = tl.dot(q, tl.trans(tl.load(keys, stored, 0.0)))
             distance = (length + depth - 1)[:, None] - at[None, :]
             weights, decay, peak, total = _weigh(
                 scores, at[None, :] < own[:, None], distance, peak, total, bias, scale, WINDOW, SOFTCAP, BIASED
             )
-            acc = acc * decay[:, None] + dot(weights, tl.load(keys + KV_HEADS * DIM, stored, 0.0), WIDE)
+            shared = tl.load(keys + KV_HEADS * DIM, stored, 0.0)
+            acc *= decay[:, None]
+            if WIDE:  # summed over axis 0, since the compiler would turn the usual form into a TF32 product
+                acc += tl.sum(tl.trans(weights)[:, :, None] * shared.to(tl.float32)[:, None, :], 0)
+            else:
+                acc += tl.dot(weights.to(shared.dtype), shared)
             done += KEYS
         waiting = tl.where(waiting == base, _NO_PREFIX, waiting)
         base = tl.min(waiting)
@@ -144,14 +152,17 @@ def forked_attention(
     query = _dense_rows(query)
     out = torch.empty_like(query, memory_format=torch.contiguous_format)
     lanes = max(16, triton.next_power_of_2(dim))
+    # A float32 matrix product spills registers at wide heads, so float32 takes a few keys at a time instead.
+    wide, steps = widen_dot(query.dtype), 16 if interpreting() else max(1, 256 // lanes)
     launch(
         _attend_kernel, (triton.cdiv(rows, block), heads),
         query, pool, query if bias is None else bias.contiguous(), out,
         context.prefix_start.contiguous(), context.prefix_length.contiguous(), path, depth,
         query.stride(0), path.shape[1], 0 if bias is None else bias.shape[1], rows, float(scale),
         HEADS=heads, KV_HEADS=kv_heads, DIM=dim,
-        WINDOW=window, SOFTCAP=softcap, BIASED=bias is not None, WIDE=widen_dot(query.dtype),
-        ROWS=block, LANES=lanes, KEYS=16 if query.dtype == torch.float32 else 32,
-        STEPS=16 if interpreting() else max(1, 256 // lanes), num_warps=4 if lanes <= 64 else 8, num_stages=1,
+        WINDOW=window, SOFTCAP=softcap, BIASED=bias is not None, WIDE=wide,
+        ROWS=block, LANES=lanes, KEYS=steps if wide else 32,
+        STEPS=steps, num_warps=4 if lanes <= 64 else 8, num_stages=1,
+        maxnreg=255,  # left to itself, ptxas spills a few bytes to fit a round number
     )  # fmt: skip
     return out

@@ -17,18 +17,8 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> 
 
 
 def widen_dot(dtype: torch.dtype) -> bool:
-    """Whether ``dot`` should work in float32. The interpreter's bfloat16 product is wrong."""
+    """Whether products should be taken in float32. The interpreter's bfloat16 product is wrong."""
     return dtype == torch.float32 or (dtype == torch.bfloat16 and interpreting())
-
-
-@triton.jit
-def dot(a: tl.tensor, b: tl.tensor, WIDE: tl.constexpr) -> tl.tensor:
-    if WIDE:  # noqa: SIM108
-        # Three TF32 products come close to float32; a single one would not match the twin.
-        out = tl.dot(a.to(tl.float32), b.to(tl.float32), input_precision="tf32x3")
-    else:
-        out = tl.dot(a.to(b.dtype), b)
-    return out
 
 
 @triton.jit

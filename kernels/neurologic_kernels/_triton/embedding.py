@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .common import dot, finite_or_zero, launch, widen_dot
+from .common import finite_or_zero, launch, widen_dot
 
 _ROWS, _LANES, _TOKENS, _SPAN = 32, 128, 32, 4096
 
@@ -33,7 +33,11 @@ def _embedding_kernel(
         weights = tl.exp((x - shift[:, None]) * coldness)  # shifted first, so that a tiny temperature is safe
         decay = tl.exp((peak - shift) * coldness)
         vectors = tl.load(table + token[:, None] * dim + lane[None, :], real[:, None] & (lane < dim)[None, :], 0.0)
-        acc = acc * decay[:, None] + dot(weights, vectors, WIDE)
+        acc *= decay[:, None]
+        if WIDE:  # three TF32 products come close to float32; a single one would not match the twin
+            acc += tl.dot(weights, vectors.to(tl.float32), input_precision="tf32x3")
+        else:
+            acc += tl.dot(weights.to(vectors.dtype), vectors)
         total = total * decay + tl.sum(weights, 1)
         peak = new_peak
     part = split * rows + row

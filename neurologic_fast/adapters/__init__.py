@@ -1,0 +1,1 @@
+"""Ways in for transformers' generate() and for other decoding loops."""

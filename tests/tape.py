@@ -1,0 +1,101 @@
+"""Stand-ins for CUDA on a CPU: a guard against host reads, and a graph that replays recorded ops."""
+
+import contextlib
+import importlib
+from unittest import mock
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+aten = torch.ops.aten
+# Each of these reads from the device, has a shape that depends on its data, or copies from the host.
+FORBIDDEN = {
+    aten._local_scalar_dense, aten.item, aten.is_nonzero, aten.equal, aten.nonzero, aten.masked_select, aten._unique2,
+    aten.unique_consecutive, aten.unique_dim, aten.bincount, aten.lift_fresh,
+}  # fmt: skip
+
+
+class HostReadError(RuntimeError):
+    pass
+
+
+class Tape(TorchDispatchMode):
+    """Runs and records tensor ops and kernel launches. Like a graph, it replays them with no Python in between."""
+
+    def __init__(self):
+        super().__init__()
+        self.entries = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        masked = op.overloadpacket in (aten.index, aten.index_put_, aten.index_put) and any(
+            index is not None and index.dtype == torch.bool for index in args[1]
+        )
+        if (
+            op.overloadpacket in FORBIDDEN
+            or masked
+            or op in (aten.repeat_interleave.Tensor, aten.repeat_interleave.self_Tensor)
+        ):
+            raise HostReadError(str(op))
+        out = op(*args, **(kwargs or {}))
+        self.entries.append((op, args, kwargs or {}, out))
+        return out
+
+    @contextlib.contextmanager
+    def recording(self):
+        from neurologic_kernels._triton.common import launch
+
+        def recorded(*args, **constants):
+            with _disable_current_modes():  # the interpreter's own work is on the host
+                launch(*args, **constants)
+            self.entries.append((launch, args, constants, None))
+
+        with contextlib.ExitStack() as stack:
+            for name in ("attention", "embedding", "scan", "select", "trie"):
+                module = importlib.import_module(f"neurologic_kernels._triton.{name}")
+                stack.enter_context(mock.patch.object(module, "launch", recorded))
+            for method in ("tolist", "numpy"):  # these never reach the dispatcher
+                stack.enter_context(mock.patch.object(torch.Tensor, method, _guarded(getattr(torch.Tensor, method))))
+            stack.enter_context(self)
+            yield
+
+    def replay(self):
+        for op, args, kwargs, out in self.entries:
+            for old, new in zip(tree_leaves(out), tree_leaves(op(*args, **kwargs)), strict=True):
+                if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
+                    old.copy_(new)
+
+
+def _guarded(method):
+    def guarded(tensor, *args, **kwargs):
+        if torch._C._len_torch_dispatch_stack():
+            raise HostReadError(method.__name__)
+        return method(tensor, *args, **kwargs)
+
+    return guarded
+
+
+class TapeRecorder:
+    """In place of CudaRecorder. It counts its captures and replays."""
+
+    captures = replays = 0
+
+    def __init__(self, device):
+        pass
+
+    def warm_up(self, part):
+        part()
+
+    def capture(self, part):
+        tape, runs = Tape(), []
+        with tape.recording():
+            part()
+        type(self).captures += 1
+
+        def replay():
+            if runs:  # a real capture does not run, but this one has, which stands for the first replay
+                tape.replay()
+                type(self).replays += 1
+            runs.append(True)
+
+        return replay
