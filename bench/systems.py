@@ -85,14 +85,14 @@ class Bench:
             self.device
         )
 
-    def run(self, systems: dict[str, System]) -> dict[str, list[dict[str, Any]]]:
+    def run(self, systems: dict[str, System], warm_up: bool = True) -> dict[str, list[dict[str, Any]]]:
         """Every system on every item, in turns, so that a slow spell of the machine falls on all alike."""
         path, done, warm = self.arguments.resume, self._resumed(), set()
         for item in self.items:
             for name, system in systems.items():
                 if (name, item.name) in done:
                     continue
-                if name not in warm:
+                if warm_up and name not in warm:
                     warm.add(name)
                     system(Item("warm-up", [["was"]], []))
                 done[name, item.name] = {"system": name, "item": item.name, "setting": self.setting, **system(item)}

@@ -11,7 +11,7 @@ LOOKAHEAD_SIZE = 16_384  # beams x lookahead steps x lookahead width
 CANDIDATES = 1 << 18  # of one request in one step
 NEW_TOKENS = 16_384
 SOURCE_TOKENS = 4096  # for T5, whose positions have no end but whose encoder takes memory by the square
-LINE_BYTES = 1 << 20
+LINE_CHARACTERS = 1 << 20
 
 
 def check(what: str, size: int, limit: int) -> None:

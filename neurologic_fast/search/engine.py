@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -30,11 +30,18 @@ class Hypothesis(NamedTuple):
     met: list[bool]
 
 
+def _out_of_memory(error: Exception) -> bool:
+    """The CPU allocator, cuBLAS and Triton say so only in words."""
+    words = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc", "ALLOC_FAILED")
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(word in str(error) for word in words)
+
+
 class Engine:
     """Not safe for threads: the decoder holds a lock."""
 
     def __init__(self, model: ForkedModel, backend: str, budget: int, suppressed: Sequence[int]) -> None:
         self.model, self.backend, self.budget, self.suppressed = model, backend, budget, list(suppressed)
+        self._batch_budget = budget  # lowered when a batch runs out of memory all the same
         self.meter = Meter()
         self.fixed = backend == "triton"
         self.recorder: Callable[[torch.device], Any] | None = CudaRecorder if model.device.type == "cuda" else None
@@ -47,8 +54,19 @@ class Engine:
         """Each task's hypotheses, best first. Either all tasks have constraints or none has."""
         with torch.inference_mode(), torch.cuda.device_of(self.model.embedding.weight), self.meter.phase("other"):
             # A caller's processors and an observer expect to see the whole batch.
-            batches = [tasks] if hooks or observer else list(self._batches(tasks, options))
-            return [found for batch in batches for found in self._search(batch, options, hooks, observer)]
+            whole = len(tasks) == 1 or bool(hooks or observer)
+            needed = plan.memory(self.model, options, tasks, self.fixed)
+            if whole or needed <= self._batch_budget:
+                try:
+                    return self._search(tasks, options, hooks, observer)
+                except (MemoryError, RuntimeError) as error:
+                    if not _out_of_memory(error):
+                        raise
+                torch.cuda.empty_cache()  # out here, where the traceback no longer holds the search's tensors
+                if whole:
+                    raise LimitError("the search ran out of memory. Lower num_beams, max_new_tokens or the lookahead")
+                self._batch_budget = needed * 3 // 4
+        return self.run(tasks[: len(tasks) // 2], options) + self.run(tasks[len(tasks) // 2 :], options)
 
     def check_memory(self, tasks: Sequence[Task], options: Options) -> None:
         needed = plan.memory(self.model, options, tasks, self.fixed)
@@ -57,16 +75,6 @@ class Engine:
                 f"this search could take {needed / 2**20:,.0f} MiB, and max_memory is {self.budget / 2**20:,.0f} MiB. "
                 "Lower num_beams, max_new_tokens or the lookahead, or raise max_memory"
             )
-
-    def release(self) -> None:
-        self._kept.clear()
-
-    def _batches(self, tasks: Sequence[Task], options: Options) -> Iterator[Sequence[Task]]:
-        if len(tasks) == 1 or plan.memory(self.model, options, tasks, self.fixed) <= self.budget:
-            yield tasks
-        else:
-            yield from self._batches(tasks[: len(tasks) // 2], options)
-            yield from self._batches(tasks[len(tasks) // 2 :], options)
 
     def _search(
         self, tasks: Sequence[Task], options: Options, hooks: Hooks | None, observer: Observer | None
@@ -77,7 +85,7 @@ class Engine:
                 search = self.prepare(tasks, options, hooks, observer)
             search.run()
         except BaseException:
-            self.release()  # a search that was cut short may hold a half-made graph
+            self._kept.clear()  # a search that was cut short may hold a half-made graph
             raise
         state = search.state
         if state.faulty.any():

@@ -1,0 +1,105 @@
+"""From entries to output records, with one decoder. A bad request costs only its own line."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..constraints.banlist import BanList
+from ..decoder import Decoder
+from ..errors import InputError
+from ..requests import MATCH_OPTIONS, Request, sample_seed
+from ..result import Result
+from .glossary import Glossary
+from .inputs import Entry
+
+
+@dataclass
+class Settings:
+    """What holds for every request. It travels to each worker."""
+
+    loading: dict[str, Any]  # for Decoder.from_pretrained
+    options: dict[str, Any]
+    shared: dict[str, list[Any]] = field(default_factory=dict)  # include, exclude and clauses, added to each request's
+    banned: list[str] = field(default_factory=list)
+    glossary: Glossary | None = None
+    prefix: str = ""
+    chat: bool = False
+    batch_size: int | None = None
+
+
+class Worker:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        rules = {name: settings.options[name] for name in MATCH_OPTIONS if name in settings.options}
+        self._bans = BanList(settings.banned, **rules)
+        self.decoder = Decoder.from_pretrained(**settings.loading)
+        # What is wrong with every request should stop the job before its first line.
+        self.decoder._reader.options(settings.options, free=False)
+        self.decoder._reader.constraints(settings.options | self.request({"prompt": ""}))
+
+    def request(self, own: dict[str, Any]) -> dict[str, Any]:
+        """A request's own fields, joined with those of the job."""
+        settings, prompt = self._settings, own["prompt"]
+        request: dict[str, Any] = {
+            name: [*own.get(name, ()), *settings.shared.get(name, ())] for name in ("include", "exclude", "clauses")
+        }
+        request["exclude"].append(self._bans)
+        if settings.glossary:  # as clauses, which --ordered leaves free
+            request["clauses"] += settings.glossary.clauses(prompt)
+        if isinstance(prompt, str):
+            prompt = settings.prefix + prompt
+            prompt = [{"role": "user", "content": prompt}] if settings.chat else prompt
+        return request | {"prompt": prompt}
+
+    def run(self, entries: Sequence[Entry], progress: Callable[[int], object] = int) -> list[dict[str, Any]]:
+        """A record for each entry, in their order. Requests of like length share a batch."""
+        records: dict[int, dict[str, Any]] = {}
+        ready = []
+        for entry in entries:
+            try:
+                ready.append((entry, self._read(entry)))
+            except InputError as error:
+                records[entry.number] = _failure(entry, error)
+        progress(len(records))
+        ready.sort(key=lambda pair: len(pair[1].tasks[0].source or pair[1].tasks[0].prompt))
+        size = self._settings.batch_size or (32 if self.decoder.model.device.type == "cuda" else 8)
+        for at in range(0, len(ready), size):
+            records |= self._decode(ready[at : at + size])
+            progress(len(ready[at : at + size]))
+        return [records[entry.number] for entry in entries]
+
+    def _read(self, entry: Entry) -> Request:
+        if entry.fault:
+            raise InputError(entry.fault)
+        options = self._settings.options
+        seed = sample_seed(options.get("seed", 0), entry.number)  # the same on a resumed run, and on any worker
+        return self.decoder._read(self.request(entry.request) | {"seed": seed}, options)
+
+    def _decode(self, batch: list[tuple[Entry, Request]]) -> dict[int, dict[str, Any]]:
+        try:
+            results = self.decoder._run([request for _, request in batch])
+        except InputError as error:  # NaN logits or no memory, which show only in the search
+            if len(batch) == 1:
+                return {batch[0][0].number: _failure(batch[0][0], error)}
+            return self._decode(batch[: len(batch) // 2]) | self._decode(batch[len(batch) // 2 :])
+        return {entry.number: {"id": entry.id, **record(out)} for (entry, _), out in zip(batch, results, strict=True)}
+
+
+def record(result: Result) -> dict[str, Any]:
+    """A result as JSON holds it."""
+    unmet = [[item if isinstance(item, str) else {"not": item.phrase} for item in clause] for clause in result.unmet]
+    fields: dict[str, Any] = {
+        "text": result.text,
+        "logprob": result.logprob,
+        "satisfied": result.satisfied,
+        "unmet": unmet,
+    }
+    if result.opener is not None:
+        fields["opener"] = result.opener
+    if len(result.nbest) > 1:
+        fields["nbest"] = [record(one) for one in result.nbest]
+    return fields
+
+
+def _failure(entry: Entry, error: Exception) -> dict[str, Any]:
+    return {"id": entry.id, "error": f"line {entry.line}: {error}"}

@@ -1,0 +1,184 @@
+"""Files as people save them read the same as clean ones; an ambiguous one is refused by line."""
+
+import csv
+import io
+import json
+import unicodedata
+
+import pytest
+
+from neurologic_fast import InputError, limits
+from neurologic_fast.jobs import cells
+from neurologic_fast.jobs.glossary import Glossary
+from neurologic_fast.jobs.inputs import RequestFile, banned_phrases
+from neurologic_fast.jobs.textfile import TextFile
+
+REQUESTS = [
+    ["id", "prompt", "include", "exclude"],
+    ["a1", 'She said, "où?"', "café; catch|caught", "dog"],
+    ["a2", "Two\nlines", "", "naïve, cat"],
+]
+EXPECTED = [
+    (
+        "a1",
+        {"prompt": 'She said, "où?"', "include": [["café"], ["catch", "caught"]], "exclude": [["dog"]], "clauses": []},
+    ),
+    ("a2", {"prompt": "Two\nlines", "include": [], "exclude": [["naïve"], ["cat"]], "clauses": []}),
+]
+TERMS = [["source", "target"], ["café", "Café|Kaffeehaus"], ["red wine", "Rotwein"], ["wine", "Wein"], ["a, b", "c"]]
+
+
+def table(rows, delimiter=",", **options):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter, lineterminator="\n", **options).writerows(rows)
+    return text.getvalue()
+
+
+ENCODINGS = {
+    "clean": str.encode,
+    "byte-order mark": lambda text: text.encode("utf-8-sig"),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16 without a mark": lambda text: text.encode("utf-16-le"),
+    "big-endian utf-16": lambda text: ("\ufeff" + text).encode("utf-16-be"),
+    "windows-1252": lambda text: text.encode("cp1252"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    "no last line end": lambda text: text.rstrip("\n").encode(),
+    "blank lines": lambda text: ("\n" + text + " \n\n").encode(),
+    "decomposed accents": lambda text: unicodedata.normalize("NFD", text).encode(),
+}
+LAYOUTS = {
+    "commas": table,
+    "semicolons": lambda rows: table(rows, ";"),
+    "tabs": lambda rows: table(rows, "\t"),
+    "all quoted": lambda rows: table(rows, quoting=csv.QUOTE_ALL),
+    "header case": lambda rows: table([[f" {name.upper()} " for name in rows[0]], *rows[1:]]),
+    "title": lambda rows: table([["Autumn export, v2", "", ""], ["Prompt"], [], *rows], ";"),
+    "separator line": lambda rows: "sep=;\n" + table(rows, ";"),
+    "empty rows": lambda rows: table([row for one in rows for row in (one, [""] * len(one), [])]),
+    "other columns": lambda rows: table([["notes" if row is rows[0] else "x", *row[::-1], ""] for row in rows]),
+    "repeated header": lambda rows: table([*rows[:2], rows[0], *rows[2:]]),
+}
+FORMS = [(layout, "clean") for layout in LAYOUTS] + [("semicolons", encoding) for encoding in ENCODINGS]
+
+
+@pytest.fixture
+def save(tmp_path):
+    def save(data, name="file.csv", encoding=None):
+        (tmp_path / name).write_bytes(data.encode() if isinstance(data, str) else data)
+        return TextFile(tmp_path / name, encoding)
+
+    return save
+
+
+@pytest.mark.parametrize(("layout", "encoding"), FORMS)
+def test_tables_of_requests(save, layout, encoding):
+    entries = RequestFile(save(ENCODINGS[encoding](LAYOUTS[layout](REQUESTS))))
+    assert [(entry.id, entry.request) for entry in entries] == EXPECTED
+
+
+@pytest.mark.parametrize(("layout", "encoding"), FORMS)
+def test_glossaries(save, layout, encoding):
+    glossary = Glossary(save(ENCODINGS[encoding](LAYOUTS[layout](TERMS))))
+    assert glossary.clauses("Red  wine at the CAFÉ, or a, b") == [["Rotwein"], ["Café", "Kaffeehaus"], ["c"]]
+    assert glossary.clauses("wine, red wine and more wine") == [["Wein"], ["Rotwein"]]
+    assert glossary.clauses("swine in cafés") == []
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_json_lines_and_ban_lists(save, encoding):
+    objects = [{"ID": name, **request, "note": 1} for name, request in EXPECTED]
+    text = "".join(json.dumps(one, ensure_ascii=False) + "\n" for one in objects)
+    assert [(e.id, e.request) for e in RequestFile(save(ENCODINGS[encoding](text), "file.jsonl"))] == EXPECTED
+    assert banned_phrases(save(ENCODINGS[encoding]("café\n\n a, b \n"))) == ["café", "a, b"]
+
+
+def test_escaped_accents_and_missing_ids(save):
+    entries = RequestFile(save('{"prompt": "cafe\\u0301", "include": "a|b"}\n\n{"prompt": "", "id": 7}\n', "file.txt"))
+    assert [(e.id, e.line, e.request["prompt"], e.request["include"]) for e in entries] == [
+        (1, 1, "café", [["a", "b"]]),
+        (7, 3, "", []),
+    ]
+
+
+def test_unquoted_text_in_tsv_and_in_a_lone_column(save):
+    assert [e.request["prompt"] for e in RequestFile(save('id\tprompt\n1\t"Hi," he said\n2\t"Oh\n'))] == [
+        '"Hi," he said',
+        '"Oh',
+    ]
+    assert [e.request["prompt"] for e in RequestFile(save("prompt\nWell, then; yes\n"))] == ["Well, then; yes"]
+
+
+@pytest.mark.parametrize(
+    ("cell", "expected"),
+    [
+        ("a; b|c d ,e\nf;", [["a"], ["b", "c d"], ["e"], ["f"]]),
+        (r"1,000; Paris\, Texas; a\|b; c:\dir", [["1,000"], ["Paris, Texas"], ["a|b"], [r"c:\dir"]]),
+        ('["a, b", ["c", "d"]]', ["a, b", ["c", "d"]]),
+        ("[sic]", [["[sic]"]]),
+    ],
+)
+def test_cells(cell, expected):
+    assert cells.clauses(cell) == expected
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ("", "line 1: expected a header row that names 'prompt'"),
+        ("\nThe man,dog\n", "line 2: expected a header row that names 'prompt', not 'The man,dog'"),
+        ("Title\nprompt,include,Include\n", "line 2: 2 columns are named 'include'"),
+        ("prompt,exlude\n", "line 1: 'exlude' is not a field. Did you mean 'exclude'"),
+        ('{\n "prompt": "a"\n}\n', "line 1: this is one JSON document"),
+        (b"PK\x03\x04...", "is a workbook"),
+    ],
+)
+def test_an_ambiguous_file_is_refused(save, data, message):
+    with pytest.raises(InputError, match=message):
+        RequestFile(save(data))
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ("cat,Katze\n", "line 1: expected a header row that names 'source' and 'target'"),
+        ("source,target\ncat,Katze\ndog,\n", "line 3: a phrase in the target column is empty"),
+        ("source,target\ncat,Katze,Kater\n", "line 2: a cell lies under no column name"),
+    ],
+)
+def test_an_ambiguous_glossary_is_refused(save, data, message):
+    with pytest.raises(InputError, match=message):
+        Glossary(save(data))
+
+
+@pytest.mark.parametrize(
+    ("name", "bad", "message"),
+    [
+        ("a.csv", b"x,Well, then,dog", "under no column name"),
+        ("a.csv", b'x,"never closed,dog', "quote is not closed"),
+        ("a.csv", b"x,caf\xe9,dog", "character 6 is not utf-8"),
+        ("a.csv", b"x,a,['dog']", "straight double quotes"),
+        ("a.csv", b"x" * (limits.LINE_CHARACTERS + 1), "longer than the limit"),
+        ("a.jsonl", b"x" * (3 * limits.LINE_CHARACTERS), "longer than the limit"),
+        ("a.jsonl", b'{"prompt": "a"', "not JSON"),
+        ("a.jsonl", b"[" * 100_000, "not JSON"),
+        ("a.jsonl", b"7", "not a JSON object"),
+        ("a.jsonl", b'{"include": "a"}', "no prompt"),
+        ("a.jsonl", b'{"prompt": "a", "includes": "a"}', "Did you mean 'include'"),
+        ("a.jsonl", b'{"prompt": "a", "include": "a", "include": "b"}', "'include' twice"),
+        ("a.jsonl", b'{"prompt": "a", "include": 3}', "string or a list"),
+        ("a.jsonl", b'{"prompt": "a", "id": NaN}', "the id must be"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_line_costs_only_itself(save, name, bad, message):
+    head, good = ("id,prompt,include\n", "x,é,dog\n") if name == "a.csv" else ("\n", '{"prompt": "é"}\n')
+    entries = list(RequestFile(save((head + good).encode() + bad + ("\n" + good * 2).encode(), name)))
+    assert [(entry.line, entry.request.get("prompt")) for entry in entries] == [(2, "é"), (3, None), (4, "é"), (5, "é")]
+    assert message in entries[1].fault
+
+
+def test_another_encoding_can_be_named(save):
+    assert banned_phrases(save("Łódź\n".encode("cp1250"), encoding="cp1250")) == ["Łódź"]
+    with pytest.raises(InputError, match="line 2: character 1 is not cp1252"):
+        banned_phrases(save(b"a\n\x81\n"))
