@@ -29,7 +29,7 @@ def folder(data: Path, name: str) -> Path:
 
 def lines(path: Path) -> list[str]:
     if not path.is_file():
-        raise SystemExit(f"{path} is missing. python scripts/download_data.py DIR fetches the data")
+        raise SystemExit(f"{path} is missing. docs/benchmarks.md says where to get the data")
     return path.read_text(encoding="utf-8").splitlines()
 
 

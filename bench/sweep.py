@@ -103,7 +103,7 @@ def _summary(records: list[dict[str, Any]], weights: int) -> dict[str, Any]:
     def median(of: Callable[[dict[str, Any]], float]) -> float:
         return float(statistics.median(map(of, records)))
 
-    row = {
+    row: dict[str, Any] = {
         "seconds": median(lambda r: r["seconds"]),
         "ms/step": median(lambda r: 1000 * r["seconds"] / r["steps"]),
         "rows": median(lambda r: r["rows"]),

@@ -8,7 +8,9 @@ import torch
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrainedTokenizerFast
 
-WORDS = ["the", "a", "man", "woman", "dog", "cat", "cats", "pet", "pets", "old", "stone", "wall", "bridge", "red", "wine", "ball", "park", "river", "runs", "throws", "catches", "sits", "on", "in", "and", "near", "ha", "ho", "café", "naïve", "über", "straße", "東京", "京都", "🦊"]
+_TEXT = """the a man woman dog cat cats pet pets old stone wall bridge red wine ball park river runs throws catches
+sits on in and near ha ho café naïve über straße 東京 京都 🦊"""
+WORDS = _TEXT.split()
 _CORPUS = [f"{a} {b}{end}" for a, b in itertools.product(WORDS, WORDS[:12]) for end in (".", ",", "")]
 END = "<end>"
 

@@ -50,8 +50,10 @@ class Reader:
         return Request(tasks, openers, resolved)
 
     def constraints(self, given: Mapping[str, Any]) -> Constraints:
-        switches = {n: flag(n, given[n]) for n in ("ordered", "inflect", *MATCH_OPTIONS) if given.get(n) is not None}
-        phrases = {name: given.get(name) for name in ("include", "exclude", "clauses", "stop")}
+        switches: dict[str, Any] = {
+            n: flag(n, given[n]) for n in ("ordered", "inflect", *MATCH_OPTIONS) if given.get(n) is not None
+        }
+        phrases: dict[str, Any] = {name: given.get(name) for name in ("include", "exclude", "clauses", "stop")}
         return Constraints(self._tokenizer, **phrases, **switches)
 
     def options(self, given: Mapping[str, Any], free: bool) -> Options:

@@ -16,8 +16,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-ROOT = Path(__file__).resolve().parents[1]
-sys.path[:0] = [str(ROOT), str(ROOT / "kernels")]
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "kernels"))
 
 import torch
 
@@ -77,9 +77,20 @@ class Check:
         graphs, eager, twins = (Decoder(model, self.tokenizer, backend) for backend in ("triton", "triton", "torch"))
         eager._engine.recorder = None
         calls = [("the man", 4), ("the man", 8), ("a dog", 4)] if not self.tiny else [("the man", 2)]
-        options = {"lookahead": lookahead, "lookahead_steps": 2, "max_new_tokens": 4 if self.tiny else 12, "seed": 0}
+        options: dict[str, Any] = {
+            "lookahead": lookahead,
+            "lookahead_steps": 2,
+            "max_new_tokens": 4 if self.tiny else 12,
+            "seed": 0,
+        }
         for prompt, beams in calls:
-            request = {"prompt": prompt, "include": ["red wine"], "exclude": "cat", "stop": ".", "num_beams": beams}
+            request: dict[str, Any] = {
+                "prompt": prompt,
+                "include": ["red wine"],
+                "exclude": "cat",
+                "stop": ".",
+                "num_beams": beams,
+            }
             with warnings.catch_warnings():
                 warnings.filterwarnings("error", "CUDA graph capture failed")
                 results = [decoder.generate(**request, **options) for decoder in (graphs, eager, twins)]
@@ -111,8 +122,10 @@ class Check:
         # Random weights would end a sentence by chance, so every decoder writes the same number of tokens.
         beams, tokens = (2, 3) if self.tiny else (20, 30)
         length: dict[str, Any] = {"max_new_tokens": tokens, "min_new_tokens": tokens}
-        paper = {"preset": "paper", "num_beams": beams, **length} | ({"lookahead_steps": 1} if self.tiny else {})
-        default = length | ({"num_beams": 2} if self.tiny else {})
+        paper: dict[str, Any] = {"preset": "paper", "num_beams": beams, **length} | (
+            {"lookahead_steps": 1} if self.tiny else {}
+        )
+        default: dict[str, Any] = length | ({"num_beams": 2} if self.tiny else {})
         kernels, twins = Decoder(model, tokenizer, "triton"), Decoder(model, tokenizer, "torch")
         systems = {
             "transformers": plain(model, tokenizer, beams, **length),

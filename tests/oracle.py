@@ -158,9 +158,11 @@ class Oracle:
         moved = {s: 1 for s in self.startable(beam) if s[1][0] == token}
         moved |= {s: at + 1 for s, at in beam.progress.items() if s[1][at] == token}
         progress = {s: at for s, at in moved.items() if at < len(s[1]) and not met[s[0]]}
+        following = [self.data([s[1][at]])[0] for s, at in progress.items()]
+        excused = any(byte >= 0x80 or chr(byte).isalnum() for byte in following)  # the phrase's word goes on
         can_end = not missing and not self.banned(text)
         satisfied, last = can_end and all(met), len(tokens) == self.max_new_tokens
-        if (self.banned(text) and not progress) or (self.stops(tokens) and not satisfied and not moved):
+        if (self.banned(text) and not excused) or (self.stops(tokens) and not satisfied and not moved):
             return None
         if (token == self.end and not satisfied) or (last and not can_end):
             return None

@@ -36,9 +36,9 @@ def check(tokenizer, rows):
 def test_custom_generate_equals_the_decoder(bpe, kind):
     model = wordy_model(kind, bpe, 0)
     shared = {"num_beams": 3, "num_return_sequences": 2, "length_penalty": 1.0, "no_repeat_ngram_size": 2}
-    method = custom_generate(bpe, INCLUDE, EXCLUDE, lookahead="greedy", lookahead_steps=2)
+    method = custom_generate(bpe, INCLUDE, "the", lookahead="greedy", lookahead_steps=2)
     rows = generate(model, bpe, custom_generate=method, **shared)
-    options = {"include": INCLUDE, "exclude": EXCLUDE, "lookahead": "greedy", "lookahead_steps": 2, **shared}
+    options = {"include": INCLUDE, "exclude": "the", "lookahead": "greedy", "lookahead_steps": 2, **shared}
     results = Decoder(model, bpe).generate_batch([{"prompt": p} for p in PROMPTS], max_new_tokens=14, **options)
     expected = [one.token_ids for result in results for one in result.nbest]
     assert rows == [ids + [0] * (len(rows[0]) - len(ids)) for ids in expected]

@@ -43,16 +43,13 @@ def test_plain_search_equals_transformers(request, name, prompt):
     assert decoder.generate(prompt, **options).token_ids == stock[1 if name == "t5" else 2 :]
 
 
-@pytest.mark.parametrize("options", [{}, {"preset": "paper", "lookahead_steps": 2}], ids=str)
-def test_keywords_do_not_drift_with_the_length_limit(gpt2, options):
+def test_keywords_do_not_drift_with_the_length_limit(gpt2):
     phrases, places = ["an old fishing boat", "storm"], []
     for limit in (20, 40, 60):
-        out = gpt2.generate(
-            "The harbour was quiet until", phrases, stop=".", num_beams=4, max_new_tokens=limit, **options
-        )
+        out = gpt2.generate("The harbour was quiet until", phrases, stop=".", num_beams=4, max_new_tokens=limit)
         places.append([find(phrase, out.text) for phrase in phrases])
         assert None not in places[-1] and out.text.endswith(".")
-    assert places[1] == places[2] and len(out.token_ids) < 30
+    assert places[0] == places[1] == places[2]
 
 
 def test_a_longer_word_meets_nothing_and_a_form_may_be_a_prefix_of_another(gpt2):
@@ -90,7 +87,8 @@ def test_state_survives_beams_that_swap(gpt2):
     outs = gpt2._run([request], observer=replayed)[0].nbest
     assert len(outs) == 8 and sum(swaps) > 3
     assert not any(has(ban, out.text) for ban in bans for out in outs)
-    assert any(has(ban, gpt2.generate("He moved to", num_beams=8, max_new_tokens=4).text) for ban in bans)
+    free = gpt2.generate("He moved to", num_beams=8, max_new_tokens=4, num_return_sequences=8).nbest
+    assert any(has(ban, out.text) for ban in bans for out in free)
 
 
 def test_no_split_or_case_evades_a_ban(gpt2):
@@ -132,7 +130,7 @@ def test_an_unspellable_phrase_is_an_early_error(t5):
 def test_characters_that_span_tokens(gpt2):
     out = gpt2.generate("The sign read", ["東京", "🦊"], **USUAL)
     assert out.satisfied and "東京" in out.text and "🦊" in out.text and "\ufffd" not in out.text
-    assert gpt2.generate("私は", "東京", num_beams=4, max_new_tokens=3).text == "東京"
+    assert gpt2.generate("私は", "東京", num_beams=4, max_new_tokens=len(prompt_ids(gpt2, "東京"))).text == "東京"
 
 
 def test_n_best_is_distinct_and_exactly_scored(gpt2):

@@ -55,7 +55,11 @@ def cases(device: torch.device, dtype: torch.dtype, sizes: Sizes, seed: int = 0)
     path = path.scatter(1, length[:, None] - 1, (len(pool) - rows + row)[:, None])
     spans = (2 * row >= rows) * prompt, (prompt - below(3, rows)).clamp(min=0), path, length
     qkv = normal(rows, heads, dim), normal(rows, kv_heads, dim), normal(rows, kv_heads, dim)
-    extras = {"window": prompt // 2 + 1, "softcap": 5.0, "bias": normal(heads, prompt + depth, dtype=torch.float32)}
+    extras: dict[str, Any] = {
+        "window": prompt // 2 + 1,
+        "softcap": 5.0,
+        "bias": normal(heads, prompt + depth, dtype=torch.float32),
+    }
 
     def attention(backend: str, **options: Any) -> Tensor:
         pool[-rows:] = 0  # so that each back end has to write for itself

@@ -82,7 +82,7 @@ def _one(arguments: argparse.Namespace, settings: Settings) -> int:
     worker = Worker(settings)
     request = worker.decoder._read(worker.request({"prompt": arguments.prompt or ""}), settings.options)
     explanation = Explanation(request, arguments.explain) if arguments.explain else None
-    result = worker.decoder._run([request], observer=explanation and explanation.observe)[0]
+    result = worker.decoder._run([request], observer=explanation.observe if explanation else None)[0]
     if explanation:
         _say(explanation.report(result))
     if arguments.json:

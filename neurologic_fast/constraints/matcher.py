@@ -143,7 +143,10 @@ class Matcher:
         satisfied = can_end & met.all(2)
         hit_stop = walks[-1].first[..., 0] < AT_END if tables.stop else nothing
         # A required phrase may pass through a banned word ("cat" in "catapult") or a stop string ("St. Louis").
-        allowed = ~dead & (~pending | (partial > 0)) & (~hit_stop | satisfied | guided)
+        excused = nothing
+        if _track and pending is not nothing:
+            excused = tables.spellings.inside.gather(2, progress.long().mT).any(1)
+        allowed = ~dead & (~pending | excused) & (~hit_stop | satisfied | guided)
         nodes = torch.stack([walk.node for walk in walks], 2) if walks else carry.new_zeros(*carry.shape, 0)
         after = MatchState(nodes, carry, seen, met, progress, nothing)
         return Match(after, allowed, can_end, satisfied, hit_stop & satisfied, need, partial, guided)

@@ -1,5 +1,6 @@
 """The constraints of a batch, padded into tensors. R requests, C clauses, N negated phrases, S spellings."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from .formula import negated
 from .symbols import Reading
 
 UNREACHABLE = 1 << 16  # the cost of a clause that no phrase can meet
+_WORD = re.compile(rb"[\w\x80-\xff]")
 _NOTHING = Automaton([])
 
 
@@ -31,6 +33,7 @@ class Spellings(NamedTuple):
     length: Tensor  # [R, S], 0 for padding
     clause: Tensor  # [R, S]
     opening: Tensor  # [R, S] bool
+    inside: Tensor  # [R, S, longest] bool: the token goes on with the word before it
 
 
 class Tables(NamedTuple):
@@ -102,11 +105,16 @@ def _spellings(batch: Sequence[Constraints], size: Callable[[int], int]) -> Spel
     width = size(max(1, *map(len, lists)))
     longest = max((len(spelling.tokens) for spellings in lists for spelling in spellings), default=1)
     tokens = [[s.tokens for s in spellings] + [()] * (width - len(spellings)) for spellings in lists]
+    pieces = batch[0]._vocabulary.pieces
+    inside = [
+        [[at > 0 and bool(_WORD.match(pieces[t])) for at, t in enumerate(row)] for row in rows] for rows in tokens
+    ]
     return Spellings(
         torch.stack([padded(rows, size(longest), -1) for rows in tokens]),
         padded([[len(s.tokens) for s in spellings] for spellings in lists], width, 0),
         padded([[s.clause for s in spellings] for spellings in lists], width, 0),
         padded([[s.opening for s in spellings] for spellings in lists], width, False, torch.bool),
+        torch.stack([padded(rows, size(longest), False, torch.bool) for rows in inside]),
     )
 
 

@@ -46,8 +46,8 @@ class Job:
 
     def summary(self) -> str:
         counts = self.counts
-        text = f"{counts.total():,} of {self.total:,} requests are in {self._output.path}: {counts['satisfied']:,} satisfied, "
-        text += f"{counts['unsatisfied']:,} unsatisfied, {counts['failed']:,} failed."
+        text = f"{counts.total():,} of {self.total:,} requests are in {self._output.path}: "
+        text += ", ".join(f"{counts[kind]:,} {kind}" for kind in ("satisfied", "unsatisfied", "failed")) + "."
         text += f" {self.resumed:,} came from an earlier run." if self.resumed else ""
         return text + (f"\nThe first failure: {self.first_error}" if self.first_error else "")
 

@@ -33,7 +33,7 @@ class TextFile:
         try:
             self._held = None if path.is_file() else path.read_bytes()  # a pipe can be read only once
             with self._open() as file:
-                self.digest = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+                self.digest = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
             self.encoding = codecs.lookup(encoding).name if encoding else self._detect()
         except OSError as error:
             raise InputError(f"cannot read {path}: {error.strerror}") from error

@@ -13,10 +13,10 @@ from transformers.pytorch_utils import Conv1D
 from ..errors import ModelError
 
 
-def shadow(model: nn.Module, attention: str) -> Any:
+def shadow(model: Any, attention: str) -> Any:
     """The same modules in evaluation mode, sharing weights and hooks, with ``attention`` outside the encoder."""
     configs: dict[int, Any] = {}
-    encoder = model.get_encoder() if model.config.is_encoder_decoder else None  # type: ignore[operator, union-attr]
+    encoder = model.get_encoder() if model.config.is_encoder_decoder else None
 
     def twin(module: nn.Module, name: str, stock: bool) -> nn.Module:
         stock = stock or module is encoder
@@ -39,7 +39,7 @@ def shadow(model: nn.Module, attention: str) -> Any:
     return twin(model, type(model).__name__, False)
 
 
-def fingerprint(model: nn.Module) -> list[Any]:
+def fingerprint(model: Any) -> list[Any]:
     """Changes when a shadow of ``model`` has gone stale: after a move, a cast, a new module or a training step."""
     marks: list[Any] = [(id(module), id(vars(module).get("forward"))) for module in model.modules()]
     marks += [(p.data_ptr(), p.dtype, 0 if p.is_inference() else p._version) for p in model.parameters()]
@@ -48,7 +48,7 @@ def fingerprint(model: nn.Module) -> list[Any]:
     return marks + [weight.detach()[::61, ::67].numpy().tobytes() for weight in copied]
 
 
-def transpose_in_place(model: nn.Module) -> None:
+def transpose_in_place(model: Any) -> None:
     """For a model that is ours: store GPT-2's weights the way oneDNN likes them, so that no copy is needed."""
     for module in model.modules():
         if type(module) is Conv1D and _wants_copy(module.weight):

@@ -174,7 +174,7 @@ class Engine:
         hooks: Hooks | None,
         found: list[Hypothesis],
     ) -> list[Hypothesis]:
-        """A hypothesis that meets every clause if one can be made; else those found; else the text up to the dead end."""
+        """One that meets every clause if it can be made; else those found; else the text up to the dead end."""
         with self.meter.phase("repair"):
             # A caller's processors and criteria have had their say on every other way, and cannot be overruled.
             better = None if hooks else repair(

@@ -60,7 +60,7 @@ def sequences(setup: Setup, state: State) -> Tensor:
     assert setup.hooks
     beams = state.beams
     prefix = setup.hooks.prefix[:, None].expand(-1, beams.alive.shape[1], -1)
-    return torch.cat([prefix, beams.tokens[..., : int(state.length.max())]], 2)
+    return torch.cat([prefix, beams.tokens[..., : int(state.length.max())].clamp(min=0)], 2)
 
 
 def _among(tokens: Tensor, others: Tensor) -> Tensor:
