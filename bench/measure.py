@@ -13,8 +13,6 @@ from typing import Any
 
 import torch
 
-_STATUS = Path("/proc/self/status")
-
 
 def environment(device: torch.device) -> dict[str, Any]:
     cpu = platform.processor() or platform.machine()
@@ -44,7 +42,7 @@ def measured(device: torch.device) -> Iterator[dict[str, Any]]:
         torch.cuda.synchronize(device)
     figures |= {"seconds": time.perf_counter() - start, "cpu_seconds": time.process_time() - busy, "peak_bytes": None}
     if before is not None:
-        peak = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else _resident("VmHWM")
+        peak = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else resident("VmHWM")
         figures["peak_bytes"] = peak - before
 
 
@@ -58,11 +56,11 @@ def _reset_peak(device: torch.device) -> int | None:
         Path("/proc/self/clear_refs").write_text("5")
     except OSError:
         return None
-    return _resident("VmRSS")
+    return resident("VmRSS")
 
 
-def _resident(field: str) -> int:
-    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", _STATUS.read_text())[0])
+def resident(field: str, process: int | str = "self") -> int:
+    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path(f"/proc/{process}/status").read_text())[0])
 
 
 def table(rows: list[dict[str, Any]]) -> str:

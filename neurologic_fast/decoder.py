@@ -73,7 +73,7 @@ class Decoder:
         if isinstance(requests, str | Mapping) or not isinstance(requests, Iterable):
             raise InputError("generate_batch takes a list of requests, each a dict with a prompt")
         with self._turn():
-            self._reader.options(options, free=False)
+            self._reader.options(options)
             read = []
             for index, request in enumerate(requests):
                 try:

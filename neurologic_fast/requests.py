@@ -11,7 +11,7 @@ from .constraints.compiled import Constraints
 from .constraints.formula import listed
 from .errors import InputError, LimitError
 from .models.forked import ForkedModel
-from .search.options import Options, check_names, flag, resolve, whole_number
+from .search.options import Kind, Options, check_names, flag, resolve, whole_number
 from .search.state import Task
 
 REQUEST_FIELDS = ("prompt", "include", "exclude", "clauses", "ordered", "inflect", "openers", "stop", "seed")
@@ -39,7 +39,7 @@ class Reader:
         if "prompt" not in fields:
             raise InputError("the request has no prompt")
         constraints = self.constraints({**options, **fields})
-        resolved = self.options(options, constraints._free)
+        resolved = self.options(options, constraints)
         openers = listed(fields.get("openers"), "openers") or [None]
         starts = [self._tokens(fields["prompt"], opener) for opener in openers]
         for prompt, source in starts:
@@ -56,7 +56,7 @@ class Reader:
         phrases: dict[str, Any] = {name: given.get(name) for name in ("include", "exclude", "clauses", "stop")}
         return Constraints(self._tokenizer, **phrases, **switches)
 
-    def options(self, given: Mapping[str, Any], free: bool) -> Options:
+    def options(self, given: Mapping[str, Any], constraints: Constraints | None = None) -> Options:
         """Checks every name in ``given``, and resolves those that are options of the search."""
         names = list(Options.__dataclass_fields__)
         check_names(given, [*names, "preset", *MATCH_OPTIONS, *REQUEST_FIELDS], "option")
@@ -65,7 +65,8 @@ class Reader:
             configured = self._config.eos_token_id
             own["eos_token_id"] = self._tokenizer.eos_token_id if configured is None else configured
         preset = "fast" if given.get("preset") is None else given["preset"]
-        options = resolve(own, preset, free=free, encoder_decoder=self._model.encoder_decoder)
+        kind: Kind = "clauses" if not constraints or constraints.clauses else "free" if constraints._free else "bans"
+        options = resolve(own, preset, kind=kind, encoder_decoder=self._model.encoder_decoder)
         self._check_ids("eos_token_id", options.eos_token_id)
         return options
 

@@ -148,8 +148,8 @@ def test_top_k_sampling_follows_the_adjusted_distribution(tiny, lookahead):
 
 
 def test_top_p_leaves_the_likeliest_token(tiny):
-    sampled = tiny.generate("the", do_sample=True, top_p=1e-6, max_new_tokens=6)
-    assert sampled.token_ids == tiny.generate("the", num_beams=1, no_repeat_ngram_size=0, max_new_tokens=6).token_ids
+    sampled = tiny.generate("the", do_sample=True, top_k=0, top_p=1e-6, max_new_tokens=6)
+    assert sampled.token_ids == tiny.generate("the", num_beams=1, max_new_tokens=6).token_ids
 
 
 @pytest.mark.parametrize("lookahead", ["greedy", "soft", "beam", "sample"])

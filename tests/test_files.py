@@ -51,6 +51,7 @@ LAYOUTS = {
     "commas": table,
     "semicolons": lambda rows: table(rows, ";"),
     "tabs": lambda rows: table(rows, "\t"),
+    "no-break spaces": lambda rows: table(rows).replace(" ", "\xa0"),
     "all quoted": lambda rows: table(rows, quoting=csv.QUOTE_ALL),
     "header case": lambda rows: table([[f" {name.upper()} " for name in rows[0]], *rows[1:]]),
     "title": lambda rows: table([["Autumn export, v2", "", ""], ["Prompt"], [], *rows], ";"),

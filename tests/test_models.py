@@ -1,12 +1,14 @@
 """The forked cache gives the logits of each family's stock forward pass, and leaves the model alone."""
 
 import copy
+import json
 
 import pytest
 import torch
 import transformers
 
-from bench.synthetic import tiny_model
+from bench.judge import has, rescore
+from bench.synthetic import WORDS, tiny_model
 from neurologic_fast import Decoder, ForkedCache, LimitError, ModelError
 from neurologic_fast.models import cache as cache_module
 from neurologic_fast.models.families import CAUSAL, ENCODER_DECODER
@@ -161,3 +163,38 @@ def test_models_that_would_run_wrongly_are_refused_by_name(bpe):
     ]:
         with pytest.raises(ModelError, match=message):
             Decoder(model, bpe)
+
+
+def test_marians_own_tokenizer(tmp_path):
+    """It is pure Python over SentencePiece, with one model for each language."""
+    sentencepiece = pytest.importorskip("sentencepiece")
+    pieces = {"</s>": 0, "<unk>": 1, "<pad>": 2}
+    for side, words in (("source", WORDS[:12]), ("target", WORDS[12:])):
+        with (tmp_path / side).open("wb") as file:
+            options = {"vocab_size": 50, "hard_vocab_limit": False, "character_coverage": 1.0, "minloglevel": 2}
+            sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(words * 9), model_writer=file, **options)
+        trained = sentencepiece.SentencePieceProcessor(model_file=str(tmp_path / side))
+        for index in range(3, len(trained)):
+            pieces.setdefault(trained.id_to_piece(index), len(pieces))
+    (tmp_path / "vocab").write_text(json.dumps(pieces))
+    tokenizer = transformers.MarianTokenizer(*(str(tmp_path / name) for name in ("source", "target", "vocab")))
+    model = tiny_model("marian", len(pieces), pad_token_id=2, decoder_start_token_id=2)
+    out = Decoder(model, tokenizer).generate("the old man", ["straße", "red wine"], "ho", max_new_tokens=30)
+    assert has("straße", out.text) and has("red wine", out.text) and not has("ho", out.text)
+    assert out.logprob == pytest.approx(rescore(model, tokenizer("the old man")["input_ids"], out.token_ids), abs=1e-3)
+
+
+def test_a_tokenizer_whose_tokens_do_not_join_up_is_refused():
+    vocab = {word: index for index, word in enumerate(["[UNK]", "[PAD]", "[CLS]", "[SEP]", "[MASK]", "the", "fox"])}
+    with pytest.raises(ModelError, match="BertTokenizer"):
+        Decoder(tiny_model("gpt2", VOCAB), transformers.BertTokenizer(vocab))
+
+
+def test_a_loaded_model_can_be_saved_again(bpe, tmp_path):
+    """from_pretrained lays GPT-2's weights out anew."""
+    model = tiny_model("gpt2", len(bpe), hidden_size=256)
+    model.save_pretrained(tmp_path / "first")
+    bpe.save_pretrained(tmp_path / "first")
+    Decoder.from_pretrained(tmp_path / "first").model.save_pretrained(tmp_path / "second")
+    again = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "second")
+    torch.testing.assert_close(again.state_dict(), model.state_dict(), atol=0, rtol=0)

@@ -66,7 +66,7 @@ def custom_generate(tokenizer: Any, include: Any = None, exclude: Any = None, **
         settings, process, stops = _translate(config, logits_processor, stopping_criteria, input_ids.shape[1])
         with decoder._turn():
             constraints = decoder._reader.constraints(given)
-            resolved = decoder._reader.options({**given, **settings}, constraints._free)
+            resolved = decoder._reader.options({**given, **settings}, constraints)
             samples = resolved.num_return_sequences if resolved.do_sample else 1
             seed = chosen_seed(given.get("seed"), resolved)
             requests = []
@@ -102,7 +102,7 @@ def _translate(config: Any, processors: Any, criteria: Any, prompt_length: int) 
     settings = {name: getattr(config, name) for name in _FROM_CONFIG}
     ends = [] if config.eos_token_id is None else config.eos_token_id
     settings |= {"max_new_tokens": config.max_length - prompt_length, "eos_token_id": ends, "no_repeat_ngram_size": 0}
-    settings["top_k"] = 1024  # stands in for "no limit"
+    settings["top_k"] = 0
     taken = {
         transformers.NoRepeatNGramLogitsProcessor: ("no_repeat_ngram_size", "ngram_size"),
         transformers.TemperatureLogitsWarper: ("temperature", "temperature"),

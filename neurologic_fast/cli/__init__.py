@@ -1,5 +1,6 @@
 """The neurologic-fast command."""
 
+import io
 import sys
 import warnings
 
@@ -10,6 +11,8 @@ from .status import INTERRUPTED, REFUSED
 
 def main(argv: list[str] | None = None) -> int:
     arguments = parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a console that cannot show a character should not lose the text
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         from .generate import generate  # only now, since it imports torch
 

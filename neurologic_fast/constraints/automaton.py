@@ -36,6 +36,7 @@ class Automaton:
         self._found = np.full(len(depths), -1)  # a pattern that ends at each node
         self._found[ends] = np.arange(len(ends))
         self.edges = np.zeros((len(depths), len(alphabet) + 1), dtype=np.int32)
+        self._tries: dict[tuple[Callable[[int], int], torch.device], Trie] = {}
         self._link(np.array([0, 0, *children]), np.array(depths))
 
     def _link(self, keys: np.ndarray, depths: np.ndarray) -> None:
@@ -54,6 +55,12 @@ class Automaton:
 
     def start(self, at_boundary: bool) -> int:
         return int(self.edges[ROOT, self.classes[AFTER]]) if at_boundary else ROOT
+
+    def trie(self, size: Callable[[int], int], device: torch.device) -> Trie:
+        """For a table with one flag. It is kept, so that a long ban list is padded and sent to a device once."""
+        if (size, device) not in self._tries:
+            self._tries[size, device] = Trie(*(part.to(device) for part in merge([self], [[0]], 1, size)[0]))
+        return self._tries[size, device]
 
     def find(self, symbols: bytes) -> int | None:
         """The index of a pattern that occurs in ``symbols``."""

@@ -12,7 +12,7 @@ from ..errors import ConstraintError
 from ..tensors import each, exact, take
 from .compiled import Constraints
 from .symbols import is_boundary
-from .tables import Tables, Walker, build_tables, empty_bans
+from .tables import Walker, build_tables, empty_bans
 
 _OPENERS = "\"'([{“‘«„¿¡"  # a word follows these without a space
 
@@ -62,8 +62,7 @@ class Matcher:
         self._device, self._backend = torch.device(device), backend
         self._vocabulary = batch[0]._vocabulary
         self._strict = not all(request._free for request in batch)  # free text may be broken UTF-8, as elsewhere
-        tables = build_tables(batch, _size)
-        self._tables: Tables = each(lambda x: x.to(device), tables)
+        self._tables = build_tables(batch, _size, self._device)
         self._no_bans = each(lambda x: x.to(device), empty_bans(len(batch), batch[0]._reading))
 
     @property

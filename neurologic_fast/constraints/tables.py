@@ -9,7 +9,7 @@ from torch import Tensor
 
 from neurologic_kernels import Trie
 
-from ..tensors import padded
+from ..tensors import each, padded
 from .automaton import Automaton, merge
 from .compiled import STOP_READING, Constraints
 from .formula import negated
@@ -48,7 +48,7 @@ class Tables(NamedTuple):
     guides: int  # the most tokens that can start or continue a phrase at one time
 
 
-def build_tables(batch: Sequence[Constraints], size: Callable[[int], int]) -> Tables:
+def build_tables(batch: Sequence[Constraints], size: Callable[[int], int], device: torch.device) -> Tables:
     clauses = size(max(1, *(len(request.clauses) for request in batch)))
     negations = size(max(len(request._negated) for request in batch))
     cost = torch.full((len(batch), clauses), UNREACHABLE)
@@ -71,7 +71,9 @@ def build_tables(batch: Sequence[Constraints], size: Callable[[int], int]) -> Ta
         follows = padded([[index > 0 for index in range(r._ordered)] for r in batch], clauses, False, torch.bool)
     padding = padded([[False] * len(request.clauses) for request in batch], clauses, True, torch.bool)
     guides = size(max(map(count_guides, batch)))
-    return Tables(formula, stop, _bans(batch, size), _spellings(batch, size), padding, cost, negates, follows, guides)
+    bans, spellings = _bans(batch, size, device), _spellings(batch, size)
+    tables = Tables(formula, stop, bans, spellings, padding, cost, negates, follows, guides)
+    return each(lambda x: x.to(device), tables)
 
 
 def _walker(
@@ -88,16 +90,16 @@ def _walker(
     return Walker(trie, torch.tensor(starts, dtype=torch.int32), reading)
 
 
-def _bans(batch: Sequence[Constraints], size: Callable[[int], int]) -> tuple[Walker, ...]:
+def _bans(batch: Sequence[Constraints], size: Callable[[int], int], device: torch.device) -> tuple[Walker, ...]:
     """A walker for the requests' own bans, and one for each shared list, which thus keeps its table."""
-    roles = [[request._own_bans for request in batch]]
+    own = [request._own_bans._automaton if request._own_bans else None for request in batch]
+    walkers = [_walker(own, batch[0]._reading._replace(loose=True), size)] if any(own) else []
     for shared in dict.fromkeys(bans for request in batch for bans in request._shared_bans):
-        roles.append([shared if shared in request._shared_bans else None for request in batch])
-    return tuple(
-        _walker([bans._automaton if bans else None for bans in role], next(filter(None, role))._reading, size)
-        for role in roles
-        if any(role)
-    )
+        start = [shared._automaton.start(False), shared._automaton.start(True)]
+        starts = [start if shared in request._shared_bans else [0, 0] for request in batch]
+        trie = shared._automaton.trie(size, device)
+        walkers.append(Walker(trie, torch.tensor(starts, dtype=torch.int32), shared._reading))
+    return tuple(walkers)
 
 
 def _spellings(batch: Sequence[Constraints], size: Callable[[int], int]) -> Spellings:

@@ -114,7 +114,7 @@ def banned_phrases(file: TextFile) -> list[str]:
             if line.fault:
                 raise InputError(line.fault)
             if line.text.strip():
-                phrases.append(checked_phrase(line.text.strip(), "the ban list"))
+                phrases.append(checked_phrase(line.text.replace("\xa0", " ").strip(), "the ban list"))
         except InputError as error:
             raise file.error(line.number, str(error)) from error
     return phrases

@@ -51,7 +51,7 @@ class Table:
 
     def __iter__(self) -> Iterator[Row]:
         for line, cells, fault in self._records(itertools.islice(self._file.lines(), self._line, None)):
-            cells = [cell.strip(" \t\xa0") for cell in cells]
+            cells = [cell.replace("\xa0", " ").strip(" \t") for cell in cells]
             if not fault and (not any(cell.strip() for cell in cells) or cells == self._header):
                 continue
             if not fault and any(cell for cell, name in itertools.zip_longest(cells, self._header) if not name):

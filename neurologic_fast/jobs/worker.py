@@ -34,7 +34,7 @@ class Worker:
         self._bans = BanList(settings.banned, **rules)
         self.decoder = Decoder.from_pretrained(**settings.loading)
         # What is wrong with every request should stop the job before its first line.
-        self.decoder._reader.options(settings.options, free=False)
+        self.decoder._reader.options(settings.options)
         self.decoder._reader.constraints(settings.options | self.request({"prompt": ""}))
 
     def request(self, own: dict[str, Any]) -> dict[str, Any]:

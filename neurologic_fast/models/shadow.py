@@ -67,6 +67,8 @@ def _speed_up(module: Any) -> None:
 
 
 def _linear(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
+    if x.dtype != weight.dtype:  # under autocast
+        return nn.functional.linear(x, weight, bias)
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 

@@ -1,7 +1,6 @@
 """From tasks to finished hypotheses: batches within a memory budget, on the path that suits the device."""
 
 import collections
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -114,8 +113,6 @@ class Engine:
         model, free = self.model, tasks[0].constraints._free
         fixed = self.fixed and not hooks and not observer
         size = bucket if fixed else exact
-        if not free and not any(task.constraints.clauses for task in tasks):
-            options = dataclasses.replace(options, lookahead=None)  # only bans: nothing to look for
         matcher = Matcher([task.constraints for task in tasks], model.device, backend=self.backend, _size=size)
         inputs, tables = self._inputs(tasks, options, size), matcher._tables
         prompts = [task.prompt for task in tasks]
@@ -142,6 +139,8 @@ class Engine:
             model, prompts, sources=sources, slots=slots, max_tokens=depth,
             backend=self.backend, _size=size, _meter=self.meter,
         )  # fmt: skip
+        if fixed and self.recorder:  # it will be refilled, and a ban list's table is not its own
+            matcher._tables = each(torch.clone, tables)
         setup = Setup(options, cache, matcher, inputs, hooks, self.meter, self.backend, free, fixed)
         graphs = (
             Graphs(self.recorder(model.device), self.meter, self._no_graphs) if fixed and self.recorder else Eager()

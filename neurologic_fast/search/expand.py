@@ -1,5 +1,7 @@
 """Expand: run the beams through the model, and offer each its likeliest tokens and those of wanted phrases."""
 
+import sys
+
 import torch
 from torch import Tensor
 
@@ -15,7 +17,7 @@ def tokens_per_beam(options: Options, free: bool) -> int:
     if options.tokens_per_beam:
         return options.tokens_per_beam
     if options.do_sample:
-        return options.top_k
+        return options.top_k or sys.maxsize
     # Plain beam search looks at enough tokens to fill the beam even if every end id is among them.
     return options.num_beams * (max(2, 1 + len(options.eos_token_id)) if free and not options.lookahead else 1)
 

@@ -6,11 +6,12 @@ import math
 import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from .. import limits
 from ..errors import InputError
 
+Kind = Literal["free", "bans", "clauses"]  # no constraints, only bans, or something to meet
 PRESETS = ("fast", "paper")
 LOOKAHEADS = ("greedy", "soft", "beam", "sample")
 CHOICES: dict[str, tuple[Any, ...]] = {
@@ -50,13 +51,15 @@ class Options:
     max_candidates: int = 0
 
 
-_LEAST = {"max_new_tokens": 1, "num_beams": 1, "num_return_sequences": 1, "lookahead_width": 1, "top_k": 1}
+_LEAST = {"max_new_tokens": 1, "num_beams": 1, "num_return_sequences": 1, "lookahead_width": 1}
 _POSITIVE = ("temperature", "top_p", "lookahead_temperature")
 _TYPES = {field.name: field.type for field in dataclasses.fields(Options)}
 _PAPER_TRANSLATION = {
     "num_beams": 5, "max_new_tokens": 128, "length_penalty": 0.6, "no_repeat_ngram_size": 0, "lookahead_steps": 35,
     "lookahead_weight": 0.05, "lookahead_score": "reward", "partial_weight": 0.25, "max_candidates": 200,
 }  # fmt: skip
+# The first two are transformers' defaults, so that a plain search is the same here and there.
+_UNCONSTRAINED = {"length_penalty": 1.0, "no_repeat_ngram_size": 0, "lookahead_steps": 4, "lookahead_weight": 0.5}
 _FAST = {"num_beams": 64, "tokens_per_beam": 8, "clause_reward": 5.5}
 _FAST_TRANSLATION = {"num_beams": 8}
 
@@ -69,13 +72,13 @@ def check_names(given: Mapping[str, Any], known: Sequence[str], what: str) -> No
             raise InputError(f"unknown {what} {name!r}. {hint}")
 
 
-def resolve(given: Mapping[str, Any], preset: str, *, free: bool, encoder_decoder: bool) -> Options:
-    """The caller's options over a preset's. ``free`` says that the request has no constraints."""
+def resolve(given: Mapping[str, Any], preset: str, *, kind: Kind, encoder_decoder: bool) -> Options:
+    """The caller's options over a preset's."""
     if preset not in PRESETS:
         raise InputError(f"preset must be one of {PRESETS}, not {preset!r}")
     given = {name: checked(name, value) for name, value in given.items() if value is not None or name == "lookahead"}
-    options = Options(**{**_preset(given, preset, free, encoder_decoder), **given})
-    if not options.lookahead_steps:
+    options = Options(**{**_preset(given, preset, kind, encoder_decoder), **given})
+    if not options.lookahead_steps or kind == "bans":  # no phrase to look for
         options = dataclasses.replace(options, lookahead=None)
     if options.lookahead not in ("beam", "sample"):
         options = dataclasses.replace(options, lookahead_width=1)
@@ -92,25 +95,22 @@ def resolve(given: Mapping[str, Any], preset: str, *, free: bool, encoder_decode
     return options
 
 
-def _preset(given: Mapping[str, Any], preset: str, free: bool, encoder_decoder: bool) -> dict[str, Any]:
+def _preset(given: Mapping[str, Any], preset: str, kind: Kind, encoder_decoder: bool) -> dict[str, Any]:
     values: dict[str, Any] = dict(_PAPER_TRANSLATION) if encoder_decoder else {}
     lookahead = given.get("lookahead", "greedy" if preset == "paper" else None)
     values["lookahead"] = lookahead
     values["lookahead_width"] = 5 if lookahead == "sample" else 2 if encoder_decoder else 4
     values["lookahead_temperature"] = 0.5 if lookahead == "soft" else 1.0
-    if free:
-        values |= {"lookahead_steps": 4, "lookahead_weight": 0.5}
+    if kind == "free":
+        values |= _UNCONSTRAINED
     if preset == "fast":
         values["num_beams"] = 5
-        if not free and not lookahead:
+        if kind == "clauses" and not lookahead:
             values |= _FAST_TRANSLATION if encoder_decoder else _FAST
             # Under a strong length penalty, a beam that trails now can still win by growing longer.
-            short = given.get("length_penalty", values.get("length_penalty", Options.length_penalty)) <= 0.5
-            values["drop_trailing"] = short and not given.get("do_sample")
+            values["drop_trailing"] = (values | dict(given)).get("length_penalty", Options.length_penalty) <= 0.5
     if given.get("do_sample"):
-        values |= {"num_beams": 1 if free else 4, "tokens_per_beam": 0}
-        if free:
-            values["no_repeat_ngram_size"] = 0
+        values |= {"num_beams": 4 if kind == "clauses" else 1, "tokens_per_beam": 0, "drop_trailing": False}
     if "min_new_tokens" in given:
         values["max_new_tokens"] = max(values.get("max_new_tokens", Options.max_new_tokens), given["min_new_tokens"])
     return values
