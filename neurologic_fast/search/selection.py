@@ -9,6 +9,8 @@ from ..tensors import each, take
 from .options import Options
 from .state import Candidates, Finished, Setup, State
 
+_FREE_TOKENS = 6  # a longer output can win by its length, if the tokens that lengthen it are nearly certain
+
 
 def places(options: Options, free: bool) -> int:
     """How many finished outputs are kept. Two of them can be the same text in other tokens, so n-best needs spares."""
@@ -82,8 +84,9 @@ def written(state: State, candidates: Candidates, columns: Tensor) -> Tensor:
 
 
 def trailing(setup: Setup, finished: Finished, hope: Tensor, length: Tensor) -> Tensor:
-    """[R, K]: the beams whose hoped-for log-probability, at their present length, loses to the finished outputs."""
-    score = hope / length[:, None] ** setup.options.length_penalty
+    """[R, K]: the beams whose hoped-for log-probability loses to the finished outputs, given a few free tokens."""
+    penalty = setup.options.length_penalty
+    score = hope / (length[:, None] + (_FREE_TOKENS if penalty > 0 else 0)) ** penalty
     return score < finished.score[:, wanted(setup.options, setup.free) - 1, None]
 
 
