@@ -17,10 +17,10 @@ from .models.shadow import fingerprint
 from .profiling import Profile
 from .requests import Reader, Request
 from .result import Result
-from .search.engine import Engine, Hypothesis
+from .search.engine import Engine
 from .search.options import Options, whole_number
 from .search.scheduler import Observer
-from .search.state import Hooks, Task
+from .search.state import Hooks, Hypothesis, Task
 
 
 class Decoder:
@@ -140,8 +140,10 @@ class Decoder:
             results = [self._text(task, opener, one) for task, opener, several in searches for one in several]
             results.sort(key=lambda result: (len(result.unmet), -result.score))
             if not request.tasks[0].constraints._free:
-                results = list({(r.opener, r.text): r for r in reversed(results)}.values())
-                results.sort(key=lambda result: (len(result.unmet), -result.score))
+                distinct: dict[tuple[str | None, str], Result] = {}
+                for result in results:
+                    distinct.setdefault((result.opener, result.text), result)
+                results = list(distinct.values())
             best += results[: 1 if options.do_sample else options.num_return_sequences]
         return dataclasses.replace(best[0], nbest=best)
 

@@ -71,6 +71,12 @@ def test_custom_generate_honours_processors_and_criteria(bpe):
     check(bpe, rows)
 
 
+def test_a_forced_end_id_leaves_room_for_the_phrases(bpe):
+    model, method = wordy_model("bart", bpe, 0), custom_generate(bpe, INCLUDE, partial_weight=0)
+    for row in generate(model, bpe, custom_generate=method, forced_eos_token_id=0):
+        assert all(has(phrase, bpe.decode(row)) for phrase in INCLUDE) and row[-1] == 0
+
+
 def test_custom_generate_samples(bpe):
     model, method = wordy_model("gpt2", bpe, 0), custom_generate(bpe, INCLUDE, EXCLUDE, seed=0)
     rows = generate(model, bpe, custom_generate=method, do_sample=True, top_k=3, num_return_sequences=2)

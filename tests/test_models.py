@@ -188,6 +188,8 @@ def test_a_tokenizer_whose_tokens_do_not_join_up_is_refused():
     vocab = {word: index for index, word in enumerate(["[UNK]", "[PAD]", "[CLS]", "[SEP]", "[MASK]", "the", "fox"])}
     with pytest.raises(ModelError, match="BertTokenizer"):
         Decoder(tiny_model("gpt2", VOCAB), transformers.BertTokenizer(vocab))
+    with pytest.raises(ModelError, match="expected a transformers tokenizer"):
+        Decoder(tiny_model("gpt2", VOCAB), "gpt2")
 
 
 def test_a_loaded_model_can_be_saved_again(bpe, tmp_path):

@@ -74,7 +74,8 @@ def custom_generate(tokenizer: Any, include: Any = None, exclude: Any = None, **
                 decoder._reader.check_fit(prompt, source, constraints, resolved)
                 seeds = [sample_seed(seed, row * samples + sample) for sample in range(samples)]
                 requests.append(Request([Task(prompt, source, constraints, s) for s in seeds], [None], resolved))
-            hooks = Hooks(prefix.repeat_interleave(samples, 0), process, stops) if process or stops else None
+            reserved = int(config.forced_eos_token_id is not None)  # BART and Marian force an end id at the limit
+            hooks = Hooks(prefix.repeat_interleave(samples, 0), process, stops, reserved) if process or stops else None
             results = decoder._run(requests, hooks)
 
         n = config.num_return_sequences

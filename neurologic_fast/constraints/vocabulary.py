@@ -24,6 +24,8 @@ class Vocabulary:
 
     @staticmethod
     def of(tokenizer: Any) -> "Vocabulary":
+        if not hasattr(tokenizer, "added_tokens_decoder"):
+            raise ModelError(f"expected a transformers tokenizer, not {type(tokenizer).__name__}")
         if tokenizer not in _known or _known[tokenizer]._entries != len(tokenizer):
             _known[tokenizer] = Vocabulary(tokenizer)
         return _known[tokenizer]

@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -15,18 +15,11 @@ from ..tensors import assign, bucket, each, exact, padded
 from . import plan
 from .graphs import CudaRecorder, Eager, Graphs
 from .options import Options
-from .repair import repair, replay
+from .repair import conclude, repair
 from .scheduler import Observer, Search
-from .state import Hooks, Inputs, Setup, Task
+from .state import Hooks, Hypothesis, Inputs, Setup, Task
 
 _KEPT_SEARCHES = 8
-
-
-class Hypothesis(NamedTuple):
-    tokens: list[int]
-    logprob: float
-    score: float
-    met: list[bool]
 
 
 def _out_of_memory(error: Exception) -> bool:
@@ -101,8 +94,7 @@ class Engine:
             ]
             if not found or not all(found[0].met):
                 tokens = found[0].tokens if found else state.beams.tokens[row, 0, : state.length[row]].tolist()
-                own_hooks = hooks and hooks._replace(prefix=hooks.prefix[row : row + 1])
-                found = self._repaired(task, tokens, options, search.setup.inputs, own_hooks, found)
+                found = self._repaired(task, tokens, search.setup, found)
             results.append(found)
         return results
 
@@ -164,37 +156,9 @@ class Engine:
         inputs = Inputs(history.flip(1), torch.tensor([task.seed for task in tasks]), blocked, ends)
         return each(lambda x: x.to(self.model.device), inputs)
 
-    def _repaired(
-        self,
-        task: Task,
-        tokens: list[int],
-        options: Options,
-        inputs: Inputs,
-        hooks: Hooks | None,
-        found: list[Hypothesis],
-    ) -> list[Hypothesis]:
+    def _repaired(self, task: Task, tokens: list[int], setup: Setup, found: list[Hypothesis]) -> list[Hypothesis]:
         """One that meets every clause if it can be made; else those found; else the text up to the dead end."""
         with self.meter.phase("repair"):
-            # A caller's processors and criteria have had their say on every other way, and cannot be overruled.
-            better = None if hooks else repair(
-                task, tokens, options.min_new_tokens, options.max_new_tokens,
-                lambda ids: not inputs.blocked[ids].any() and not set(ids[:-1]) & set(options.eos_token_id),
-            )  # fmt: skip
-            if better is None and found:
-                return found
-            states, clean = replay(Matcher(task.constraints, backend="torch"), task, better or tokens)
-            tokens = (better or tokens)[:clean]
-            logprob = self._rescore(task, tokens)
-            met = states[clean].met[0, 0, : len(task.constraints.clauses)].tolist()
-            return [Hypothesis(tokens, logprob, logprob / max(1, clean) ** options.length_penalty, met)]
-
-    def _rescore(self, task: Task, tokens: list[int]) -> float:
-        cache = ForkedCache(
-            self.model, [task.prompt], sources=task.source and [task.source],  # type: ignore[arg-type]
-            slots=len(tokens) + 1, max_tokens=len(tokens) + 1, backend=self.backend, _meter=self.meter,
-        )  # fmt: skip
-        branches, total = cache.roots(), 0.0
-        for last, token in zip([task.prompt[-1], *tokens], tokens, strict=False):
-            branches, logits = cache.extend(branches, torch.tensor([last], device=self.model.device))
-            total += float(logits[0].float().log_softmax(0)[token])
-        return total
+            # A caller's processors and criteria may have closed the other ways, and cannot be overruled.
+            better = None if setup.hooks else repair(setup, task, tokens)
+            return found if found and better is None else [conclude(setup, task, better or tokens)]

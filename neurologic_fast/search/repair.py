@@ -4,35 +4,51 @@ The search reserves tokens for each unmet clause, but cannot foresee that a ban,
 negation will block the way. The repair backs up, and tries the required phrases in every order that matters.
 """
 
-from collections.abc import Callable
-
 import torch
 
 from ..constraints.matcher import Matcher, MatchState
+from ..models.cache import ForkedCache
 from ..tensors import take
-from .state import Task
+from .state import Hypothesis, Setup, Task
 
 _WIDTH = 64
 _FILLERS = (",", " and", " a", " the", " ", "-")  # to part two phrases that must not touch, or to add length
 
 
-def repair(
-    task: Task, tokens: list[int], least: int, most: int, usable: Callable[[list[int]], bool]
-) -> list[int] | None:
-    """A start of ``tokens`` and a way on that meets every clause, in ``least`` to ``most`` tokens."""
-    constraints = task.constraints
-    matcher, vocabulary = Matcher(constraints, backend="torch"), constraints._vocabulary
+def repair(setup: Setup, task: Task, tokens: list[int]) -> list[int] | None:
+    """A start of ``tokens`` and a way on from it that meets every clause."""
+    options, vocabulary = setup.options, task.constraints._vocabulary
+    matcher = Matcher(task.constraints, backend="torch")
     fillers = [ids[0] for text in _FILLERS if (ids := vocabulary.spell_shortest(text)) and len(ids) == 1]
-    states, _ = replay(matcher, task, tokens)
+    states, _ = _replay(matcher, task, tokens)
     cuts = {max(0, len(states) - (1 << power)) for power in range(len(states).bit_length() + 1)}
     for cut in sorted(cuts, reverse=True):
-        for rest in _completions(matcher, states[cut], fillers, least - cut, most - cut):
-            if usable(tokens[:cut] + rest):
-                return tokens[:cut] + rest
+        for rest in _completions(
+            matcher, states[cut], fillers, options.min_new_tokens - cut, options.max_new_tokens - cut
+        ):
+            whole = tokens[:cut] + rest
+            if not setup.inputs.blocked[whole].any() and set(whole[:-1]).isdisjoint(options.eos_token_id):
+                return whole
     return None
 
 
-def replay(matcher: Matcher, task: Task, tokens: list[int]) -> tuple[list[MatchState], int]:
+def conclude(setup: Setup, task: Task, tokens: list[int]) -> Hypothesis:
+    """The longest start of ``tokens`` that breaks no constraint by ending, scored by the model."""
+    states, length = _replay(Matcher(task.constraints, backend="torch"), task, tokens)
+    tokens, model = tokens[:length], setup.cache._model
+    cache = ForkedCache(
+        model, [task.prompt], sources=[task.source] if task.source else None,
+        slots=length + 1, max_tokens=length + 1, backend=setup.backend, _meter=setup.meter,
+    )  # fmt: skip
+    branches, logprob = cache.roots(), 0.0
+    for last, token in zip([task.prompt[-1], *tokens], tokens, strict=False):
+        branches, logits = cache.extend(branches, torch.tensor([last], device=model.device))
+        logprob += float(logits[0].float().log_softmax(0)[token])
+    met = states[length].met[0, 0, : len(task.constraints.clauses)].tolist()
+    return Hypothesis(tokens, logprob, logprob / max(1, length) ** setup.options.length_penalty, met)
+
+
+def _replay(matcher: Matcher, task: Task, tokens: list[int]) -> tuple[list[MatchState], int]:
     """The state after each start of ``tokens``, and the length of the longest start that could end there."""
     states, clean = [matcher.start([task.prompt])], 0
     for token in tokens:

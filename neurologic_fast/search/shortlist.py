@@ -31,7 +31,8 @@ def shortlist(setup: Setup, state: State, expansion: Expansion) -> Candidates:
     met = match.state.met.sum(2)
     if not setup.free:
         # Keep those that can still finish in time; if none can, those that come closest.
-        shortfall = torch.where(last, -met, (match.need - remaining).clamp_(min=0)).masked_fill_(~valid, _FAR)
+        room = remaining - setup.hooks.reserved if setup.hooks else remaining
+        shortfall = torch.where(last, -met, (match.need - room).clamp_(min=0)).masked_fill_(~valid, _FAR)
         valid &= shortfall == shortfall.amin(1, keepdim=True)
         valid &= met >= (met * valid).amax(1, keepdim=True) - options.max_clauses_behind
 

@@ -28,6 +28,7 @@ class Hooks(NamedTuple):
     prefix: Tensor  # [R, padded prompt]
     process: Callable[[Tensor, Tensor], Tensor] | None
     stops: Callable[[Tensor, None], Tensor] | None
+    reserved: int  # tokens at the end of the budget that a processor fills itself
 
 
 class Inputs(NamedTuple):
@@ -111,3 +112,12 @@ class State(NamedTuple):
     finished: Finished
     length: Tensor  # [R]: tokens in each live hypothesis
     faulty: Tensor  # [R] bool: the model gave NaN or infinite logits
+
+
+class Hypothesis(NamedTuple):
+    """A finished output, back on the host."""
+
+    tokens: list[int]
+    logprob: float
+    score: float
+    met: list[bool]
