@@ -40,4 +40,4 @@ def step(name: str, passes: list[int]) -> dict[str, Any]:
 
 if __name__ == "__main__":
     paper = [20] + [20 * (20 + GUIDES)] * 5
-    print(table([step("plain, beam 20", [20]), step("fast, beam 64", [64]), step("paper, beam 20", paper)]))
+    print(table([step("plain, beam 20", [20]), step("fast, beam 48", [48]), step("paper, beam 20", paper)]))

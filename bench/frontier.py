@@ -34,6 +34,7 @@ def systems(bench: Bench) -> dict[str, System]:
         "reward, beam 20": ours(decoder, num_beams=20, **none, **reward),
         "fast, beam 20": ours(decoder, num_beams=20),
         "fast, beam 20, stock products": ours(experiments.stock_products(decoder), num_beams=20),
+        "fast, beam 48": ours(decoder, num_beams=48),
         "fast, beam 64": ours(decoder, num_beams=64),
         "fast, beam 128": ours(decoder, num_beams=128),
     }

@@ -60,7 +60,7 @@ _PAPER_TRANSLATION = {
 }  # fmt: skip
 # The first two are transformers' defaults, so that a plain search is the same here and there.
 _UNCONSTRAINED = {"length_penalty": 1.0, "no_repeat_ngram_size": 0, "lookahead_steps": 4, "lookahead_weight": 0.5}
-_FAST = {"num_beams": 64, "tokens_per_beam": 8, "clause_reward": 5.5}
+_FAST = {"num_beams": 48, "tokens_per_beam": 8, "clause_reward": 5.5}
 _FAST_TRANSLATION = {"num_beams": 8}
 
 
