@@ -8,7 +8,7 @@ from torch import Tensor
 from .backend import use_triton
 
 _TILE = 128
-_CACHED_VALUES = 1 << 18  # so many floats stay in a CPU's cache between the passes of a log-sum-exp
+_CACHED_VALUES = 1 << 19  # so many floats stay in a CPU's cache between the passes of a log-sum-exp
 
 
 class Scan(NamedTuple):

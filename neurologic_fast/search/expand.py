@@ -27,6 +27,8 @@ def expand(setup: Setup, state: State) -> Expansion:
     shape, alive = beams.alive.shape, beams.alive.flatten()
     width = min(tokens_per_beam(options, setup.free), len(setup.inputs.blocked))
     guides, forbidden = setup.matcher.guides(beams.match).flatten(0, 1), _forbidden(setup, state).flatten(0, 1)
+    if not setup.fixed:  # the padding is at the end, and every later phase would pay for it
+        guides = guides[:, : int(((guides >= 0).sum(1) * alive).max())]
     match = flat(beams.match)
 
     def read(logits: Tensor, rows: Tensor) -> Scan:
