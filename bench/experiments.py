@@ -54,7 +54,11 @@ def shortlisted_vocabulary(decoder: Decoder, size: int) -> Around:
 
     def around(item: Item) -> Any:
         spellings = Constraints(decoder.tokenizer, item.include)._spellings
-        ids = torch.tensor(sorted({*range(size), *(token for spelling in spellings for token in spelling.tokens)}))
+        ids = torch.tensor(
+            sorted(
+                {*range(min(size, len(head.weight))), *(token for spelling in spellings for token in spelling.tokens)}
+            )
+        )
         weight = head.weight.detach()[ids]
 
         def forward(x: Tensor) -> Tensor:

@@ -37,7 +37,7 @@ class Sweep:
 
     def system(self, axis: str, value: int) -> System:
         # Every setting writes a fixed number of tokens, so that only the axis differs.
-        tokens = value if axis == "output" else 80 if axis == "clauses" else 12
+        tokens = value if axis == "output" else 80 if axis == "clauses" else 20
         options: dict[str, Any] = {"num_beams": 16, "max_new_tokens": tokens, "min_new_tokens": tokens}
         prompt, notes = PROMPT, {}
         if axis == "beam":

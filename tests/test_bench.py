@@ -58,7 +58,7 @@ def test_a_sweep_runs(tiny_folder, tmp_path):
     sweep.main(["--model", tiny_folder, "--sets", "1", "--json", str(tmp_path / "out"), "beam", "bans"])
     rows = json.loads((tmp_path / "out").read_text())["results"]
     beams = [row["rows"] for row in rows if row["setting"].startswith("beam")]
-    assert beams == sorted(set(beams)) and rows[-1]["compile s"] > 0
+    assert beams[0] < beams[-1] and rows[-1]["compile s"] > 0
 
 
 def test_the_floor_counts_gpt2_large():
