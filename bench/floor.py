@@ -9,7 +9,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from bench.measure import table
 
 LAYERS, WIDTH, VOCAB, POSITIONS = 36, 1280, 50_257, 1024
-OPERATIONS_PER_SECOND, BYTES_PER_SECOND = 989e12, 3.35e12  # an H100 SXM's peaks: dense bf16, and HBM3
+OPERATIONS_PER_SECOND, BYTES_PER_SECOND = 989e12, 3.35e12  # assumed peaks of an H100 SXM: dense bf16, and HBM3
 CONTEXT = 16  # keys that a row reads: the mean over a 30-token sentence
 GUIDES = 16  # tokens of wanted phrases offered to each beam
 # In a layer: two norms, four products, the activation, two residual sums, and our two attention kernels.

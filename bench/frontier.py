@@ -51,6 +51,8 @@ def plot(rows: list[dict[str, Any]], path: Path) -> None:
             axis.scatter(row["x plain"], row[metric], label=row["decoder"] if axis is axes[0] else None, **style)
         axis.axvline(1, color="grey", linestyle=":")
         axis.set(xscale="log", xlabel=f"time over that of {BASELINE}", ylabel=label)
+        axis.set_xticks([0.5, 1, 2, 5], ["0.5", "1", "2", "5"])
+        axis.minorticks_off()
     figure.legend(loc="outside right center", fontsize=8)
     figure.savefig(path, dpi=100)
 
