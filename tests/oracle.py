@@ -243,8 +243,10 @@ class Oracle:
     def select(self, candidates):
         seen, rounds = {}, []
         for one in candidates:
-            rounds.append(seen.get(one.met, 0))
-            seen[one.met] = rounds[-1] + 1
+            short = {s[0] for s in self.spellings if len(s[1]) == 1 and not s[2]}
+            group = one.met, self.clause_reward > 0 and any(s[0] not in short for s in one.progress)
+            rounds.append(seen.get(group, 0))
+            seen[group] = rounds[-1] + 1
         return [one for _, one in sorted(zip(rounds, candidates, strict=True), key=lambda p: p[0])][: self.num_beams]
 
     def score(self, one):

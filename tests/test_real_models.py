@@ -52,6 +52,11 @@ def test_keywords_do_not_drift_with_the_length_limit(gpt2):
     assert places[0] == places[1] == places[2]
 
 
+def test_a_rare_word_of_several_tokens_is_not_left_to_the_limit(gpt2):
+    out = gpt2.generate("The man", ["frisbee", ["catch", "caught"]], stop=".", num_beams=12)
+    assert has("frisbee", out.text) and out.text.endswith(".") and len(out.token_ids) < 24
+
+
 def test_a_longer_word_meets_nothing_and_a_form_may_be_a_prefix_of_another(gpt2):
     include = [["cat", "cats"], ["pet", "pets", "petting"], ["couch"]]
     out = gpt2.generate("The man", include, **USUAL)

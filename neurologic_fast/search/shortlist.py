@@ -49,7 +49,14 @@ def shortlist(setup: Setup, state: State, expansion: Expansion) -> Candidates:
         order = logprob.masked_fill(~valid, -torch.inf).argsort(dim=1, descending=True, stable=True)
         valid &= (order.argsort(1) < options.max_candidates) | match.guided
     ends = stops | match.stopped | last
-    return Candidates(valid, token, logprob, match, ends, _labels(match.state.met), rank)
+    group = _labels(match.state.met)
+    if options.clause_reward:
+        # A clause that takes several tokens has no group to shelter in until it is met, and a rare word's first
+        # token would lose to common ones until the length limit forced it.
+        tables = setup.matcher._tables
+        long = tables.cost.gather(1, tables.spellings.clause) > 1
+        group = group + ((match.state.progress * long[:, None]).amax(2) > 0) * (1 << 62)
+    return Candidates(valid, token, logprob, match, ends, group, rank)
 
 
 def unstarted(met: Tensor, partial: Tensor) -> Tensor:
