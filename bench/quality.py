@@ -42,21 +42,12 @@ class Quality:
     """BLEU-4 of prompt plus output against all references, and the mean final score, on resamples shared by all."""
 
     def __init__(self, items: list[Item]) -> None:
-        from sacrebleu.metrics import BLEU
-
-        self._bleu, self._items = BLEU(effective_order=True), items
-        draws = np.random.RandomState(0).multinomial(len(items), [1 / len(items)] * len(items), _RESAMPLES)
-        self._weights = np.vstack([np.ones(len(items), dtype=int), draws])  # the first row is the sample itself
+        self._references, self._weights = [item.references for item in items], resamples(len(items))
 
     def values(self, records: Records) -> dict[str, np.ndarray]:
-        counts = []
-        for item, record in zip(self._items, records, strict=True):
-            one = self._bleu.sentence_score(PROMPT + record["text"], item.references)
-            counts.append([*one.counts, *one.totals, one.sys_len, one.ref_len])
-        sums = (self._weights @ np.array(counts)).tolist()
-        bleu = [self._bleu.compute_bleu(s[:4], s[4:8], s[8], s[9], smooth_method="exp").score for s in sums]
+        texts = [PROMPT + record["text"] for record in records]
         scores = self._weights @ np.array([record["score"] for record in records]) / len(records)
-        return {"BLEU-4": np.array(bleu), "score": scores}
+        return {"BLEU-4": bleu(texts, self._references, self._weights), "score": scores}
 
     def summary(self, records: Records, reference: Records | None = None) -> dict[str, Any]:
         values = self.values(records)
@@ -70,6 +61,22 @@ class Quality:
         return row
 
 
-def interval(values: np.ndarray) -> str:
+def resamples(size: int) -> np.ndarray:
+    """[1 + resamples, size]: how often each item is drawn. The first row is the sample itself."""
+    draws = np.random.RandomState(0).multinomial(size, [1 / size] * size, _RESAMPLES)
+    return np.vstack([np.ones(size, dtype=int), draws])
+
+
+def bleu(texts: list[str], references: list[list[str]], weights: np.ndarray) -> np.ndarray:
+    """sacrebleu's corpus BLEU-4 of each resample."""
+    from sacrebleu.metrics import BLEU
+
+    metric = BLEU(effective_order=True)
+    each = map(metric.sentence_score, texts, references)
+    sums = weights @ np.array([[*one.counts, *one.totals, one.sys_len, one.ref_len] for one in each])
+    return np.array([metric.compute_bleu(s[:4], s[4:8], s[8], s[9], smooth_method="exp").score for s in sums.tolist()])
+
+
+def interval(values: np.ndarray, digits: int = 1) -> str:
     low, high = np.percentile(values[1:], [2.5, 97.5])
-    return f"[{low:.1f}, {high:.1f}]"
+    return f"[{low:.{digits}f}, {high:.{digits}f}]"

@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM
 from neurologic_fast import Decoder
 
 from .data import BUILT_IN, PROMPT, Item, commongen
+from .journal import Journal
 from .judge import covered
 from .measure import environment, measured, table
 
@@ -87,7 +88,8 @@ class Bench:
 
     def run(self, systems: dict[str, System], warm_up: bool = True) -> dict[str, list[dict[str, Any]]]:
         """Every system on every item, in turns, so that a slow spell of the machine falls on all alike."""
-        path, done, warm = self.arguments.resume, self._resumed(), set()
+        journal, warm = Journal(self.arguments.resume, self.setting), set()
+        done = {(record["system"], record["item"]): record for record in journal.records}
         for item in self.items:
             for name, system in systems.items():
                 if (name, item.name) in done:
@@ -95,27 +97,10 @@ class Bench:
                 if warm_up and name not in warm:
                     warm.add(name)
                     system(Item("warm-up", [["was"]], []))
-                done[name, item.name] = {"system": name, "item": item.name, "setting": self.setting, **system(item)}
-                if path:
-                    with path.open("a") as file:
-                        print(json.dumps(done[name, item.name]), file=file)
+                done[name, item.name] = journal.add({"system": name, "item": item.name, **system(item)})
         return {name: [done[name, item.name] for item in self.items] for name in systems}
 
     def report(self, rows: list[dict[str, Any]], **more: Any) -> None:
         print(table(rows), json.dumps(self.setting), sep="\n\n")
         if self.arguments.json:
             self.arguments.json.write_text(json.dumps({"setting": self.setting, "results": rows, **more}, indent=1))
-
-    def _resumed(self) -> dict[tuple[str, str], dict[str, Any]]:
-        path = self.arguments.resume
-        if not path:
-            return {}
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("ab+") as file:
-            file.seek(0)
-            whole = b"".join(line for line in file if line.endswith(b"\n"))
-            records = [json.loads(line) for line in whole.splitlines()]
-            if any(record["setting"] != self.setting for record in records):
-                raise SystemExit(f"{path} was measured with another model, machine or version: {records[0]['setting']}")
-            file.truncate(len(whole))
-        return {(record["system"], record["item"]): record for record in records}

@@ -71,15 +71,15 @@ def parser() -> argparse.ArgumentParser:
     for name, text in _SWITCHES.items():
         add(_flag(name), action=argparse.BooleanOptionalAction, help=text)
     add("--json", action="store_true", help="print the result as a JSON line")
-    add("--explain", type=_count, nargs="?", const=8, metavar="N", help="show the search, N candidates a step (8)")
+    add("--explain", type=count, nargs="?", const=8, metavar="N", help="show the search, N candidates a step (8)")
 
     add = command.add_argument_group("files of requests").add_argument
     add("--input", type=Path, metavar="FILE", help="JSON Lines, CSV or TSV: id, prompt, include, exclude")
     add("--output", type=Path, metavar="FILE", help="JSON Lines; a job that stopped resumes from it")
     add("--overwrite", action="store_true", help="start afresh, discarding the output file")
     add("--encoding", help="of the files that are read; by default it is detected")
-    add("--batch-size", type=_count, metavar="N", help="the most requests in a batch (8 on a CPU, 32 on a GPU)")
-    add("--workers", type=_count, metavar="N", help="run on so many Ray workers, with a GPU each if there are any")
+    add("--batch-size", type=count, metavar="N", help="the most requests in a batch (8 on a CPU, 32 on a GPU)")
+    add("--workers", type=count, metavar="N", help="run on so many Ray workers, with a GPU each if there are any")
     add("--ray-address", metavar="ADDRESS", help="a running cluster; by default one is started on this machine")
 
     add = command.add_argument_group("model").add_argument
@@ -126,7 +126,7 @@ def _text(text: str) -> str:
     return unicodedata.normalize("NFC", text)
 
 
-def _count(text: str) -> int:
+def count(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"expected a whole number above 0, not {text!r}")
     return int(text)

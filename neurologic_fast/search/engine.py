@@ -37,7 +37,7 @@ class Engine:
         self.meter = Meter()
         self.fixed = backend == "triton"
         self.recorder: Callable[[torch.device], Any] | None = CudaRecorder if model.device.type == "cuda" else None
-        self.search_class = Search
+        self.search_class, self.matcher_class = Search, Matcher
         self._kept: collections.OrderedDict[Any, tuple[Search, int]] = collections.OrderedDict()
 
     def run(
@@ -105,7 +105,8 @@ class Engine:
         model, free = self.model, tasks[0].constraints._free
         fixed = self.fixed and not hooks and not observer
         size = bucket if fixed else exact
-        matcher = Matcher([task.constraints for task in tasks], model.device, backend=self.backend, _size=size)
+        constraints = [task.constraints for task in tasks]
+        matcher = self.matcher_class(constraints, model.device, backend=self.backend, _size=size)
         inputs, tables = self._inputs(tasks, options, size), matcher._tables
         prompts = [task.prompt for task in tasks]
         sources = [task.source or [] for task in tasks] if model.encoder_decoder else None

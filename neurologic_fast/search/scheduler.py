@@ -77,11 +77,14 @@ class Search:
             rank = ranks(setup, state, candidates, outlook.estimate) if outlook else candidates.rank
             state.faulty.logical_or_((candidates.valid & rank.isnan()).any(1))
             assign(state.finished, finish(setup, state, candidates, rank))
-            columns, _ = select(setup, candidates, rank)
+            columns = self.select(candidates, rank)
         if self._observer:
             self._observer(state, proposal, rank, columns)
         with phase("fork"):
             self.fork(proposal, columns)
+
+    def select(self, candidates: Candidates, rank: Tensor) -> Tensor:
+        return select(self.setup, candidates, rank)[0]
 
     def fork(self, proposal: Proposal, columns: Tensor) -> None:
         """Make the candidates at ``columns`` the beams, and free the slots of all others."""
