@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from .errors import ConstraintError, InputError, LimitError, ModelError
+from .errors import ConstraintError, ForestError, InputError, LimitError, ModelError
 
 if TYPE_CHECKING:
     from .adapters.generate import custom_generate
@@ -14,8 +14,11 @@ if TYPE_CHECKING:
     from .constraints.inflect import inflections
     from .constraints.matcher import Matcher
     from .decoder import Decoder
+    from .forest.graph import Forest
     from .models.cache import ForkedCache
     from .result import Result
+    from .search.steering import Scorer
+    from .verifier import Verifier
 
 __version__ = "0.1.0"
 __all__ = [
@@ -24,6 +27,8 @@ __all__ = [
     "ConstraintProcessor",
     "Constraints",
     "Decoder",
+    "Forest",
+    "ForestError",
     "ForkedCache",
     "InputError",
     "LimitError",
@@ -31,6 +36,8 @@ __all__ = [
     "ModelError",
     "Not",
     "Result",
+    "Scorer",
+    "Verifier",
     "custom_generate",
     "inflections",
 ]
@@ -41,10 +48,13 @@ _HOMES = {
     "ConstraintProcessor": "adapters.processor",
     "Constraints": "constraints.compiled",
     "Decoder": "decoder",
+    "Forest": "forest.graph",
     "ForkedCache": "models.cache",
     "Matcher": "constraints.matcher",
     "Not": "constraints.formula",
     "Result": "result",
+    "Scorer": "search.steering",
+    "Verifier": "verifier",
     "custom_generate": "adapters.generate",
     "inflections": "constraints.inflect",
 }

@@ -102,7 +102,7 @@ class Decoder:
         config = unwrap(self.model).generation_config
         suppressed = [*(config.suppress_tokens or ()), *(ids[0] for ids in config.bad_words_ids or () if len(ids) == 1)]
         self._engine = Engine(model, backend, self._max_memory or default_budget(model.device), suppressed)
-        self._reader = Reader(model, self.tokenizer, config)
+        self._reader = Reader(model, self.tokenizer, config, suppressed)
         self._fingerprint = fingerprint(self.model)
 
     @contextlib.contextmanager
@@ -121,9 +121,9 @@ class Decoder:
     def _run(
         self, requests: Sequence[Request], hooks: Hooks | None = None, observer: Observer | None = None
     ) -> list[Result]:
-        kinds: dict[tuple[Options, bool], list[int]] = {}  # requests without constraints take another search
+        kinds: dict[tuple[Options, Any], list[int]] = {}
         for index, request in enumerate(requests):
-            kinds.setdefault((request.options, request.tasks[0].constraints._free), []).append(index)
+            kinds.setdefault((request.options, request.tasks[0].kind), []).append(index)
         results: dict[int, Result] = {}
         for (options, _), indices in kinds.items():
             tasks = [task for index in indices for task in requests[index].tasks]
@@ -139,7 +139,7 @@ class Decoder:
             searches = zip(request.tasks[at : at + n], request.openers, found[at : at + n], strict=True)
             results = [self._text(task, opener, one) for task, opener, several in searches for one in several]
             results.sort(key=lambda result: (len(result.unmet), -result.score))
-            if not request.tasks[0].constraints._free:
+            if request.tasks[0].guide or not request.tasks[0].constraints._free:
                 distinct: dict[tuple[str | None, str], Result] = {}
                 for result in results:
                     distinct.setdefault((result.opener, result.text), result)
@@ -148,9 +148,6 @@ class Decoder:
         return dataclasses.replace(best[0], nbest=best)
 
     def _text(self, task: Task, opener: str | None, found: Hypothesis) -> Result:
-        vocabulary = task.constraints._vocabulary
-        text = vocabulary.decode(found.tokens)
-        if vocabulary.drops_first_space and not vocabulary.last_character(task.prompt):
-            text = text.removeprefix(" ")
+        text = task.text(found.tokens)
         unmet = [list(clause) for clause, met in zip(task.constraints.clauses, found.met, strict=True) if not met]
-        return Result(text, found.tokens, found.logprob, not unmet, unmet, found.score, opener)
+        return Result(text, found.tokens, found.logprob, not unmet, unmet, found.score, opener, verdict=found.verdict)

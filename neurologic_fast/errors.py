@@ -9,6 +9,10 @@ class ConstraintError(InputError):
     """The constraints are malformed, contradict each other or cannot be spelled."""
 
 
+class ForestError(ConstraintError):
+    """A forest's rules or parts are malformed."""
+
+
 class LimitError(InputError):
     """A request is past one of the stated limits."""
 

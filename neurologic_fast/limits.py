@@ -12,6 +12,10 @@ CANDIDATES = 1 << 18  # of one request in one step
 NEW_TOKENS = 16_384
 SOURCE_TOKENS = 4096  # for T5, whose positions have no end but whose encoder takes memory by the square
 LINE_CHARACTERS = 1 << 20
+FOREST_WORDS = 4096  # in one sentence; a few dozen rules can double it past any memory
+FOREST_STATES = 1 << 20
+FOREST_NBEST = 100_000
+PASSAGES = 5
 
 
 def check(what: str, size: int, limit: int) -> None:

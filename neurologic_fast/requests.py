@@ -1,7 +1,8 @@
 """A caller's request, checked and turned into the tasks of a search."""
 
+import dataclasses
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,12 +11,18 @@ from . import limits
 from .constraints.compiled import Constraints
 from .constraints.formula import listed
 from .errors import InputError, LimitError
+from .forest.guide import ForestGuide
 from .models.forked import ForkedModel
 from .search.options import Kind, Options, check_names, flag, resolve, whole_number
 from .search.state import Task
+from .search.steering import Judge
+from .tensors import bucket
 
-REQUEST_FIELDS = ("prompt", "include", "exclude", "clauses", "ordered", "inflect", "openers", "stop", "seed")
+REQUEST_FIELDS = (
+    "prompt", "include", "exclude", "clauses", "ordered", "inflect", "openers", "stop", "seed", "forest", "scorer",
+)  # fmt: skip
 MATCH_OPTIONS = ("ignore_case", "whole_words")
+Start = tuple[list[int], list[int] | None]  # the decoder's first tokens, and the encoder's
 
 
 class Request(NamedTuple):
@@ -27,8 +34,9 @@ class Request(NamedTuple):
 class Reader:
     """Reads requests for one model and tokenizer."""
 
-    def __init__(self, model: ForkedModel, tokenizer: Any, generation_config: Any) -> None:
+    def __init__(self, model: ForkedModel, tokenizer: Any, generation_config: Any, suppressed: list[int]) -> None:
         self._model, self._tokenizer, self._config = model, tokenizer, generation_config
+        self._suppressed = suppressed
 
     def read(self, request: Mapping[str, Any], options: Mapping[str, Any]) -> Request:
         """``options`` may hold request fields too, as defaults."""
@@ -39,15 +47,38 @@ class Reader:
         if "prompt" not in fields:
             raise InputError("the request has no prompt")
         constraints = self.constraints({**options, **fields})
-        resolved = self.options(options, constraints)
+        resolved = self.options({**options, **fields}, constraints)
         openers = listed(fields.get("openers"), "openers") or [None]
         starts = [self._tokens(fields["prompt"], opener) for opener in openers]
+        guides: Sequence[ForestGuide | None] = [None] * len(starts)
+        if fields.get("forest") is not None:
+            guides, resolved = self._guides(fields["forest"], constraints, starts, resolved, options)
+            constraints = Constraints(self._tokenizer)  # the guides hold only sentences that keep them
         for prompt, source in starts:
             self.check_fit(prompt, source, constraints, resolved)
         seed = chosen_seed(fields.get("seed"), resolved)
         samples = resolved.num_return_sequences if resolved.do_sample else 1
-        tasks = [Task(*start, constraints, sample_seed(seed, i)) for i in range(samples) for start in starts]
+        judges = [Judge(fields["scorer"], opener) if resolved.alpha < 1 else None for opener in openers]
+        tasks = [
+            Task(*start, constraints, sample_seed(seed, sample), guide, judge)
+            for sample in range(samples)
+            for start, guide, judge in zip(starts, guides, judges, strict=True)
+        ]
         return Request(tasks, openers, resolved)
+
+    def _guides(
+        self, forest: Any, constraints: Constraints, starts: list[Start], options: Options, given: Mapping[str, Any]
+    ) -> tuple[list[ForestGuide], Options]:
+        """One for each start. Unless the caller set a limit, there is room for the longest sentence."""
+        unusable = {*self._suppressed, *range(self._model.vocab, len(self._tokenizer))}
+        guides = [ForestGuide(forest, constraints, prompt, options.eos_token_id, unusable) for prompt, _ in starts]
+        if given.get("max_new_tokens") is None:
+            room = (self._model.context_length or limits.NEW_TOKENS) - max(len(prompt) for prompt, _ in starts)
+            longest = bucket(max(guide.longest for guide in guides))  # so that like requests share a batch
+            options = dataclasses.replace(options, max_new_tokens=max(1, min(room, longest)))
+        for guide in guides:
+            guide.check_fit(options.min_new_tokens, options.max_new_tokens)
+        return guides, options
 
     def constraints(self, given: Mapping[str, Any]) -> Constraints:
         switches: dict[str, Any] = {
@@ -66,7 +97,8 @@ class Reader:
             own["eos_token_id"] = self._tokenizer.eos_token_id if configured is None else configured
         preset = "fast" if given.get("preset") is None else given["preset"]
         kind: Kind = "clauses" if not constraints or constraints.clauses else "free" if constraints._free else "bans"
-        options = resolve(own, preset, kind=kind, encoder_decoder=self._model.encoder_decoder)
+        kind, scored = kind if given.get("forest") is None else "forest", given.get("scorer") is not None
+        options = resolve(own, preset, kind=kind, encoder_decoder=self._model.encoder_decoder, scored=scored)
         self._check_ids("eos_token_id", options.eos_token_id)
         return options
 
@@ -99,8 +131,7 @@ class Reader:
         if ids and max(ids) >= vocab:
             raise InputError(f"{what} has token {max(ids)}, but the model knows only {vocab:,} tokens")
 
-    def _tokens(self, prompt: Any, opener: Any) -> tuple[list[int], list[int] | None]:
-        """The decoder's first tokens, and the encoder's."""
+    def _tokens(self, prompt: Any, opener: Any) -> Start:
         tokenizer, config = self._tokenizer, self._config
         if opener is not None and (not isinstance(opener, str) or not opener.strip()):
             raise InputError(f"an opener must be a string with a word in it, not {opener!r}")

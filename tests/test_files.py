@@ -11,7 +11,7 @@ from neurologic_fast import InputError, limits
 from neurologic_fast.jobs import cells
 from neurologic_fast.jobs.glossary import Glossary
 from neurologic_fast.jobs.inputs import RequestFile, banned_phrases
-from neurologic_fast.jobs.textfile import TextFile
+from neurologic_fast.textfile import TextFile
 
 REQUESTS = [
     ["id", "prompt", "include", "exclude"],

@@ -57,6 +57,11 @@ def test_a_rare_word_of_several_tokens_is_not_left_to_the_limit(gpt2):
     assert has("frisbee", out.text) and out.text.endswith(".") and len(out.token_ids) < 24
 
 
+def test_a_rare_term_is_translated_in_place_and_not_left_to_the_limit(t5):
+    out = t5.generate("translate English to German: As a generator, we sell power to the town.", ["Stromerzeuger"])
+    assert has("Stromerzeuger", out.text) and len(out.token_ids) < 24
+
+
 def test_a_longer_word_meets_nothing_and_a_form_may_be_a_prefix_of_another(gpt2):
     include = [["cat", "cats"], ["pet", "pets", "petting"], ["couch"]]
     out = gpt2.generate("The man", include, **USUAL)

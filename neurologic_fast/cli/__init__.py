@@ -1,5 +1,6 @@
 """The neurologic-fast command."""
 
+import importlib
 import io
 import sys
 import warnings
@@ -14,11 +15,11 @@ def main(argv: list[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a console that cannot show a character should not lose the text
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        from .generate import generate  # only now, since it imports torch
-
+        # Only now, since torch takes seconds to import.
+        command = getattr(importlib.import_module(f".{arguments.command}", __name__), arguments.command)
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
-            return generate(arguments)
+            return int(command(arguments))
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)
         return REFUSED

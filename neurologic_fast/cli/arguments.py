@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import re
 import unicodedata
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,8 @@ _HELP = {
     "drop_trailing": "drop beams that already trail a finished output",
     "tokens_per_beam": "how many likely tokens each beam offers",
     "max_candidates": "keep only so many of the likeliest candidates of a step",
+    "alpha": "the model's share of the score beside the verifier's (0.5)",
+    "scorer_every": "ask the verifier at every so many steps (1); 0 asks only about the finished outputs",
 }
 _SWITCHES = {
     "ordered": "the --include clauses first appear in the order given",
@@ -48,8 +51,15 @@ OPTIONS = (*_HELP, *_SWITCHES, "preset", "seed", "stop", "openers")
 def parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser(prog="neurologic-fast", description="Text that has some phrases and avoids others.")
     top.add_argument("--version", action="version", version=__version__)
+    commands = top.add_subparsers(required=True, dest="command")
+    _add_generate(commands)
+    _add_forest(commands)
+    return top
+
+
+def _add_generate(commands: Any) -> None:
     # Without abbreviations, since a flag added later could take one away.
-    command = top.add_subparsers(required=True).add_parser(
+    command = commands.add_parser(
         "generate",
         help="continue one prompt, or a file of them",
         usage="%(prog)s --model NAME (--prompt TEXT | --input FILE --output FILE) [options]",
@@ -57,6 +67,45 @@ def parser() -> argparse.ArgumentParser:
         epilog="Exit status: 0 all satisfied; 1 some request failed or has unmet clauses; 2 refused; "
         "3 stopped early, and the same command resumes; 130 interrupted.",
     )
+    add = _add_request(command)
+    add("--forest", type=Path, metavar="FILE", help="rules: the output is one of their sentences")
+    add("--json", action="store_true", help="print the result as a JSON line")
+    add("--explain", type=count, nargs="?", const=8, metavar="N", help="show the search, N candidates a step (8)")
+
+    add = command.add_argument_group("files of requests").add_argument
+    add("--input", type=Path, metavar="FILE", help="JSON Lines, CSV or TSV: id, prompt, include, exclude")
+    add("--output", type=Path, metavar="FILE", help="JSON Lines; a job that stopped resumes from it")
+    add("--overwrite", action="store_true", help="start afresh, discarding the output file")
+    add("--encoding", help="of the files that are read; by default it is detected")
+    add("--batch-size", type=count, metavar="N", help="the most requests in a batch (8 on a CPU, 32 on a GPU)")
+    add("--workers", type=count, metavar="N", help="run on so many Ray workers, with a GPU each if there are any")
+    add("--ray-address", metavar="ADDRESS", help="a running cluster; by default one is started on this machine")
+
+    _add_model(command, required=True)
+
+
+def _add_forest(commands: Any) -> None:
+    command = commands.add_parser(
+        "forest",
+        help="find the most fluent sentences of a forest",
+        usage="%(prog)s FILE (--arpa LM | --model NAME | --count) [options]",
+        allow_abbrev=False,
+        epilog="It prints JSON lines. Exit status: 0 done; 2 refused; 130 interrupted.",
+    )
+    command.add_argument("file", type=Path, metavar="FILE", help='rewrite rules, one on each line: S -> NP "sleeps"')
+    add = command.add_mutually_exclusive_group(required=True).add_argument
+    add("--arpa", type=Path, metavar="LM", help="rank exactly, by an n-gram model in ARPA or KenLM's binary format")
+    add("--model", metavar="NAME", help="search with a Hugging Face model; the groups below are for this")
+    add("--count", action="store_true", help="count the sentences")
+    command.add_argument("--nbest", type=count, metavar="N", help="how many sentences to give (1)")
+    command.add_argument("--encoding", help="of the rules; by default it is detected")
+    _add_request(command)
+    _add_model(command, required=False)
+    command.set_defaults(forest=None, batch_size=None)
+    command.set_defaults(defaults=vars(command.parse_args(["FILE", "--count"])))
+
+
+def _add_request(command: argparse.ArgumentParser) -> Callable[..., Any]:
     add = command.add_argument_group("what to write").add_argument
     add("--prompt", type=_text, metavar="TEXT")
     add("--include", **_repeated("A|B"), help="a clause: one of these phrases must appear")
@@ -70,26 +119,25 @@ def parser() -> argparse.ArgumentParser:
     add("--chat", action="store_true", help="send each prompt as a user's message, through the chat template")
     for name, text in _SWITCHES.items():
         add(_flag(name), action=argparse.BooleanOptionalAction, help=text)
-    add("--json", action="store_true", help="print the result as a JSON line")
-    add("--explain", type=count, nargs="?", const=8, metavar="N", help="show the search, N candidates a step (8)")
+    return add
 
-    add = command.add_argument_group("files of requests").add_argument
-    add("--input", type=Path, metavar="FILE", help="JSON Lines, CSV or TSV: id, prompt, include, exclude")
-    add("--output", type=Path, metavar="FILE", help="JSON Lines; a job that stopped resumes from it")
-    add("--overwrite", action="store_true", help="start afresh, discarding the output file")
-    add("--encoding", help="of the files that are read; by default it is detected")
-    add("--batch-size", type=count, metavar="N", help="the most requests in a batch (8 on a CPU, 32 on a GPU)")
-    add("--workers", type=count, metavar="N", help="run on so many Ray workers, with a GPU each if there are any")
-    add("--ray-address", metavar="ADDRESS", help="a running cluster; by default one is started on this machine")
 
+def _add_model(command: argparse.ArgumentParser, required: bool) -> None:
     add = command.add_argument_group("model").add_argument
-    add("--model", required=True, metavar="NAME", help="a Hugging Face name, or a folder")
+    if required:
+        add("--model", required=True, metavar="NAME", help="a Hugging Face name, or a folder")
     add("--revision")
     add("--device", help="by default the GPU if there is one")
     add("--dtype", choices=["float32", "float16", "bfloat16"])
     add("--backend", choices=["auto", "triton", "torch"], default="auto")
     add("--max-memory", type=_size, metavar="SIZE", help="for the search, besides the weights, such as 4G")
     add("--trust-remote-code", action="store_true", help="let the model's repository run its own code")
+
+    add = command.add_argument_group("verifier").add_argument
+    add("--verifier", metavar="NAME", help="a sequence-classification model that weighs outputs against the evidence")
+    add("--evidence", type=_text, action="append", metavar="TEXT", help="a passage; up to five")
+    add("--question", type=_text, metavar="TEXT", help="what the output answers; by default the prompt")
+    add("--verifier-label", metavar="LABEL", help="the class that means support, where its name does not show it")
 
     add = command.add_argument_group("search (a preset supplies what is not given)").add_argument
     add("--preset", choices=PRESETS, help="fast by default")
@@ -103,7 +151,6 @@ def parser() -> argparse.ArgumentParser:
         elif field.name == "eos_token_id":
             kind = {"type": int, "action": "append", "metavar": "ID"}
         add(_flag(field.name), help=_HELP[field.name], **kind)
-    return top
 
 
 def options(arguments: argparse.Namespace) -> dict[str, Any]:

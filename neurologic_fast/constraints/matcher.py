@@ -14,8 +14,6 @@ from .compiled import Constraints
 from .symbols import is_boundary
 from .tables import Walker, build_tables, empty_bans
 
-_OPENERS = "\"'([{“‘«„¿¡"  # a word follows these without a space
-
 
 class MatchState(NamedTuple):
     """Everything that the constraints know of each hypothesis. It holds no history, so forking is indexing."""
@@ -78,7 +76,7 @@ class Matcher:
         for index, walker in enumerate(self._walkers):
             sides = [[int(not char or is_boundary(char, walker.reading))] for char in chars]
             nodes[..., index] = walker.starts.gather(1, torch.tensor(sides, device=device))
-        opens = [c.isspace() or c in _OPENERS if c else not self._vocabulary.drops_first_space for c in chars]
+        opens = [self._vocabulary.opens_word(list(prompt[-4:])) for prompt in prompts]
         seen = tables.padding.new_zeros(len(chars), 1, sum(tables.negates.shape[1:]))
         progress = torch.zeros_like(tables.spellings.length[:, None], dtype=torch.int16)
         opening = torch.tensor(opens, device=device)[:, None]
@@ -105,7 +103,7 @@ class Matcher:
             masks[0] |= mask
         return masks[0].view(*state.carry.shape, -1)
 
-    def advance(self, state: MatchState, tokens: Tensor, *, _track: bool = True) -> Match:
+    def advance(self, state: MatchState, tokens: Tensor, *, _track: bool = True, _patient: bool = False) -> Match:
         """Follow each hypothesis by each of its ``tokens`` [R, H, n]. The result has H x n hypotheses."""
         tables, (requests, hypotheses, width) = self._tables, tokens.shape
         walks = [self._walk(w, state.nodes[..., i], state.carry, tokens) for i, w in enumerate(self._walkers)]
@@ -142,7 +140,7 @@ class Matcher:
         satisfied = can_end & met.all(2)
         hit_stop = walks[-1].first[..., 0] < AT_END if tables.stop else nothing
         # A required phrase may pass through a banned word ("cat" in "catapult") or a stop string ("St. Louis").
-        excused = nothing
+        excused = ~nothing if _patient else nothing  # a patient caller looks further ahead by itself
         if _track and pending is not nothing:
             excused = tables.spellings.inside.gather(2, progress.long().mT).any(1)
         allowed = ~dead & (~pending | excused) & (~hit_stop | satisfied | guided)

@@ -15,6 +15,7 @@ from ..errors import ModelError
 from .symbols import Reading, char_table, symbols
 
 _PROBE = "the quick brown fox jumps"
+_OPENERS = "\"'([{“‘«„¿¡"  # a word follows these without a space
 _CONTINUATION = bytes(range(0x80, 0xC0))
 _known: "weakref.WeakKeyDictionary[Any, Vocabulary]" = weakref.WeakKeyDictionary()
 
@@ -65,6 +66,11 @@ class Vocabulary:
     def last_character(self, ids: list[int]) -> str:
         """Of the text that ``ids`` spell; empty if that has not begun, or a special token has closed it."""
         return self.decode(ids[-4:])[-1:] if ids and self.pieces[ids[-1]] else ""
+
+    def opens_word(self, ids: list[int]) -> bool:
+        """Whether a word after ``ids`` goes without a leading space."""
+        char = self.last_character(ids)
+        return char.isspace() or char in _OPENERS if char else not self.drops_first_space
 
     def spell(self, text: str) -> list[int] | None:
         """Tokens whose bytes are exactly ``text``: the tokenizer's own choice if it fits, or else the fewest."""

@@ -7,9 +7,9 @@ from typing import Any
 from ..constraints.formula import checked_phrase
 from ..constraints.symbols import Reading, pattern
 from ..errors import InputError
+from ..textfile import TextFile
 from .cells import alternatives
 from .table import Table
-from .textfile import TextFile
 
 _FIELDS = {name + ending: name for name in ("source", "target") for ending in ("", " term", " terms")}
 _READING = Reading(ignore_case=True, loose=True)

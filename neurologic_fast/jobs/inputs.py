@@ -2,17 +2,19 @@
 
 import json
 import math
+import re
 import unicodedata
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ..constraints.formula import checked_phrase
 from ..errors import InputError
+from ..textfile import Line, TextFile
 from . import cells
 from .table import Table, field_name, misspelling
-from .textfile import Line, TextFile
 
 _FIELDS = {name: name for name in ("id", "prompt", "include", "exclude", "clauses")}
+_VERIFIED_FIELDS = _FIELDS | {name: name for name in ("question", "evidence")}  # without a verifier these are ignored
 _JSON_ENDINGS = (".jsonl", ".ndjson", ".json")
 
 
@@ -29,14 +31,14 @@ class Entry(NamedTuple):
 class RequestFile:
     """Can be read any number of times, and holds one request at a time."""
 
-    def __init__(self, file: TextFile) -> None:
-        self.file = file
+    def __init__(self, file: TextFile, verified: bool = False) -> None:
+        self.file, self._known = file, _VERIFIED_FIELDS if verified else _FIELDS
         first = next((line for line in file.lines() if line.text.strip()), Line(1, ""))
         start = first.text.strip()
         is_json = file.path.suffix.lower() in _JSON_ENDINGS or start.startswith("{")
         if is_json and (start.startswith("[") or start == "{"):
             raise file.error(first.number, "this is one JSON document. JSON Lines has one object on each line")
-        self._table = None if is_json else Table(file, _FIELDS, ["prompt"])
+        self._table = None if is_json else Table(file, self._known, ["prompt"])
         self.ignored = self._table.ignored if self._table else []
 
     def __iter__(self) -> Iterator[Entry]:
@@ -56,13 +58,13 @@ class RequestFile:
         for line in self.file.lines():
             if line.text.strip() or line.fault:
                 try:
-                    fields, fault = _fields(line.text)
+                    fields, fault = _fields(line.text, self._known)
                 except (ValueError, RecursionError) as error:
                     fields, fault = {}, f"it is not JSON: {getattr(error, 'msg', error)}"
                 yield line.number, fields, line.fault or fault
 
 
-def _fields(text: str) -> tuple[dict[str, Any], str | None]:
+def _fields(text: str, known: dict[str, str]) -> tuple[dict[str, Any], str | None]:
     objects: list[list[tuple[str, Any]]] = []  # with the keys that a dict would drop; the outermost comes last
 
     def build(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -74,8 +76,8 @@ def _fields(text: str) -> tuple[dict[str, Any], str | None]:
     fields: dict[str, Any] = {}
     fault = None
     for key, value in objects[-1]:
-        if not (name := field_name(key, _FIELDS)):
-            fault = fault or misspelling(key, _FIELDS)
+        if not (name := field_name(key, known)):
+            fault = fault or misspelling(key, known)
         elif name in fields:
             fault = fault or f"it has {name!r} twice"
         else:
@@ -103,6 +105,12 @@ def _request(fields: dict[str, Any]) -> dict[str, Any]:
         )
         if not isinstance(request[name], list):
             raise InputError(f"{name} must be a string or a list, not {value!r:.40}")
+    if evidence := fields.get("evidence"):
+        listed = isinstance(evidence, str) and re.match(r'\s*\[\s*"', evidence)
+        evidence = cells.clauses(evidence) if listed else evidence
+        request["evidence"] = evidence if isinstance(evidence, list) else [evidence]
+    if fields.get("question"):
+        request["question"] = fields["question"]
     return request
 
 

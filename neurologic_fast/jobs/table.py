@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from .. import limits
-from .textfile import Line, TextFile
+from ..textfile import Line, TextFile
 
 _DELIMITERS = "\t;,|"
 _ONE_COLUMN = "\x1f"  # a delimiter that never occurs, so that a lone column may hold commas

@@ -2,15 +2,23 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..constraints.banlist import BanList
 from ..decoder import Decoder
 from ..errors import InputError
+from ..forest.graph import Forest
 from ..requests import MATCH_OPTIONS, Request, sample_seed
 from ..result import Result
+from ..verifier import Verifier
 from .glossary import Glossary
 from .inputs import Entry
+
+
+class Verifying(NamedTuple):
+    loading: dict[str, Any]  # for Verifier.from_pretrained
+    question: str | None  # for requests without their own
+    evidence: list[str]  # added to each request's
 
 
 @dataclass
@@ -25,6 +33,8 @@ class Settings:
     prefix: str = ""
     chat: bool = False
     batch_size: int | None = None
+    forest: Forest | None = None
+    verifying: Verifying | None = None
 
 
 class Worker:
@@ -34,11 +44,19 @@ class Worker:
         self._bans = BanList(settings.banned, **rules)
         self.decoder = Decoder.from_pretrained(**settings.loading)
         # What is wrong with every request should stop the job before its first line.
-        self.decoder._reader.options(settings.options)
-        self.decoder._reader.constraints(settings.options | self.request({"prompt": ""}))
+        self.decoder._reader.options(settings.options | {"forest": settings.forest})
+        self.decoder._reader.constraints(settings.options | self._joined({"prompt": ""}))
+        self._verifier = Verifier.from_pretrained(**settings.verifying.loading) if settings.verifying else None
 
     def request(self, own: dict[str, Any]) -> dict[str, Any]:
         """A request's own fields, joined with those of the job."""
+        request, shared = self._joined(own) | {"forest": self._settings.forest}, self._settings.verifying
+        if self._verifier and shared:
+            question = own.get("question") or shared.question or own["prompt"]
+            request["scorer"] = self._verifier.scorer(question, [*own.get("evidence", ()), *shared.evidence])
+        return request
+
+    def _joined(self, own: dict[str, Any]) -> dict[str, Any]:
         settings, prompt = self._settings, own["prompt"]
         request: dict[str, Any] = {
             name: [*own.get(name, ()), *settings.shared.get(name, ())] for name in ("include", "exclude", "clauses")
@@ -96,6 +114,8 @@ def record(result: Result) -> dict[str, Any]:
     }
     if result.opener is not None:
         fields["opener"] = result.opener
+    if result.verdict is not None:
+        fields["verdict"] = result.verdict
     if len(result.nbest) > 1:
         fields["nbest"] = [record(one) for one in result.nbest]
     return fields

@@ -1,9 +1,16 @@
 """Load a model and its tokenizer by name or from a folder."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+)
 
 from ..errors import InputError, ModelError
 from .families import check_config
@@ -14,6 +21,27 @@ _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "subfolder
 
 
 def load(name: Any, device: Any, dtype: Any, **options: Any) -> tuple[Any, Any]:
+    def generator(config: Any) -> Any:
+        check_config(config)
+        return AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+
+    model, tokenizer = _load(generator, name, device, dtype, options)
+    transpose_in_place(model)
+    return model, tokenizer
+
+
+def load_classifier(name: Any, device: Any, dtype: Any, **options: Any) -> tuple[Any, Any]:
+    def classifier(config: Any) -> Any:
+        # transformers would give any other model a head of random weights.
+        if not any(kind.endswith("ForSequenceClassification") for kind in config.architectures or ()):
+            raise ModelError(f"{str(name)!r} is not a sequence-classification model: it is {config.architectures}")
+        return AutoModelForSequenceClassification
+
+    return _load(classifier, name, device, dtype, options)
+
+
+def _load(choose: Callable[[Any], Any], name: Any, device: Any, dtype: Any, options: dict[str, Any]) -> tuple[Any, Any]:
+    """``choose`` sees the config, and gives the loader or refuses, before the weights are downloaded."""
     device = _device(device)
     if dtype is None:
         dtype = "auto" if device.type == "cuda" else torch.float32  # most CPUs emulate half precision, slowly
@@ -21,10 +49,8 @@ def load(name: Any, device: Any, dtype: Any, **options: Any) -> tuple[Any, Any]:
         raise InputError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
     hub = {option: options[option] for option in _HUB_OPTIONS if option in options}
     try:
-        config = AutoConfig.from_pretrained(name, **hub)
-        check_config(config)  # before the weights are downloaded
+        loader = choose(AutoConfig.from_pretrained(name, **hub))
         tokenizer = AutoTokenizer.from_pretrained(name, **hub)
-        loader = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
         model = loader.from_pretrained(name, dtype=DTYPES.get(dtype, dtype), **options)
     except ModelError:
         raise
@@ -32,7 +58,6 @@ def load(name: Any, device: Any, dtype: Any, **options: Any) -> tuple[Any, Any]:
         raise ModelError(f"cannot load the model {str(name)!r}: {' '.join(str(error).split())}") from error
     if "device_map" not in options:
         model.to(device)
-    transpose_in_place(model)
     return model, tokenizer
 
 

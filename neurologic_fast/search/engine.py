@@ -18,6 +18,7 @@ from .options import Options
 from .repair import conclude, repair
 from .scheduler import Observer, Search
 from .state import Hooks, Hypothesis, Inputs, Setup, Task
+from .verdicts import final
 
 _KEPT_SEARCHES = 8
 
@@ -43,7 +44,7 @@ class Engine:
     def run(
         self, tasks: Sequence[Task], options: Options, hooks: Hooks | None = None, observer: Observer | None = None
     ) -> list[list[Hypothesis]]:
-        """Each task's hypotheses, best first. Either all tasks have constraints or none has."""
+        """Each task's hypotheses, best first. The tasks are all of one kind."""
         with torch.inference_mode(), torch.cuda.device_of(self.model.embedding.weight), self.meter.phase("other"):
             # A caller's processors and an observer expect to see the whole batch.
             whole = len(tasks) == 1 or bool(hooks or observer)
@@ -92,9 +93,14 @@ class Engine:
                 for count, score, logprob, length, tokens, met in zip(*(part[row] for part in finished), strict=True)
                 if count >= 0
             ]
+            if task.guide and not found:  # the repair knows nothing of guides
+                raise ModelError("the model gives no chance to any sentence of the forest that the search reached")
             if not found or not all(found[0].met):
                 tokens = found[0].tokens if found else state.beams.tokens[row, 0, : state.length[row]].tolist()
                 found = self._repaired(task, tokens, search.setup, found)
+            if task.judge:
+                with self.meter.phase("judge"):
+                    found = final(options, task, found)
             results.append(found)
         return results
 
@@ -103,7 +109,8 @@ class Engine:
     ) -> Search:
         """A search at its first step. With CUDA graphs, one of the same shapes is refilled, and its graphs serve."""
         model, free = self.model, tasks[0].constraints._free
-        fixed = self.fixed and not hooks and not observer
+        steered = tasks if tasks[0].guide or tasks[0].judge else ()
+        fixed = self.fixed and not hooks and not observer and not steered
         size = bucket if fixed else exact
         constraints = [task.constraints for task in tasks]
         matcher = self.matcher_class(constraints, model.device, backend=self.backend, _size=size)
@@ -134,7 +141,7 @@ class Engine:
         )  # fmt: skip
         if fixed and self.recorder:  # it will be refilled, and a ban list's table is not its own
             matcher._tables = each(torch.clone, tables)
-        setup = Setup(options, cache, matcher, inputs, hooks, self.meter, self.backend, free, fixed)
+        setup = Setup(options, cache, matcher, inputs, hooks, self.meter, self.backend, free, fixed, steered)
         graphs = (
             Graphs(self.recorder(model.device), self.meter, self._no_graphs) if fixed and self.recorder else Eager()
         )

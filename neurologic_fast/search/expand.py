@@ -29,9 +29,16 @@ def expand(setup: Setup, state: State) -> Expansion:
     guides, forbidden = setup.matcher.guides(beams.match).flatten(0, 1), _forbidden(setup, state).flatten(0, 1)
     if not setup.fixed:  # the padding is at the end, and every later phase would pay for it
         guides = guides[:, : int(((guides >= 0).sum(1) * alive).max())]
-    match = flat(beams.match)
+    match, only = flat(beams.match), _only(setup, state)
+    if only:
+        width = min(width, max(map(len, only)))
 
     def read(logits: Tensor, rows: Tensor) -> Scan:
+        if only:
+            closed = torch.ones_like(logits, dtype=torch.bool)
+            for place, row in enumerate(rows.tolist()):
+                closed[place, only[row]] = False
+            return vocab_scan(logits, width, blocked=closed, pick=guides[rows], backend=setup.backend)
         return _scan(setup, logits, width, *rows_of((match, forbidden, guides), rows))
 
     branches = cache._grow(flat(beams.branches), alive)
@@ -65,6 +72,21 @@ def sequences(setup: Setup, state: State) -> Tensor:
     beams = state.beams
     prefix = setup.hooks.prefix[:, None].expand(-1, beams.alive.shape[1], -1)
     return torch.cat([prefix, beams.tokens[..., : int(state.length.max())].clamp(min=0)], 2)
+
+
+def _only(setup: Setup, state: State) -> list[list[int]]:
+    """For each of the R x K beams, the tokens that its task's guide allows. Empty without guides."""
+    options, beams = setup.options, state.beams
+    if not setup.tasks or not setup.tasks[0].guide:
+        return []
+    rows = zip(setup.tasks, beams.tokens.tolist(), beams.alive.tolist(), state.length.tolist(), strict=True)
+    return [
+        task.guide.next_tokens(tokens[:length], options.min_new_tokens, options.max_new_tokens)
+        if alive and task.guide
+        else []
+        for task, several, living, length in rows
+        for tokens, alive in zip(several, living, strict=True)
+    ]
 
 
 def _among(tokens: Tensor, others: Tensor) -> Tensor:

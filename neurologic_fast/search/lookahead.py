@@ -44,7 +44,7 @@ def ranks(setup: Setup, state: State, candidates: Candidates, estimate: Tensor) 
         estimate = estimate / (state.length + 1)[:, None]
     elif options.lookahead_score == "reward":
         estimate = -torch.log1p(-estimate.exp().clamp(max=1 - 1e-6))
-    return candidates.rank.view(*candidates.rank.shape, *extra) + options.lookahead_weight * estimate
+    return candidates.rank.view(*candidates.rank.shape, *extra) + options.alpha * options.lookahead_weight * estimate
 
 
 def look_ahead(setup: Setup, state: State, expansion: Expansion, candidates: Candidates) -> Outlook:

@@ -11,7 +11,7 @@ from typing import Any, Literal
 from .. import limits
 from ..errors import InputError
 
-Kind = Literal["free", "bans", "clauses"]  # no constraints, only bans, or something to meet
+Kind = Literal["free", "bans", "clauses", "forest"]  # no constraints, only bans, something to meet, or a forest
 PRESETS = ("fast", "paper")
 LOOKAHEADS = ("greedy", "soft", "beam", "sample")
 CHOICES: dict[str, tuple[Any, ...]] = {
@@ -49,6 +49,8 @@ class Options:
     drop_trailing: bool = False
     tokens_per_beam: int = 0
     max_candidates: int = 0
+    alpha: float = 1.0  # below 1 exactly where there is a scorer
+    scorer_every: int = 1
 
 
 _LEAST = {"max_new_tokens": 1, "num_beams": 1, "num_return_sequences": 1, "lookahead_width": 1}
@@ -60,8 +62,11 @@ _PAPER_TRANSLATION = {
 }  # fmt: skip
 # The first two are transformers' defaults, so that a plain search is the same here and there.
 _UNCONSTRAINED = {"length_penalty": 1.0, "no_repeat_ngram_size": 0, "lookahead_steps": 4, "lookahead_weight": 0.5}
+# Like an n-gram model's ranking, it looks for the likeliest sentence.
+_FOREST = {"num_beams": 20, "length_penalty": 0.0, "no_repeat_ngram_size": 0, "max_candidates": 0}
+_SCORED: dict[str, Any] = {"alpha": 0.5, "drop_trailing": False}  # a beam that trails can still win by its verdict
 _FAST = {"num_beams": 48, "tokens_per_beam": 8, "clause_reward": 5.5}
-_FAST_TRANSLATION = {"num_beams": 8}
+_FAST_TRANSLATION = {"num_beams": 8, "clause_reward": 5.5}
 
 
 def check_names(given: Mapping[str, Any], known: Sequence[str], what: str) -> None:
@@ -72,13 +77,21 @@ def check_names(given: Mapping[str, Any], known: Sequence[str], what: str) -> No
             raise InputError(f"unknown {what} {name!r}. {hint}")
 
 
-def resolve(given: Mapping[str, Any], preset: str, *, kind: Kind, encoder_decoder: bool) -> Options:
+def resolve(
+    given: Mapping[str, Any], preset: str, *, kind: Kind, encoder_decoder: bool, scored: bool = False
+) -> Options:
     """The caller's options over a preset's."""
     if preset not in PRESETS:
         raise InputError(f"preset must be one of {PRESETS}, not {preset!r}")
     given = {name: checked(name, value) for name, value in given.items() if value is not None or name == "lookahead"}
-    options = Options(**{**_preset(given, preset, kind, encoder_decoder), **given})
-    if not options.lookahead_steps or kind == "bans":  # no phrase to look for
+    values = _preset(given, preset, kind, encoder_decoder)
+    if scored and given.get("alpha") != 1:
+        options = Options(**values | _SCORED | given)
+    else:
+        options = dataclasses.replace(Options(**values | given), alpha=1.0, scorer_every=1)
+    if kind == "forest" and options.no_repeat_ngram_size:
+        raise InputError("no_repeat_ngram_size does not go with a forest, whose sentences stand as they are written")
+    if not options.lookahead_steps or kind in ("bans", "forest"):  # no phrase to look for
         options = dataclasses.replace(options, lookahead=None)
     if options.lookahead not in ("beam", "sample"):
         options = dataclasses.replace(options, lookahead_width=1)
@@ -109,6 +122,8 @@ def _preset(given: Mapping[str, Any], preset: str, kind: Kind, encoder_decoder: 
             values |= _FAST_TRANSLATION if encoder_decoder else _FAST
             # Under a strong length penalty, a beam that trails now can still win by growing longer.
             values["drop_trailing"] = (values | dict(given)).get("length_penalty", Options.length_penalty) <= 0.5
+    if kind == "forest":
+        values |= _FOREST
     if given.get("do_sample"):
         values |= {"num_beams": 4 if kind == "clauses" else 1, "tokens_per_beam": 0, "drop_trailing": False}
     if "min_new_tokens" in given:
@@ -135,6 +150,9 @@ def checked(name: str, value: Any) -> Any:
     if name == "length_penalty":
         if abs(value) > 8:  # a length to such a power overflows float32
             raise InputError(f"length_penalty must lie between -8 and 8, not {value}")
+    elif name == "alpha":
+        if not 0 <= value <= 1:
+            raise InputError(f"alpha must lie between 0 and 1, not {value}")
     elif value < 0 or (value == 0 and name in _POSITIVE) or (name == "top_p" and value > 1):
         bounds = "above 0 and at most 1" if name == "top_p" else "above 0" if name in _POSITIVE else "0 or more"
         raise InputError(f"{name} must be {bounds}, not {value}")

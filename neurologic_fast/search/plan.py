@@ -73,6 +73,7 @@ def first_state(setup: Setup, matcher: Matcher, tasks: Sequence[Task]) -> State:
         match=match.select(copies),
         branches=take(each(lambda x: x[:, None], setup.cache.roots()), copies),
         memo=memo,
+        verdict=torch.zeros(shape, device=device) if tasks[0].judge else None,
     )
     none = copies.new_zeros(len(tasks), places(options, setup.free))
     logprob, tokens, met = take((beams.logprob, beams.tokens, beams.match.met), none)

@@ -12,9 +12,10 @@ from . import phrases
 from .expand import expand
 from .graphs import Eager
 from .lookahead import Outlook, look_ahead, ranks
-from .selection import finish, parents, select, settled, trailing, written
+from .selection import finish, mixed, parents, select, settled, trailing, written
 from .shortlist import shortlist, unstarted
 from .state import Beams, Candidates, Expansion, Setup, State
+from .verdicts import judged
 
 _CHECK_EVERY = 4  # steps between two looks at whether a fixed-shape search is over
 
@@ -57,6 +58,9 @@ class Search:
             expansion = expand(setup, state)
         with phase("match"):
             candidates = shortlist(setup, state, expansion)
+        if state.beams.verdict is not None:
+            with phase("judge"):
+                candidates = judged(setup, state, candidates)
         if not setup.options.lookahead:
             return Proposal(expansion, candidates, None)
         with phase("lookahead"):
@@ -90,21 +94,22 @@ class Search:
         """Make the candidates at ``columns`` the beams, and free the slots of all others."""
         setup, state, (expansion, candidates, outlook) = self.setup, self.state, proposal
         alive, columns = columns >= 0, columns.clamp(min=0)
-        token, logprob, match = take((candidates.token, candidates.logprob, candidates.match.state), columns)
+        parts = candidates.token, candidates.logprob, candidates.verdict, candidates.match.state
+        token, logprob, verdict, match = take(parts, columns)
+        score = mixed(setup.options, logprob, verdict)
         branches = take(expansion.branches, parents(state, candidates, columns))
         memo = take(outlook.memo, columns) if outlook and outlook.memo else None
         moved = alive[:, 0]
         # A request with nowhere to go keeps its last tokens, for the repair.
         tokens = choose(moved, written(state, candidates, columns), state.beams.tokens)
         state.length.add_(moved)
-        best = logprob.masked_fill(~alive, -torch.inf).amax(1)
+        best = score.masked_fill(~alive, -torch.inf).amax(1)
         alive &= ~(settled(setup, state.finished, best, state.length) | state.faulty)[:, None]
         if setup.options.drop_trailing:
-            hope = logprob - setup.options.clause_reward * unstarted(
-                match.met, candidates.match.partial.gather(1, columns)
-            )
+            lacking = unstarted(match.met, candidates.match.partial.gather(1, columns))
+            hope = score - setup.options.alpha * setup.options.clause_reward * lacking
             alive &= ~trailing(setup, state.finished, hope, state.length)
-        assign(state.beams, Beams(alive, token, tokens, logprob, match, branches, memo))
+        assign(state.beams, Beams(alive, token, tokens, logprob, match, branches, memo, verdict))
 
         held = [branches._replace(length=branches.length * alive)]
         if memo:

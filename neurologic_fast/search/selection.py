@@ -1,5 +1,7 @@
 """Select: which candidates finish, which form the next beam, and when the search is over."""
 
+from typing import TypeVar
+
 import torch
 from torch import Tensor
 
@@ -9,6 +11,7 @@ from ..tensors import each, take
 from .options import Options
 from .state import Candidates, Finished, Setup, State
 
+Score = TypeVar("Score", Tensor, float)
 _FREE_TOKENS = 6  # a longer output can win by its length, if the tokens that lengthen it are nearly certain
 
 
@@ -20,6 +23,10 @@ def places(options: Options, free: bool) -> int:
 def wanted(options: Options, free: bool) -> int:
     n = 1 if options.do_sample else options.num_return_sequences
     return n if free or n == 1 else 2 * n
+
+
+def mixed(options: Options, logprob: Score, verdict: Score | None) -> Score:
+    return logprob if verdict is None else options.alpha * logprob + (1 - options.alpha) * verdict
 
 
 def select(setup: Setup, candidates: Candidates, rank: Tensor) -> tuple[Tensor, Tensor]:
@@ -61,9 +68,10 @@ def finish(setup: Setup, state: State, candidates: Candidates, rank: Tensor) -> 
         scores, torch.zeros_like(candidates.group), finished.score.shape[1], backend=setup.backend
     )
     found, columns = columns >= 0, columns.clamp(min=0)
-    ends, logprob, met = take((candidates.ends, candidates.logprob, candidates.match.state.met), columns)
+    parts = candidates.ends, candidates.logprob, candidates.verdict, candidates.match.state.met
+    ends, logprob, verdict, met = take(parts, columns)
     found &= ends
-    score = torch.where(found, logprob / length**options.length_penalty, -torch.inf)
+    score = torch.where(found, mixed(options, logprob, verdict) / length**options.length_penalty, -torch.inf)
     tokens = written(state, candidates, columns)
     new = Finished(torch.where(found, met.sum(2), -1), score, logprob, length.expand_as(found), tokens, met)
     both = each(lambda old, more: torch.cat([old, more], 1), finished, new)
@@ -99,8 +107,8 @@ def settled(setup: Setup, finished: Finished, best_live: Tensor, length: Tensor)
         return full
     hoped = longest if options.early_stopping == "never" and penalty > 0 else length
     done = full & (best_live / hoped**penalty <= finished.score[:, -1])  # transformers' rule
-    if setup.hooks and setup.hooks.process:
-        return done  # a processor can raise a score
+    if (setup.hooks and setup.hooks.process) or options.alpha < 1:
+        return done  # a processor or a scorer can raise a score
     # A log-probability only falls, so this is the best score that a live beam could still reach.
     reach = best_live / (longest if penalty > 0 else length + 1) ** penalty
     return done | (reach < finished.score[:, wanted(options, setup.free) - 1])

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..constraints.matcher import Match
 from .expand import sequences
 from .noise import gumbel, mix
 from .state import Candidates, Expansion, Setup, State
@@ -36,14 +37,7 @@ def shortlist(setup: Setup, state: State, expansion: Expansion) -> Candidates:
         valid &= shortfall == shortfall.amin(1, keepdim=True)
         valid &= met >= (met * valid).amax(1, keepdim=True) - options.max_clauses_behind
 
-    score = logprob
-    if options.do_sample:
-        beam = torch.arange(beams.alive.shape[1], device=token.device)
-        key = mix(setup.inputs.seeds[:, None], length, beam)
-        score = score + options.temperature * gumbel(key, len(setup.inputs.blocked), expansion.tokens).flatten(1)
-    if options.clause_reward:
-        score = score - options.clause_reward * unstarted(match.state.met, match.partial)
-    rank = score / length + options.partial_weight * match.partial
+    rank = first_rank(setup, state, token, match, logprob)
     if 0 < options.max_candidates < rank.shape[1]:
         # Tokens of wanted phrases stay, however unlikely: they may be the only way to meet a clause.
         order = logprob.masked_fill(~valid, -torch.inf).argsort(dim=1, descending=True, stable=True)
@@ -57,6 +51,18 @@ def shortlist(setup: Setup, state: State, expansion: Expansion) -> Candidates:
         long = tables.cost.gather(1, tables.spellings.clause) > 1
         group = group + ((match.state.progress * long[:, None]).amax(2) > 0) * (1 << 62)
     return Candidates(valid, token, logprob, match, ends, group, rank)
+
+
+def first_rank(setup: Setup, state: State, token: Tensor, match: Match, score: Tensor) -> Tensor:
+    """[R, n]: the rank before lookahead. The rewards are in the model's units, so alpha weighs them too."""
+    options, beams, length = setup.options, state.beams.alive.shape[1], (state.length + 1)[:, None]
+    if options.do_sample:
+        key = mix(setup.inputs.seeds[:, None], length, torch.arange(beams, device=token.device))
+        noise = gumbel(key, len(setup.inputs.blocked), token.unflatten(1, (beams, -1)))
+        score = score + options.temperature * noise.flatten(1)
+    if options.clause_reward:
+        score = score - options.alpha * options.clause_reward * unstarted(match.state.met, match.partial)
+    return score / length + options.alpha * options.partial_weight * match.partial
 
 
 def unstarted(met: Tensor, partial: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """What a search holds between its steps. R requests, K beams each, n candidates each, T new tokens at most."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from ..constraints.matcher import Match, Matcher, MatchState
 from ..models.cache import Branches, ForkedCache
 from ..profiling import Meter
 from .options import Options
+from .steering import Guide, Judge
 
 
 class Task(NamedTuple):
@@ -20,6 +21,19 @@ class Task(NamedTuple):
     source: list[int] | None
     constraints: Constraints
     seed: int
+    guide: Guide | None = None
+    judge: Judge | None = None
+
+    @property
+    def kind(self) -> tuple[bool, bool, bool]:
+        """Tasks can share a search if they agree in this."""
+        return self.constraints._free, self.guide is not None, self.judge is not None
+
+    def text(self, tokens: list[int]) -> str:
+        vocabulary = self.constraints._vocabulary
+        text = vocabulary.decode(tokens)
+        opens = vocabulary.drops_first_space and not vocabulary.last_character(self.prompt)
+        return text.removeprefix(" ") if opens else text
 
 
 class Hooks(NamedTuple):
@@ -53,6 +67,7 @@ class Setup:
     backend: str
     free: bool  # no constraints
     fixed: bool  # keep every shape fixed and read nothing back, as a CUDA graph needs; otherwise skip idle rows
+    tasks: Sequence[Task] = ()  # only where they have guides or judges
 
 
 class Memo(NamedTuple):
@@ -74,6 +89,7 @@ class Beams(NamedTuple):
     match: MatchState
     branches: Branches
     memo: Memo | None
+    verdict: Tensor | None = None  # a scorer's last
 
 
 class Expansion(NamedTuple):
@@ -94,6 +110,7 @@ class Candidates(NamedTuple):
     ends: Tensor  # the output is complete with this token
     group: Tensor  # a label for the set of clauses that it meets
     rank: Tensor  # before lookahead
+    verdict: Tensor | None = None
 
 
 class Finished(NamedTuple):
@@ -121,3 +138,4 @@ class Hypothesis(NamedTuple):
     logprob: float
     score: float
     met: list[bool]
+    verdict: float | None = None

@@ -1,0 +1,66 @@
+"""From the flags to what holds for every request."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from ..errors import InputError
+from ..forest.graph import Forest
+from ..jobs import cells
+from ..jobs.glossary import Glossary
+from ..jobs.inputs import banned_phrases
+from ..jobs.worker import Settings, Verifying
+from .arguments import options
+from .common import open_text
+
+_VERIFIER_FLAGS = ("verifier_label", "question", "evidence", "alpha", "scorer_every")
+
+
+def read_settings(arguments: argparse.Namespace) -> tuple[Settings, dict[str, Any]]:
+    """Also all that decides the texts besides the requests, and nothing that only decides where they are made.
+
+    What was not given is left out of that, so that a flag added in a later release does not disturb a stored job.
+    """
+    stray = [name for name in _VERIFIER_FLAGS if getattr(arguments, name) is not None]
+    if stray and not arguments.verifier:
+        raise InputError(f"--{stray[0].replace('_', '-')} needs --verifier")
+    transformers.logging.disable_progress_bar()
+    bans = [open_text(path, arguments) for path in arguments.exclude_file]
+    glossary, forest = (open_text(path, arguments) if path else None for path in (arguments.glossary, arguments.forest))
+    shared = {name: getattr(arguments, name) for name in ("device", "dtype", "trust_remote_code")}
+    loading = {"name": arguments.model, "backend": arguments.backend, "max_memory": arguments.max_memory, **shared}
+    settings = Settings(
+        loading=loading | ({"revision": arguments.revision} if arguments.revision else {}),
+        options=options(arguments),
+        shared={
+            "include": list(map(cells.alternatives, arguments.include)),
+            "exclude": list(map(cells.alternatives, arguments.exclude)),
+            "clauses": list(map(cells.mixed_clause, arguments.clause)),
+        },
+        banned=[phrase for file in bans for phrase in banned_phrases(file)],
+        glossary=Glossary(glossary) if glossary else None,
+        prefix=arguments.prefix,
+        chat=arguments.chat,
+        batch_size=arguments.batch_size,
+        forest=Forest._read(forest) if forest else None,
+    )
+    if arguments.verifier:
+        loading = {"name": arguments.verifier, "label": arguments.verifier_label, **shared}
+        settings.verifying = Verifying(loading, arguments.question, arguments.evidence or [])
+    flags = ("revision", "dtype", "encoding", "prefix", "chat", "verifier_label", "question", "evidence")
+    given = {
+        "model": _model_name(arguments.model),
+        "verifier": arguments.verifier and _model_name(arguments.verifier),
+        "exclude_file": [file.digest for file in bans],
+        "glossary": glossary and glossary.digest,
+        "forest": forest and forest.digest,
+        **{name: getattr(arguments, name) for name in flags},
+        **settings.shared,
+    }
+    return settings, {name: value for name, value in given.items() if value} | settings.options
+
+
+def _model_name(name: str) -> str:
+    return str(Path(name).resolve()) if Path(name).is_dir() else name

@@ -1,0 +1,1 @@
+"""Generation forests (Langkilde 2000): ranked by an n-gram model, or as a constraint on the neural search."""

@@ -1,0 +1,66 @@
+"""A forest as the tokens that may come next in a search."""
+
+from collections.abc import Collection, Sequence
+
+from ..constraints.compiled import Constraints
+from ..errors import ConstraintError, ForestError, LimitError
+from .graph import Forest
+from .intersection import intersect
+from .language import END, Languages
+
+
+class ForestGuide:
+    """The sentences of ``forest`` that keep the constraints, each as its words' usual tokens and then an end id."""
+
+    def __init__(
+        self,
+        forest: Forest,
+        constraints: Constraints,
+        prompt: list[int],
+        ends: Sequence[int],
+        unusable: Collection[int],
+    ) -> None:
+        if not isinstance(forest, Forest):
+            raise ForestError(f"forest must be a Forest, not {forest!r:.60}. See Forest.parse and Forest.load")
+        if not ends:
+            raise ForestError("a sentence of a forest is closed by an end id, and eos_token_id names none")
+        if constraints._stop:
+            raise ForestError("stop does not go with a forest, which says itself where a sentence ends")
+        vocabulary, words = constraints._vocabulary, Languages()
+        root = forest._language(words)
+        if vocabulary.opens_word(prompt):
+            starts = [words.then(words.symbol(word.lstrip(" ")), rest) for word, rest in words.moves(root).items()]
+            root = words.either([*starts, *[END] * (words.lengths[root] & 1)])
+
+        def spell(word: str) -> list[int]:
+            tokens = vocabulary.spell(word)
+            if not tokens or any(token in ends or token in unusable for token in tokens):
+                raise ConstraintError(f"the model cannot write {word.strip()!r}, which the forest holds")
+            return tokens
+
+        self._tokens, root = words.translated(root, spell)
+        root = self._tokens.then(root, self._tokens.either(map(self._tokens.symbol, ends)))
+        self._root = root if constraints._free else intersect(self._tokens, root, constraints, prompt)
+
+    @property
+    def longest(self) -> int:
+        return self._tokens.lengths[self._root].bit_length() - 1
+
+    def check_fit(self, least: int, most: int) -> None:
+        if not self._fits(self._root, least, most):
+            lengths = self._tokens.lengths[self._root]
+            raise LimitError(
+                f"no sentence of the forest fits between min_new_tokens={least} and max_new_tokens={most}: "
+                f"they take from {(lengths & -lengths).bit_length() - 1} to {self.longest} tokens with the end id"
+            )
+
+    def next_tokens(self, written: list[int], least: int, most: int) -> list[int]:
+        state = self._root
+        for token in written:
+            state = self._tokens.moves(state)[token]
+        used = len(written) + 1
+        return [t for t, rest in self._tokens.moves(state).items() if self._fits(rest, least - used, most - used)]
+
+    def _fits(self, state: int, least: int, most: int) -> bool:
+        """As in transformers, an end id comes only after ``least`` other tokens."""
+        return bool((self._tokens.lengths[state] & (2 << most) - 1) >> max(0, least + 1))

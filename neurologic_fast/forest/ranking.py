@@ -1,0 +1,107 @@
+"""Langkilde's bottom-up ranking, exact for an n-gram model of any order.
+
+With h = order - 1, a phrase's *internal* score covers its words after the first h, whose context lies within it.
+The first h get their *external* score when a phrase is put before them. All that the rest of a sentence can see of
+a phrase is its *edges*, the first and last h words, so for each pair of edges only the N best phrases are kept.
+"""
+
+import heapq
+from collections import Counter, defaultdict
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from .. import limits
+from ..search.options import whole_number
+from .ngrams import END, START, NGrams, Words
+
+if TYPE_CHECKING:
+    from .graph import Forest
+
+Edges = tuple[Words, Words]  # both are the whole phrase while it has at most h words
+Best = list[tuple[float, Words]]  # distinct phrases with their internal scores, best first
+Chart = dict[Edges, Best]
+Product = tuple[Best, Best, float]  # each of the first before each of the second, and a score to add
+_NOTHING: Best = [(0.0, ())]
+
+
+class Sentence(NamedTuple):
+    text: str
+    score: float  # log10, with the start and end of the sentence
+
+
+def rank(forest: "Forest", lm: Any, nbest: int) -> list[Sentence]:
+    limits.check("nbest", whole_number("nbest", nbest, 1), limits.FOREST_NBEST)
+    ranker = _Ranker(NGrams(lm), nbest)
+    nodes = forest._nodes()
+    uses = Counter(child for node in nodes for child in node._children())
+    charts: dict[Forest, Chart] = {}
+    for node in nodes:
+        ways = [[ranker.word(p) if isinstance(p, str) else charts[p] for p in parts] for parts in node._alternatives]
+        # Only the root knows what comes before it, which leaves it a single left edge.
+        charts[node] = ranker.node([[ranker.start, *parts] for parts in ways] if node is forest else ways)
+        for child in node._children():
+            uses[child] -= 1
+            if not uses[child]:
+                del charts[child]
+    whole = ranker.join(charts[forest], ranker.word(END))
+    best = ranker.best([(phrases, _NOTHING, 0.0) for phrases in whole.values()])
+    return [Sentence("".join(words[:-1]).lstrip(" "), score) for score, words in best]
+
+
+class _Ranker:
+    def __init__(self, lm: NGrams, nbest: int) -> None:
+        self._score, self._h, self._nbest = lm.score, lm.order - 1, nbest  # kenlm's order is 2 or more
+        self.start: Chart = {((START,) * self._h,) * 2: _NOTHING}  # type: ignore[dict-item]
+
+    def word(self, word: str) -> Chart:
+        return {((word,), (word,)): [(0.0, (word,))]}
+
+    def node(self, alternatives: list[list[Chart]]) -> Chart:
+        """An OR of ANDs. The children of an AND are joined two at a time, and pruned after each."""
+        found: dict[Edges, list[Product]] = defaultdict(list)
+        for parts in alternatives:
+            chart: Chart = parts[0] if parts else {((), ()): _NOTHING}
+            for part in parts[1:]:
+                chart = self.join(chart, part)
+            for edges, phrases in chart.items():
+                found[edges].append((phrases, _NOTHING, 0.0))
+        return self._pruned(found)
+
+    def join(self, first: Chart, second: Chart) -> Chart:
+        """Each phrase of ``first`` before each of ``second``.
+
+        The seam is scored and pruned before the right edges come in, which takes the cube of the number of edges
+        on one side in place of its fourth power.
+        """
+        h, by_opening = self._h, defaultdict(list)
+        for (opening, closing), phrases in second.items():
+            by_opening[opening].append((closing, phrases))
+        found: dict[Edges, list[Product]] = defaultdict(list)
+        for opening, endings in by_opening.items():
+            seams: dict[Edges, list[Product]] = defaultdict(list)
+            for (left, right), phrases in first.items():
+                seam = right + opening
+                external = sum([self._score(seam[at - h : at], seam[at]) for at in range(h, len(seam))])
+                seams[(left + opening)[:h], seam[-h:]].append((phrases, _NOTHING, external))
+            for (left, right), heads in self._pruned(seams).items():
+                for closing, phrases in endings:
+                    found[left, closing if len(opening) == h else right].append((heads, phrases, 0.0))
+            limits.check("the number of combinations of boundary words at a node", len(found), limits.FOREST_STATES)
+        return self._pruned(found)
+
+    def _pruned(self, found: dict[Edges, list[Product]]) -> Chart:
+        return {edges: self.best(products) for edges, products in found.items()}
+
+    def best(self, products: list[Product]) -> Best:
+        """The N best distinct phrases of all these products, made in order of score and no further."""
+        heap = [(-(heads[0][0] + tails[0][0] + more), k, 0, 0) for k, (heads, tails, more) in enumerate(products)]
+        heapq.heapify(heap)
+        best: dict[Words, float] = {}
+        while heap and len(best) < self._nbest:
+            cost, k, i, j = heapq.heappop(heap)
+            heads, tails, more = products[k]
+            best.setdefault(heads[i][1] + tails[j][1], -cost)
+            if j + 1 < len(tails):
+                heapq.heappush(heap, (-(heads[i][0] + tails[j + 1][0] + more), k, i, j + 1))
+            if not j and i + 1 < len(heads):
+                heapq.heappush(heap, (-(heads[i + 1][0] + tails[0][0] + more), k, i + 1, 0))
+        return [(score, words) for words, score in best.items()]
