@@ -46,6 +46,11 @@ def measured(device: torch.device) -> Iterator[dict[str, Any]]:
         figures["peak_bytes"] = peak - before
 
 
+def steady_seconds(figures: dict[str, Any], device: torch.device) -> float:
+    """With one CPU thread, processor time, which depends little on what else the machine is doing."""
+    return figures["cpu_seconds" if torch.get_num_threads() == 1 and device.type == "cpu" else "seconds"]
+
+
 def _reset_peak(device: torch.device) -> int | None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)

@@ -80,3 +80,9 @@ def bleu(texts: list[str], references: list[list[str]], weights: np.ndarray) -> 
 def interval(values: np.ndarray, digits: int = 1) -> str:
     low, high = np.percentile(values[1:], [2.5, 97.5])
     return f"[{low:.{digits}f}, {high:.{digits}f}]"
+
+
+def shown(values: np.ndarray, digits: int = 1, sign: str = "") -> str:
+    """The sample's own value, and its interval unless all resamples agree."""
+    figure = f"{values[0]:{sign}.{digits}f}"
+    return f"{figure} {interval(values, digits)}" if np.ptp(values) > 1e-9 else figure

@@ -18,6 +18,7 @@ from bench.paper.examples import Example
 from bench.paper.runner import Runner
 from bench.paper.settings import TASKS, Task, methods
 from bench.quality import Records
+from bench.run import option
 from neurologic_fast import InputError, limits
 from neurologic_fast.cli.arguments import count
 
@@ -35,6 +36,7 @@ def parser() -> argparse.ArgumentParser:
     add("--num-beams", type=count, help="the paper's by default, like the next two")
     add("--lookahead-steps", type=count)
     add("--openers", type=count, help="try only the first so many")
+    add("--option", type=option, action="append", default=[], metavar="NAME=VALUE", help="for the method fast")
     add("--batch-size", type=count, default=5)
     add("--workers", type=count, default=1, help="processes that share the batches")
     add("--threads", type=count, help="of each worker")
@@ -52,6 +54,7 @@ def main(argv: list[str] | None = None) -> None:
         beams=arguments.num_beams or task.beams,
         steps=arguments.lookahead_steps or task.steps,
         openers=task.openers[: arguments.openers],
+        fast=dict(arguments.option),
     )
     model, names = arguments.model or task.model, list(arguments.methods or task.methods)
     if not model:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..judge import covered, find
-from ..quality import Records, bleu, interval, resamples
+from ..quality import Records, bleu, resamples, shown
 from .examples import Example
 from .rules import AuxiliaryEarly
 from .settings import Task
@@ -68,17 +68,11 @@ def auxiliary_early(include: list[list[str]], text: str) -> bool:
 
 
 def summary(values: Values, records: Records) -> dict[str, Any]:
-    row: dict[str, Any] = {name: shown(name, value) for name, value in values.items()}
+    row: dict[str, Any] = {name: shown(value, _DIGITS.get(name, 1)) for name, value in values.items()}
     texts = [record["text"] for record in records]
     row["distinct 2/3/4"] = "/".join(f"{distinct(texts, n):.0f}" for n in (2, 3, 4))
     return row | {name: float(np.mean([record[name] for record in records])) for name in ("rows", "seconds")}
 
 
 def difference(values: Values, others: Values) -> dict[str, str]:
-    return {name: shown(name, values[name] - others[name], "+") for name in values}
-
-
-def shown(name: str, value: np.ndarray, sign: str = "") -> str:
-    digits = _DIGITS.get(name, 1)
-    figure = f"{value[0]:{sign}.{digits}f}"
-    return f"{figure} {interval(value, digits)}" if np.ptp(value) > 1e-9 else figure
+    return {name: shown(values[name] - others[name], _DIGITS.get(name, 1), "+") for name in values}

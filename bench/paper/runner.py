@@ -14,7 +14,7 @@ from tqdm import tqdm
 from neurologic_fast import Decoder
 
 from ..journal import Journal
-from ..measure import measured
+from ..measure import measured, steady_seconds
 from ..quality import Records
 from .examples import Example
 from .settings import Method, Task
@@ -48,10 +48,8 @@ class Worker:
         ]
         with decoder.profile() as profile, measured(decoder.model.device) as figures:
             outs = decoder.generate_batch(requests, **job.method.options)
-        # One thread's processor time does not depend on what else the machine is doing.
-        alone = torch.get_num_threads() == 1 and decoder.model.device.type == "cpu"
         shares = {
-            "seconds": figures["cpu_seconds" if alone else "seconds"] / len(outs),
+            "seconds": steady_seconds(figures, decoder.model.device) / len(outs),
             "rows": profile.rows / len(outs),
         }
         return [

@@ -34,6 +34,7 @@ class Task(NamedTuple):
     prefix: str = ""  # for T5, which is told its task
     matcher: type[Matcher] = Matcher
     coverage: str = "coverage"
+    fast: Options = {}  # in place of the default preset's  # noqa: RUF012
 
     @property
     def baseline(self) -> str:
@@ -106,5 +107,5 @@ def methods(task: Task, wide: int = 0) -> dict[str, Method]:
         "gbs": Method(banked, rules.GridBeamSearch),
         "dba": Method(bare, rules.DynamicBeamAllocation),
         "neurologic": Method(logic),
-        "fast": Method(task.output),
+        "fast": Method(task.output | task.fast),
     }
