@@ -97,7 +97,11 @@ class Reader:
             own["eos_token_id"] = self._tokenizer.eos_token_id if configured is None else configured
         preset = "fast" if given.get("preset") is None else given["preset"]
         kind: Kind = "clauses" if not constraints or constraints.clauses else "free" if constraints._free else "bans"
-        kind, scored = kind if given.get("forest") is None else "forest", given.get("scorer") is not None
+        if given.get("forest") is not None:
+            kind = "forest"
+            if given.get("stop"):
+                raise InputError("stop does not go with a forest, which says itself where a sentence ends")
+        scored = given.get("scorer") is not None
         options = resolve(own, preset, kind=kind, encoder_decoder=self._model.encoder_decoder, scored=scored)
         self._check_ids("eos_token_id", options.eos_token_id)
         return options

@@ -127,6 +127,15 @@ def test_deep_and_huge_forests_need_no_recursion_or_listing(arpa):
         Forest.parse("".join(f"N{n} -> N{n + 1} N{n + 1}\n" for n in range(80)) + 'N80 -> "a"')
 
 
+def test_wide_forests_are_built_up_from_an_end_of_the_sentence(tmp_path, monkeypatch):
+    words = [f"w{n}" for n in range(10)]
+    lm = write_random_arpa(tmp_path / "lm.arpa", words, 3)
+    monkeypatch.setattr("neurologic_fast.limits.FOREST_STATES", 100)  # both edges together would take 10,000
+    arcs = [(-1, 0, words[0]), *((at, at + 1, word) for at in range(16) for word in words), (16, 17, words[1])]
+    lattice, middle = Forest.from_lattice(arcs, -1, 17), Forest(*[Forest.either(*words)] * 16)
+    assert lattice.rank(lm)[0].score == pytest.approx(Forest(words[0], middle, words[1]).rank(lm)[0].score)
+
+
 def test_bad_models_and_sizes(arpa, tmp_path):
     (tmp_path / "junk").write_bytes(b"\xff\xfejunk")
     for lm in (tmp_path / "none", tmp_path, tmp_path / "junk", 3):

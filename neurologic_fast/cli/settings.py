@@ -12,6 +12,7 @@ from ..jobs import cells
 from ..jobs.glossary import Glossary
 from ..jobs.inputs import banned_phrases
 from ..jobs.worker import Settings, Verifying
+from ..verifier import passages
 from .arguments import options
 from .common import open_text
 
@@ -47,6 +48,8 @@ def read_settings(arguments: argparse.Namespace) -> tuple[Settings, dict[str, An
         forest=Forest._read(forest) if forest else None,
     )
     if arguments.verifier:
+        if arguments.evidence:
+            passages(arguments.evidence)  # what is wrong with every request should stop a job before its first line
         loading = {"name": arguments.verifier, "label": arguments.verifier_label, **shared}
         settings.verifying = Verifying(loading, arguments.question, arguments.evidence or [])
     flags = ("revision", "dtype", "encoding", "prefix", "chat", "verifier_label", "question", "evidence")

@@ -24,8 +24,6 @@ class ForestGuide:
             raise ForestError(f"forest must be a Forest, not {forest!r:.60}. See Forest.parse and Forest.load")
         if not ends:
             raise ForestError("a sentence of a forest is closed by an end id, and eos_token_id names none")
-        if constraints._stop:
-            raise ForestError("stop does not go with a forest, which says itself where a sentence ends")
         vocabulary, words = constraints._vocabulary, Languages()
         root = forest._language(words)
         if vocabulary.opens_word(prompt):

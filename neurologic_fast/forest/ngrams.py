@@ -6,7 +6,7 @@ from typing import Any
 
 from ..errors import ModelError
 
-START, END = "", " </s>"  # no word of a forest is empty
+START, END = "", "  </s>"  # no word of a forest is empty, or has two spaces
 Words = tuple[str, ...]
 
 

@@ -5,13 +5,16 @@ The first h get their *external* score when a phrase is put before them. All tha
 a phrase is its *edges*, the first and last h words, so for each pair of edges only the N best phrases are kept.
 """
 
+import functools
 import heapq
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .. import limits
 from ..search.options import whole_number
 from .ngrams import END, START, NGrams, Words
+from .order import children_first
 
 if TYPE_CHECKING:
     from .graph import Forest
@@ -19,6 +22,7 @@ if TYPE_CHECKING:
 Edges = tuple[Words, Words]  # both are the whole phrase while it has at most h words
 Best = list[tuple[float, Words]]  # distinct phrases with their internal scores, best first
 Chart = dict[Edges, Best]
+Rules = dict["Forest", list[list["str | Forest"]]]
 Product = tuple[Best, Best, float]  # each of the first before each of the second, and a score to add
 _NOTHING: Best = [(0.0, ())]
 
@@ -28,40 +32,81 @@ class Sentence(NamedTuple):
     score: float  # log10, with the start and end of the sentence
 
 
-def rank(forest: "Forest", lm: Any, nbest: int) -> list[Sentence]:
-    limits.check("nbest", whole_number("nbest", nbest, 1), limits.FOREST_NBEST)
-    ranker = _Ranker(NGrams(lm), nbest)
+class _Use(NamedTuple):
+    """A node where it stands. At either end of the sentence its neighbour is known, so that side has one edge."""
+
+    node: "Forest"
+    opens: bool
+    closes: bool
+
+    def alternatives(self, rules: Rules) -> Iterator[list["str | _Use"]]:
+        for parts in rules[self.node]:
+            placed = [
+                part
+                if isinstance(part, str)
+                else _Use(part, self.opens and not at, self.closes and at == len(parts) - 1)
+                for at, part in enumerate(parts)
+            ]
+            start = [START] * (self.opens and (not parts or isinstance(parts[0], str)))
+            yield [*start, *placed, *[END] * (self.closes and (not parts or isinstance(parts[-1], str)))]
+
+
+def _spliced(forest: "Forest") -> Rules:
+    """A plain sequence that is used once joins its parent, where it may be built up from a side with one edge."""
     nodes = forest._nodes()
     uses = Counter(child for node in nodes for child in node._children())
-    charts: dict[Forest, Chart] = {}
+    rules: Rules = {}
+
+    def spliced(part: "str | Forest") -> "list[str | Forest]":
+        return [part] if isinstance(part, str) or uses[part] > 1 or len(rules[part]) > 1 else rules.pop(part)[0]
+
     for node in nodes:
-        ways = [[ranker.word(p) if isinstance(p, str) else charts[p] for p in parts] for parts in node._alternatives]
-        # Only the root knows what comes before it, which leaves it a single left edge.
-        charts[node] = ranker.node([[ranker.start, *parts] for parts in ways] if node is forest else ways)
-        for child in node._children():
-            uses[child] -= 1
-            if not uses[child]:
+        rules[node] = [[inner for part in parts for inner in spliced(part)] for parts in node._alternatives]
+    return rules
+
+
+def rank(forest: "Forest", lm: Any, nbest: int) -> list[Sentence]:
+    limits.check("nbest", whole_number("nbest", nbest, 1), limits.FOREST_NBEST)
+    ranker, root = _Ranker(NGrams(lm), nbest), _Use(forest, True, True)
+    rules = _spliced(forest)
+
+    def children(use: _Use) -> list[_Use]:
+        return [part for parts in use.alternatives(rules) for part in parts if isinstance(part, _Use)]
+
+    order = list(children_first([root], children))
+    waiting = Counter(child for use in order for child in children(use))
+    charts: dict[_Use, Chart] = {}
+    for use in order:
+        ways = [
+            [ranker.word(p) if isinstance(p, str) else charts[p] for p in parts] for parts in use.alternatives(rules)
+        ]
+        charts[use] = ranker.node(ways, use.opens, use.closes)
+        for child in children(use):
+            waiting[child] -= 1
+            if not waiting[child]:
                 del charts[child]
-    whole = ranker.join(charts[forest], ranker.word(END))
-    best = ranker.best([(phrases, _NOTHING, 0.0) for phrases in whole.values()])
+    (best,) = charts[root].values()
     return [Sentence("".join(words[:-1]).lstrip(" "), score) for score, words in best]
 
 
 class _Ranker:
     def __init__(self, lm: NGrams, nbest: int) -> None:
         self._score, self._h, self._nbest = lm.score, lm.order - 1, nbest  # kenlm's order is 2 or more
-        self.start: Chart = {((START,) * self._h,) * 2: _NOTHING}  # type: ignore[dict-item]
 
     def word(self, word: str) -> Chart:
-        return {((word,), (word,)): [(0.0, (word,))]}
+        if word == START:
+            return {((START,) * self._h, (START,) * self._h): _NOTHING}
+        return {((word,), () if word == END else (word,)): [(0.0, (word,))]}
 
-    def node(self, alternatives: list[list[Chart]]) -> Chart:
-        """An OR of ANDs. The children of an AND are joined two at a time, and pruned after each."""
+    def node(self, alternatives: list[list[Chart]], opens: bool, closes: bool) -> Chart:
+        """An OR of ANDs. The children of an AND are joined two at a time, from the side that has one edge."""
         found: dict[Edges, list[Product]] = defaultdict(list)
         for parts in alternatives:
-            chart: Chart = parts[0] if parts else {((), ()): _NOTHING}
-            for part in parts[1:]:
-                chart = self.join(chart, part)
+            chart: Chart = {((), ()): _NOTHING}
+            if parts and closes and not opens:
+                chart = functools.reduce(lambda rest, part: self.join(part, rest), reversed(parts))
+            elif parts:
+                chart = functools.reduce(self.join, parts)
             for edges, phrases in chart.items():
                 found[edges].append((phrases, _NOTHING, 0.0))
         return self._pruned(found)
@@ -84,14 +129,15 @@ class _Ranker:
                 seams[(left + opening)[:h], seam[-h:]].append((phrases, _NOTHING, external))
             for (left, right), heads in self._pruned(seams).items():
                 for closing, phrases in endings:
-                    found[left, closing if len(opening) == h else right].append((heads, phrases, 0.0))
+                    # Behind a short phrase the words before it show, unless it has ended the sentence.
+                    found[left, closing if len(opening) == h or END in opening else right].append((heads, phrases, 0.0))
             limits.check("the number of combinations of boundary words at a node", len(found), limits.FOREST_STATES)
         return self._pruned(found)
 
     def _pruned(self, found: dict[Edges, list[Product]]) -> Chart:
-        return {edges: self.best(products) for edges, products in found.items()}
+        return {edges: self._best(products) for edges, products in found.items()}
 
-    def best(self, products: list[Product]) -> Best:
+    def _best(self, products: list[Product]) -> Best:
         """The N best distinct phrases of all these products, made in order of score and no further."""
         heap = [(-(heads[0][0] + tails[0][0] + more), k, 0, 0) for k, (heads, tails, more) in enumerate(products)]
         heapq.heapify(heap)
