@@ -29,7 +29,7 @@ def parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("task", choices=TASKS)
-    add("--data", type=Path, required=True, help="the data folder; for stories, a ROCStories CSV file serves too")
+    add("--data", type=Path, required=True, help="the data folder; or a file of stories or sentences to translate")
     add("--model", help="a name or folder; commongen-tuned and e2e need one from bench/finetune.py")
     add("--size", type=count, help="so many examples, from a fixed shuffle; all by default")
     add("--methods", nargs="+", metavar="NAME")

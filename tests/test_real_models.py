@@ -57,9 +57,16 @@ def test_a_rare_word_of_several_tokens_is_not_left_to_the_limit(gpt2):
     assert has("frisbee", out.text) and out.text.endswith(".") and len(out.token_ids) < 24
 
 
-def test_a_rare_term_is_translated_in_place_and_not_left_to_the_limit(t5):
-    out = t5.generate("translate English to German: As a generator, we sell power to the town.", ["Stromerzeuger"])
-    assert has("Stromerzeuger", out.text) and len(out.token_ids) < 24
+@pytest.mark.parametrize(
+    ("source", "term"),
+    [
+        ("As a generator, we sell power to the town.", "Stromerzeuger"),  # left to the limit without a clause reward
+        ("Nobody knows how long the ceasefire will hold.", "Feuerpause"),  # followed by a loop at length penalty 0.6
+    ],
+)
+def test_an_unlikely_term_does_not_make_a_translation_ramble(t5, source, term):
+    out = t5.generate("translate English to German: " + source, [term])
+    assert has(term, out.text) and len(out.token_ids) < 24
 
 
 def test_a_longer_word_meets_nothing_and_a_form_may_be_a_prefix_of_another(gpt2):

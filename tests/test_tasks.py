@@ -5,12 +5,13 @@ import io
 import json
 import math
 import tarfile
+from pathlib import Path
 
 import pytest
 from transformers import AutoModelForCausalLM
 
-from bench import download, finetune, forest, qa, tasks, translation_dev
-from bench.judge import rescore
+from bench import download, finetune, forest, qa, tasks
+from bench.judge import covered, rescore
 from bench.paper import examples, metrics, rules
 from bench.paper.settings import TASKS, methods
 from bench.synthetic import tiny_model
@@ -20,9 +21,7 @@ from scripts import train_verifier
 HOTPOT = {
     "question_text": "Who sits on the wall?",
     "answers_objects": [{"spans": ["the cat"]}],
-    "contexts": [
-        {"paragraph_text": "A wall.  The cat sits on the old wall near the river in the park.", "is_supporting": True}
-    ],
+    "contexts": [{"paragraph_text": "The cat sits on the old wall.", "is_supporting": True}],
 }
 FILES = {
     "commongen/dev.sets.txt": "dog ball\ncat wall",
@@ -171,13 +170,11 @@ def test_the_qa_benchmark_keeps_its_training_questions_apart(data, bpe, tiny_fol
     assert len(rows) == 8 and {"exact match", "vs beam", "added time %"} <= set(rows[-1])
 
 
-def test_the_translation_dev_set_takes_a_noun_that_the_model_lacks(data, monkeypatch):
-    texts = {"small": "Die Katze sitzt auf der Wand.", "second": "Die Katze sitzt auf der Mauer."}
-    monkeypatch.setattr(translation_dev, "translate", lambda model, sources: [texts[model]] * len(sources))
-    translation_dev.main(
-        ["--data", str(data), "--output", str(data / "dev"), "--model", "small", "--second-model", "second"]
-    )
-    assert [example.include for example in examples.terminology(data / "dev")] == [[["Mauer"]]] * 4
+def test_each_term_of_the_translation_dev_set_is_in_its_reference(data):
+    items = examples.terminology(Path(tasks.__file__).with_name("translation_dev.tsv"))
+    assert len(items) == 60 and all(all(covered(item.include, *item.references)) for item in items)
+    with pytest.raises(SystemExit, match="line 1: expected a source"):
+        examples.terminology(data / "stories.csv")
 
 
 def test_the_forest_benchmark_runs(tmp_path):

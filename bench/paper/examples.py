@@ -48,6 +48,15 @@ def commongen_training(data: Path) -> list[tuple[str, str]]:
 
 
 def terminology(data: Path) -> list[Example]:
+    """From a folder, the 414 sentences. A file has a source, terms parted by ";" and a reference, between tabs."""
+    if data.is_file():
+        rows = [line.split("\t") for line in lines(data)]
+        if bad := [number for number, row in enumerate(rows, 1) if len(row) != 3]:
+            raise SystemExit(f"{data}, line {bad[0]}: expected a source, terms and a reference, parted by tabs")
+        return [
+            Example(f"line-{number}", source, [[term] for term in terms.split(";")], [target])
+            for number, (source, terms, target) in enumerate(rows, 1)
+        ]
     root = folder(data, "terminology")
     files = (lines(root / f"iate.414.{end}") for end in ("terminology.tsv.en", "json", "terminology.tsv.de"))
     return [

@@ -66,7 +66,8 @@ _UNCONSTRAINED = {"length_penalty": 1.0, "no_repeat_ngram_size": 0, "lookahead_s
 _FOREST = {"num_beams": 20, "length_penalty": 0.0, "no_repeat_ngram_size": 0, "max_candidates": 0}
 _SCORED: dict[str, Any] = {"alpha": 0.5, "drop_trailing": False}  # a beam that trails can still win by its verdict
 _FAST = {"num_beams": 48, "tokens_per_beam": 8, "clause_reward": 5.5}
-_FAST_TRANSLATION = {"num_beams": 8, "clause_reward": 5.5}
+# At the paper's length penalty, a loop of near-certain tokens dilutes the cost of an unlikely term, and wins.
+_FAST_TRANSLATION = {"num_beams": 8, "clause_reward": 5.5, "length_penalty": 0.2}
 
 
 def check_names(given: Mapping[str, Any], known: Sequence[str], what: str) -> None:
