@@ -51,6 +51,7 @@ def parser() -> argparse.ArgumentParser:
     add("--size", type=int, help="so many questions of each set")
     add("--alpha", type=float, nargs="+", default=[0.5])
     add("--every", type=int, nargs="+", default=[1, 4, 0], help="values of scorer_every")
+    add("--margin", type=float, nargs="+", default=[], help="values of scorer_margin, each at scorer_every=0")
     add("--closed-book", action="store_true", help="only the verifier sees the evidence")
     add("--device")
     add("--threads", type=int)
@@ -79,6 +80,9 @@ def main(argv: list[str] | None = None) -> None:
     methods: dict[str, dict[str, Any]] = {"greedy": {"num_beams": 1}, "beam": BEAM}
     for alpha in arguments.alpha:
         methods |= {f"alpha {alpha}, every {n}": BEAM | {"alpha": alpha, "scorer_every": n} for n in arguments.every}
+        for margin in arguments.margin:
+            options = {"alpha": alpha, "scorer_every": 0, "scorer_margin": margin}
+            methods[f"alpha {alpha}, every 0, margin {margin}"] = BEAM | options
 
     def run(name: str, item: Question, options: dict[str, Any]) -> dict[str, Any]:
         with decoder.profile() as profile, measured(decoder.model.device) as figures:

@@ -92,6 +92,17 @@ def test_with_a_forest_the_best_mixed_score_wins(tiny, alpha):
     assert (out.text, out.score) == (best, pytest.approx(score(best), abs=1e-3))
 
 
+def test_a_margin_judges_only_the_close_rivals(tiny):
+    request = {"prompt": "the", "forest": Forest(*[Forest.either("cat", "dog", "old stone", "")] * 2)}
+    ranked = tiny.generate(**request, num_return_sequences=20).nbest
+    for rivals in (1, 2, 5):
+        margin, scorer = ranked[0].score - (ranked[rivals - 1].score + ranked[rivals].score) / 2, Recorded()
+        out = tiny.generate(**request, scorer=scorer, alpha=0.1, scorer_every=0, scorer_margin=margin)
+        best = max(ranked[:rivals], key=lambda one: 0.1 * one.logprob + 0.9 * erratic(one.text, True))
+        assert out.text == best.text and (out.verdict is None) == (rivals == 1)
+        assert scorer.calls == [[(one.text, True) for one in ranked[:rivals]]] * (rivals > 1)
+
+
 def test_pruned_lookahead_changes_nothing(tiny, monkeypatch):
     request = SEARCHES[2] | {"scorer": Recorded(), "num_beams": 3, "max_new_tokens": 10, "lookahead_weight": 1.0}
     pruned = tiny.generate("the", **request)
@@ -131,6 +142,7 @@ def test_batches_openers_and_kernels(tiny, device):
         ({"scorer": lambda texts, _: [math.nan] * len(texts)}, "returned nan"),
         ({"scorer": Recorded(), "alpha": 1.5}, "between 0 and 1"),
         ({"scorer": Recorded(), "scorer_every": -1}, "scorer_every"),
+        ({"scorer": Recorded(), "scorer_margin": 1.0}, "needs scorer_every=0"),
     ],
 )
 def test_bad_scorers(tiny, options, message):

@@ -136,9 +136,7 @@ def test_the_auxiliary_comes_first_or_second(tiny):
 def test_the_metrics(data):
     items = examples.e2e(data)
     assert items[0][1:] == ("name: dog | near: old wall =", [["dog"], ["old wall"]], ["the dog, near the old wall"])
-    records = [
-        {"text": t, "logprob": -3.0, "tokens": n, "score": 0} for t, n in [("The dog near old walls", 4), ("ha", 2)]
-    ]
+    records = [{"text": t, "logprob": -3.0, "tokens": n} for t, n in [("The dog near old walls", 4), ("ha", 2)]]
     values = {name: value[0] for name, value in metrics.measure(TASKS["e2e"], items, records).items()}
     precision, recall = 4 / 5, 4 / 6
     first = (1 + 1.2**2) * precision * recall / (recall + 1.2**2 * precision)

@@ -32,7 +32,7 @@ def measure(task: Task, examples: list[Example], records: Records) -> Values:
     if task.matcher is AuxiliaryEarly:
         values["rule kept"] = 100 * ratio([auxiliary_early(e.include, t) for e, t in zip(examples, texts, strict=True)])
     values["perplexity"] = np.exp(-ratio([r["logprob"] for r in records], [r["tokens"] for r in records]))
-    values["score"] = ratio([record["score"] for record in records])
+    values["score"] = ratio([r["logprob"] / max(1, r["tokens"]) ** task.length_penalty for r in records])
     return values
 
 

@@ -54,8 +54,7 @@ class Worker:
         }
         return [
             {"key": key(task, job.method, example), "method": job.name, "item": example.name, **shares}
-            | {"text": (out.opener or "") + out.text, "logprob": out.logprob, "score": out.score}
-            | {"tokens": len(out.token_ids)}
+            | {"text": (out.opener or "") + out.text, "logprob": out.logprob, "tokens": len(out.token_ids)}
             for example, out in zip(job.examples, outs, strict=True)
         ]
 

@@ -37,6 +37,11 @@ class Task(NamedTuple):
     fast: Options = {}  # in place of the default preset's  # noqa: RUF012
 
     @property
+    def length_penalty(self) -> float:
+        """Translation leaves its 0.6 to the preset, so that the method fast runs with no option at all."""
+        return self.output.get("length_penalty", 0.6)
+
+    @property
     def baseline(self) -> str:
         """The method that differs from the lookaheads only by having none."""
         return "neurologic" if "neurologic" in self.methods else "plain"
@@ -91,8 +96,8 @@ def methods(task: Task, wide: int = 0) -> dict[str, Method]:
         name: {"lookahead": name, "lookahead_steps": task.steps, "lookahead_weight": weight, "lookahead_width": width}
         for name, (weight, width) in task.lookaheads.items()
     }
-    # What only NeuroLogic has is off. Translation's length penalty is stated, since it would be 1 without clauses.
-    bare = {"length_penalty": 0.6} | bare | {"partial_weight": 0.0, "max_candidates": 0}
+    # What only NeuroLogic has is off. The length penalty is stated, since it would be 1 without clauses.
+    bare = bare | {"length_penalty": task.length_penalty, "partial_weight": 0.0, "max_candidates": 0}
     bare["max_clauses_behind"] = limits.CLAUSES
     found = {"plain": Method(bare, constrained=False)}
     found |= {name: Method(logic | options) for name, options in ahead.items()}

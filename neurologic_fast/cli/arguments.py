@@ -38,6 +38,7 @@ _HELP = {
     "max_candidates": "keep only so many of the likeliest candidates of a step",
     "alpha": "the model's share of the score beside the verifier's (0.5)",
     "scorer_every": "ask the verifier at every so many steps (1); 0 asks only about the finished outputs",
+    "scorer_margin": "with --scorer-every 0, ask only about outputs whose score is so close to the best",
 }
 _SWITCHES = {
     "ordered": "the --include clauses first appear in the order given",

@@ -16,7 +16,7 @@ from ..verifier import passages
 from .arguments import options
 from .common import open_text
 
-_VERIFIER_FLAGS = ("verifier_label", "question", "evidence", "alpha", "scorer_every")
+_VERIFIER_FLAGS = ("verifier_label", "question", "evidence", "alpha", "scorer_every", "scorer_margin")
 
 
 def read_settings(arguments: argparse.Namespace) -> tuple[Settings, dict[str, Any]]:

@@ -51,6 +51,7 @@ class Options:
     max_candidates: int = 0
     alpha: float = 1.0  # below 1 exactly where there is a scorer
     scorer_every: int = 1
+    scorer_margin: float = 0.0
 
 
 _LEAST = {"max_new_tokens": 1, "num_beams": 1, "num_return_sequences": 1, "lookahead_width": 1}
@@ -89,7 +90,9 @@ def resolve(
     if scored and given.get("alpha") != 1:
         options = Options(**values | _SCORED | given)
     else:
-        options = dataclasses.replace(Options(**values | given), alpha=1.0, scorer_every=1)
+        options = dataclasses.replace(Options(**values | given), alpha=1.0, scorer_every=1, scorer_margin=0.0)
+    if options.scorer_margin and (options.scorer_every or not options.alpha):
+        raise InputError("scorer_margin needs scorer_every=0 and an alpha above 0")
     if kind == "forest" and options.no_repeat_ngram_size:
         raise InputError("no_repeat_ngram_size does not go with a forest, whose sentences stand as they are written")
     if not options.lookahead_steps or kind in ("bans", "forest"):  # no phrase to look for

@@ -107,8 +107,9 @@ def settled(setup: Setup, finished: Finished, best_live: Tensor, length: Tensor)
         return full
     hoped = longest if options.early_stopping == "never" and penalty > 0 else length
     done = full & (best_live / hoped**penalty <= finished.score[:, -1])  # transformers' rule
-    if (setup.hooks and setup.hooks.process) or options.alpha < 1:
+    if (setup.hooks and setup.hooks.process) or (options.alpha < 1 and not options.scorer_margin):
         return done  # a processor or a scorer can raise a score
     # A log-probability only falls, so this is the best score that a live beam could still reach.
     reach = best_live / (longest if penalty > 0 else length + 1) ** penalty
-    return done | (reach < finished.score[:, wanted(options, setup.free) - 1])
+    needed = finished.score[:, wanted(options, setup.free) - 1] - options.alpha * options.scorer_margin
+    return done | (reach < needed)

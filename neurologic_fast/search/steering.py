@@ -34,7 +34,7 @@ class Judge:
         if not callable(scorer):
             hint = ". A Verifier makes one with .scorer(question, evidence)" * hasattr(scorer, "scorer")
             raise InputError(f"scorer must be a function of (texts, complete), not {scorer!r:.60}{hint}")
-        self._scorer, self._opener = scorer, opener or ""
+        self._scorer, self.opener = scorer, opener or ""
         self._whole: dict[tuple[str, bool], float] = {}  # kept, since the final pick asks for them again
 
     def verdicts(self, texts: list[str], complete: list[bool]) -> list[float]:
@@ -45,7 +45,7 @@ class Judge:
         return [known[pair] if pair in known else self._whole[pair] for pair in asked]
 
     def _ask(self, pairs: list[tuple[str, bool]]) -> list[float]:
-        said = self._scorer([self._opener + text for text, _ in pairs], [whole for _, whole in pairs])
+        said = self._scorer([self.opener + text for text, _ in pairs], [whole for _, whole in pairs])
         try:
             values = torch.as_tensor(said, dtype=torch.float64)
         except (TypeError, ValueError, RuntimeError):

@@ -3,7 +3,7 @@
 import torch
 
 from .options import Options
-from .selection import mixed, written
+from .selection import mixed, wanted, written
 from .shortlist import first_rank
 from .state import Candidates, Hypothesis, Setup, State, Task
 
@@ -31,6 +31,12 @@ def judged(setup: Setup, state: State, candidates: Candidates) -> Candidates:
 def final(options: Options, task: Task, found: list[Hypothesis]) -> list[Hypothesis]:
     """Every output gets a verdict of its own, in one call for those that have none yet."""
     assert task.judge
+    if options.scorer_margin:
+        found = [one._replace(score=one.logprob / max(1, len(one.tokens)) ** options.length_penalty) for one in found]
+        needed = min(one.score for one in found[: wanted(options, task.constraints._free)]) - options.scorer_margin
+        found = [one for one in found if one.score >= needed]
+        if len(found) == 1 and not task.judge.opener:  # it has no rival, here or under another opener
+            return found
     verdicts = task.judge.verdicts([task.text(one.tokens) for one in found], [True] * len(found))
     return [
         one._replace(
