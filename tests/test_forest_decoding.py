@@ -91,6 +91,11 @@ def test_spaces_lengths_samples_and_batches(tiny):
     assert [out.token_ids for out in tiny.generate_batch(requests, **options)] == alone
 
 
+def test_several_end_ids_do_not_shorten_the_nbest_list(tiny):
+    forest, ends = Forest.either("cat", "old stone wall", "🦊 🦊 🦊"), [0, 1, 2]
+    assert len(tiny.generate("the", forest=forest, eos_token_id=ends, num_beams=3, num_return_sequences=3).nbest) == 3
+
+
 def test_the_kernels_give_the_same(tiny, device):
     request = {"prompt": "the", "forest": Forest(*[Forest.either("cat", "dog", "")] * 2), "num_beams": 2}
     expected = tiny.generate(**request, exclude="dog dog").token_ids

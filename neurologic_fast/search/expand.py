@@ -56,6 +56,9 @@ def expand(setup: Setup, state: State) -> Expansion:
     if options.do_sample and options.top_p < 1:
         shares = (top / options.temperature).softmax(1)
         top = top.masked_fill(shares.cumsum(1) - shares >= options.top_p, -torch.inf)
+    if only and len(options.eos_token_id) > 1:  # a sentence closed by each end id would crowd the n-best list
+        closes = torch.isin(scan.top_ids, setup.inputs.ends)
+        top = top.masked_fill(closes & (closes.cumsum(1) > 1), -torch.inf)
     # A required phrase outranks no_repeat_ngram_size once it has begun, or a phrase of the prompt could never recur.
     continues = setup.matcher._next_tokens(beams.match)[1].flatten(0, 1)
     barred = (_among(guides, forbidden) & ~_among(guides, continues)) | setup.inputs.blocked[guides]
