@@ -235,7 +235,7 @@ class Oracle:
     def rank(self, one):
         estimate = self.estimate(one)
         if self.lookahead and self.lookahead_score == "reward" and not self.free:
-            estimate = -math.log1p(-min(math.exp(estimate), 1 - 1e-6))
+            estimate = 0.0 if one.ends or all(one.met) else -math.log1p(-min(math.exp(estimate), 1 - 1e-6))
         reward = self.clause_reward * (sum(one.met) - len(one.met) + bool(one.progress))
         base = (one.logprob + reward) / len(one.tokens) + self.partial_weight * one.partial
         return base + self.lookahead_weight * estimate
