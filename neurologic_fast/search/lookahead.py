@@ -55,7 +55,7 @@ def look_ahead(setup: Setup, state: State, expansion: Expansion, candidates: Can
     if phrases:
         needed &= ~candidates.match.state.met.all(2)
     # With nothing to look for, the lookahead adds nothing. As a reward, an estimate of 0 would be the largest of all.
-    estimate = torch.where(needed | (not setup.free and options.lookahead_score == "reward"), FLOOR, 0.0)
+    estimate = torch.where(needed | (options.lookahead_score == "reward"), FLOOR, 0.0)
     rollouts, keys = _roots(setup, state, expansion, candidates, needed)
     memo = _inherited(state, candidates)
     steps, sites = [], []
