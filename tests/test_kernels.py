@@ -117,6 +117,25 @@ def test_attention_equals_causal_attention_and_ignores_unused_slots(device, back
 
 
 @both
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_a_nan_stays_with_its_prompt(device, backend, poison, dtype):
+    generator = torch.Generator().manual_seed(0)
+    query, key, value = torch.randn(3, 4, 2, 8, generator=generator).to(device, dtype)
+    pool, row = torch.randn(10, 2, 2, 8, generator=generator).to(device, dtype), torch.arange(4, device=device)
+
+    def attend():
+        context = Context(row // 2 * 3, torch.full_like(row, 3), 6 + row[:, None], torch.ones_like(row))
+        return forked_attention(query, key, value, pool, context, scale=0.3, backend=backend)
+
+    clean = attend()
+    pool[1], value[0] = poison, poison
+    poisoned = attend()
+    assert not poisoned[:2].isfinite().any()
+    torch.testing.assert_close(poisoned[2:], clean[2:])
+
+
+@both
 def test_soft_embedding_is_the_expected_embedding(device, backend):
     logits, table = torch.randn(5, 333, device=device), torch.randn(333, 20, device=device)
     torch.testing.assert_close(soft_embedding(logits, table, 0.6, backend=backend), (logits / 0.6).softmax(1) @ table)

@@ -1,6 +1,6 @@
 """Forked attention: each row is one new token, which attends to its ancestors' slots in a shared pool."""
 
-import functools
+import weakref
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ class _Block(NamedTuple):
     mask: Tensor  # [rows, slots] bool
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Context:
     """What each row sees: a run of slots (a prompt, shared by many rows), then a path that ends in its own slot.
 
@@ -34,15 +34,16 @@ class Context:
     path: Tensor  # [rows, any width]
     path_length: Tensor  # [rows]
 
-    @functools.cached_property
-    def _writes(self) -> tuple[Tensor | slice, Tensor]:
-        rows = self.path_length.nonzero()[:, 0]
-        return slice(None) if len(rows) == len(self.path) else rows, self.path[rows, self.path_length[rows] - 1]
 
-    @functools.cached_property
-    def _blocks(self) -> list[_Block]:
-        _, counts = torch.unique_consecutive(self.prefix_start, return_counts=True)
-        lengths = self.prefix_length[counts.cumsum(0) - 1]
+class _Plan:
+    """The torch reference's work for one context: where rows write, and blocks of rows that attend together."""
+
+    def __init__(self, context: Context) -> None:
+        rows = context.path_length.nonzero()[:, 0]
+        self.slots = context.path[rows, context.path_length[rows] - 1]
+        self.writers = slice(None) if len(rows) == len(context.path) else rows
+        _, counts = torch.unique_consecutive(context.prefix_start, return_counts=True)
+        lengths = context.prefix_length[counts.cumsum(0) - 1]
         cuts, at, prefix = [0], 0, 0
         for count, length in zip(counts.tolist(), lengths.tolist(), strict=True):  # one turn for each prompt
             if at > cuts[-1] and (prefix + length > _BLOCK_PREFIX or at + count - cuts[-1] > _BLOCK_ROWS):
@@ -50,26 +51,31 @@ class Context:
                 prefix = 0
             at, prefix = at + count, prefix + length
             cuts.extend(range(cuts[-1] + _BLOCK_ROWS, at, _BLOCK_ROWS))
-        return [self._block(slice(a, b)) for a, b in zip(cuts, [*cuts[1:], at], strict=True)]
+        self.blocks = [_block(context, slice(a, b)) for a, b in zip(cuts, [*cuts[1:], at], strict=True)]
 
-    def _block(self, rows: slice) -> _Block:
-        start, length, depth = self.prefix_start[rows, None], self.prefix_length[rows, None], self.path_length[rows]
-        path = self.path[rows, : int(depth.max())]
-        steps = torch.arange(path.shape[1], device=path.device)
-        on_path = steps < depth[:, None]
-        starts, which = torch.unique(start, return_inverse=True)
-        longest = torch.zeros_like(starts).scatter_reduce_(0, which[:, 0], length[:, 0], "amax")
-        run = torch.arange(int(longest.max()), device=path.device)
-        slots = torch.cat([(starts[:, None] + run)[run < longest[:, None]], path[on_path]]).unique()
 
-        position = length + depth[:, None] - 1
-        offset = slots - start
-        distance = torch.where((offset >= 0) & (offset < length), position - offset, -1)
-        row, step = on_path.nonzero().unbind(1)
-        distance[row, torch.searchsorted(slots, path[row, step])] = depth[row] - 1 - step
-        if len(slots) and int(slots[-1] - slots[0]) + 1 == len(slots):
-            return _Block(rows, slice(int(slots[0]), int(slots[-1]) + 1), distance, distance >= 0)
-        return _Block(rows, slots, distance, distance >= 0)
+_plans: "weakref.WeakKeyDictionary[Context, _Plan]" = weakref.WeakKeyDictionary()  # made by the first layer of a pass
+
+
+def _block(context: Context, rows: slice) -> _Block:
+    start, length = context.prefix_start[rows, None], context.prefix_length[rows, None]
+    depth = context.path_length[rows]
+    path = context.path[rows, : int(depth.max())]
+    steps = torch.arange(path.shape[1], device=path.device)
+    on_path = steps < depth[:, None]
+    starts, which = torch.unique(start, return_inverse=True)
+    longest = torch.zeros_like(starts).scatter_reduce_(0, which[:, 0], length[:, 0], "amax")
+    run = torch.arange(int(longest.max()), device=path.device)
+    slots = torch.cat([(starts[:, None] + run)[run < longest[:, None]], path[on_path]]).unique()
+
+    position = length + depth[:, None] - 1
+    offset = slots - start
+    distance = torch.where((offset >= 0) & (offset < length), position - offset, -1)
+    row, step = on_path.nonzero().unbind(1)
+    distance[row, torch.searchsorted(slots, path[row, step])] = depth[row] - 1 - step
+    if len(slots) and int(slots[-1] - slots[0]) + 1 == len(slots):
+        return _Block(rows, slice(int(slots[0]), int(slots[-1]) + 1), distance, distance >= 0)
+    return _Block(rows, slots, distance, distance >= 0)
 
 
 def forked_attention(
@@ -90,30 +96,35 @@ def forked_attention(
     ``query`` is [rows, heads, dim] and so is the result. ``key`` and ``value`` are [rows, kv heads, dim], or None
     to only read. ``pool`` is [slots, 2, kv heads, dim], contiguous. ``window`` limits a row to that many of the
     latest positions. ``bias`` [heads, distances] is added to a score by how far back the key lies.
+    A NaN in the pool never reaches the rows of another prompt.
     """
     if use_triton(backend, query.device):
         from ._triton import attention as kernels
 
         return kernels.forked_attention(query, key, value, pool, context, scale, window, softcap, bias)
+    plan = _plans.get(context) or _plans.setdefault(context, _Plan(context))
     if key is not None and value is not None:
-        rows, slots = context._writes
-        pool.index_copy_(0, slots, torch.stack([key[rows], value[rows]], 1))
+        pool.index_copy_(0, plan.slots, torch.stack([key[plan.writers], value[plan.writers]], 1))
     out = torch.empty_like(query, memory_format=torch.contiguous_format)
-    for block in context._blocks:
-        seen = pool[block.slots] if isinstance(block.slots, slice) else pool.index_select(0, block.slots)
-        out[block.rows] = _attend(query[block.rows], seen, block, scale, window, softcap, bias)
+    for block in plan.blocks:
+        out[block.rows] = _attend(query[block.rows], pool, block, scale, window, softcap, bias)
+    if out.sum().isnan():  # 0 x NaN is NaN, so one row's NaN spreads over its block
+        for row in out.isnan().flatten(1).any(1).nonzero()[:, 0].tolist():
+            block = _block(context, slice(row, row + 1))
+            out[block.rows] = _attend(query[block.rows], pool, block, scale, window, softcap, bias)
     return out
 
 
 def _attend(
     query: Tensor,
-    seen: Tensor,
+    pool: Tensor,
     block: _Block,
     scale: float,
     window: int | None,
     softcap: float | None,
     bias: Tensor | None,
 ) -> Tensor:
+    seen = pool[block.slots] if isinstance(block.slots, slice) else pool.index_select(0, block.slots)
     if not len(seen):
         return torch.zeros_like(query)
     queries = query.transpose(0, 1)[None].float()  # [1, heads, rows, dim]

@@ -93,11 +93,11 @@ def _attend_kernel(
                 scores, at[None, :] < own[:, None], distance, peak, total, bias, scale, WINDOW, SOFTCAP, BIASED
             )
             shared = tl.load(keys + KV_HEADS * DIM, stored, 0.0)
-            acc *= decay[:, None]
             if WIDE:  # summed over axis 0, since the compiler would turn the usual form into a TF32 product
-                acc += tl.sum(tl.trans(weights)[:, :, None] * shared.to(tl.float32)[:, None, :], 0)
+                mixed = tl.sum(tl.trans(weights)[:, :, None] * shared.to(tl.float32)[:, None, :], 0)
             else:
-                acc += tl.dot(weights.to(shared.dtype), shared)
+                mixed = tl.dot(weights.to(shared.dtype), shared)
+            acc = tl.where((own > 0)[:, None], acc * decay[:, None] + mixed, acc)  # a weight of 0 would let NaN in
             done += KEYS
         waiting = tl.where(waiting == base, _NO_PREFIX, waiting)
         base = tl.min(waiting)
