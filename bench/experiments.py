@@ -10,39 +10,40 @@ import torch
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
-from neurologic_fast import Constraints, Decoder
-from neurologic_fast.models.shadow import _linear
-from neurologic_fast.search.scheduler import Proposal, Search
+from neurologic_fast import Decoder
+from neurologic_fast.constraints.program import Program
+from neurologic_fast.decoder import session_of
+from neurologic_fast.runtime.shared_weights import onednn_linear
+from neurologic_fast.search.state import LookaheadResult
 
 from .data import Item
 
 Around = Callable[[Item], Any]
 
 
-def parent_logits(decoder: Decoder, weight: float) -> Around:
+def parent_logits(weight: float) -> Around:
     """A lookahead for nothing: the best wanted first token, as the candidate's *parent* saw it."""
 
-    class Peeking(Search):
-        def propose(self) -> Proposal:
-            expansion, candidates, _ = super().propose()
-            starts = self.setup.matcher._tables.spellings.tokens[:, None, None, :, 0]
-            seen = torch.where(expansion.tokens[..., None] == starts, expansion.logprobs[..., None], -30.0).amax(2)
-            wanted = self.setup.matcher._wanted(candidates.match.state.met)
-            best = torch.where(wanted, seen.repeat_interleave(expansion.tokens.shape[2], 1), -30.0).amax(2)
-            return Proposal(expansion, candidates._replace(rank=candidates.rank + weight * best * wanted.any(2)), None)
+    def peek(*arguments: Any) -> LookaheadResult:
+        *_, matcher, _, _, expansion, candidates, rank = arguments
+        starts = matcher.tables.spellings.tokens[:, None, None, :, 0]
+        seen = torch.where(expansion.tokens[..., None] == starts, expansion.logprobs[..., None], -30.0).amax(2)
+        wanted = matcher.wanted(candidates.match.state.met)
+        best = torch.where(wanted, seen.repeat_interleave(expansion.tokens.shape[2], 1), -30.0).amax(2)
+        return LookaheadResult(rank + weight * best * wanted.any(2))
 
-    return lambda _: mock.patch.object(decoder._engine, "search_class", Peeking)
+    return lambda _: mock.patch("neurologic_fast.search.step.look_ahead", peek)
 
 
 @contextlib.contextmanager
 def _in_rollouts(decoder: Decoder, forwards: dict[Any, Callable[[Tensor], Tensor]]) -> Iterator[None]:
     """Other forward methods for rollouts only, so that the beams' log-probabilities stay exact."""
-    meter = decoder._engine.meter
+    meter = session_of(decoder).meter
     with contextlib.ExitStack() as stack:
         for module, cheap in forwards.items():
 
             def forward(x: Tensor, cheap: Any = cheap, exact: Any = module.forward) -> Tensor:
-                return cheap(x) if meter.open[-2] in ("lookahead", "phrases") else exact(x)
+                return cheap(x) if meter.clock.open[-2] in ("lookahead", "phrases") else exact(x)
 
             stack.enter_context(mock.patch.object(module, "forward", forward))
         yield
@@ -50,10 +51,10 @@ def _in_rollouts(decoder: Decoder, forwards: dict[Any, Callable[[Tensor], Tensor
 
 def shortlisted_vocabulary(decoder: Decoder, size: int) -> Around:
     """Rollouts see the first ``size`` tokens, which in BPE are the commonest, and those of the phrases."""
-    head = decoder._engine.model.module.get_output_embeddings()
+    head = session_of(decoder).model.module.get_output_embeddings()
 
     def around(item: Item) -> Any:
-        spellings = Constraints(decoder.tokenizer, item.include)._spellings
+        spellings = Program(decoder.tokenizer, item.include).spellings
         ids = torch.tensor(
             sorted(
                 {*range(min(size, len(head.weight))), *(token for spelling in spellings for token in spelling.tokens)}
@@ -70,7 +71,7 @@ def shortlisted_vocabulary(decoder: Decoder, size: int) -> Around:
 
 
 def _centred(weight: Tensor, x: Tensor) -> Tensor:
-    logits = _linear(weight, None, x)
+    logits = onednn_linear(weight, None, x)
     return logits - logits.amax(-1, keepdim=True)
 
 
@@ -78,7 +79,7 @@ def int8_rollouts(decoder: Decoder) -> Around:
     """Rollouts run on dynamically quantised weights, which take a quarter more memory."""
     forwards: dict[Any, Callable[[Tensor], Tensor]] = {}
     with warnings.catch_warnings(action="ignore"):  # torch has deprecated its quantised tensors
-        for module in decoder._engine.model.module.modules():
+        for module in session_of(decoder).model.module.modules():
             if type(module) in (Conv1D, torch.nn.Linear):
                 weight = (module.weight.T if type(module) is Conv1D else module.weight).detach().contiguous()
                 scales, zeros = weight.abs().amax(1) / 127, torch.zeros(len(weight), dtype=torch.int64)
@@ -91,5 +92,5 @@ def int8_rollouts(decoder: Decoder) -> Around:
 
 def stock_products(decoder: Decoder) -> Decoder:
     """A decoder on PyTorch's default matrix products."""
-    with mock.patch("neurologic_fast.models.shadow._has_onednn", return_value=False):
+    with mock.patch("neurologic_fast.runtime.shared_weights._has_onednn", return_value=False):
         return Decoder(decoder.model, decoder.tokenizer)

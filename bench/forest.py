@@ -48,7 +48,9 @@ def sentence(clauses: int) -> Forest:
 
 def lattice(forest: Forest) -> Lattice:
     languages = Languages()
-    states = list(children_first([forest._language(languages)], lambda state: languages.moves(state).values()))
+    states = list(
+        children_first([forest.__wrapped__.language(languages)], lambda state: languages.moves(state).values())
+    )
     return {state: languages.moves(state) for state in reversed(states)}
 
 

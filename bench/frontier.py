@@ -30,7 +30,7 @@ def systems(bench: Bench) -> dict[str, System]:
         "none, beam 5": ours(decoder, num_beams=5, **none),
         "none, beam 20": ours(decoder, num_beams=20, **none),
         "none, beam 64": ours(decoder, num_beams=64, **none),
-        "parent's logits, beam 20": ours(decoder, experiments.parent_logits(decoder, 0.175), num_beams=20, **none),
+        "parent's logits, beam 20": ours(decoder, experiments.parent_logits(0.175), num_beams=20, **none),
         "reward, beam 20": ours(decoder, num_beams=20, **none, **reward),
         "fast, beam 20": ours(decoder, num_beams=20),
         "fast, beam 20, stock products": ours(experiments.stock_products(decoder), num_beams=20),

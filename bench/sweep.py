@@ -15,6 +15,7 @@ from bench.data import PROMPT, Item
 from bench.measure import measured
 from bench.systems import Bench, System, add_arguments
 from neurologic_fast import BanList, Decoder
+from neurologic_fast.decoder import session_of
 
 AXES: dict[str, list[Any]] = {
     "beam": [4, 16, 64],
@@ -78,7 +79,7 @@ class Sweep:
 
     def _allowance(self, prompt: int, rollouts: int, steps: int) -> float:
         """The weights, one copy of the prompt's cache, and the rollouts' own tokens and logits."""
-        model = self.decoder._engine.model
+        model = session_of(self.decoder).model
         return (self.weights + (prompt + rollouts * steps) * model.slot_bytes + rollouts * model.vocab * 4) / 2**20
 
 

@@ -1,4 +1,4 @@
-"""Each op beside its twin: pytest bench/test_ops.py. Without a GPU only the twins are timed."""
+"""Each op beside its torch reference: pytest bench/test_ops.py. Without a GPU only the torch references are timed."""
 
 import pytest
 import torch

@@ -8,6 +8,7 @@ from .errors import ConstraintError, ForestError, InputError, LimitError, ModelE
 if TYPE_CHECKING:
     from .adapters.generate import custom_generate
     from .adapters.processor import ConstraintProcessor
+    from .cache import ForkedCache
     from .constraints.banlist import BanList
     from .constraints.compiled import Constraints
     from .constraints.formula import Not
@@ -15,9 +16,8 @@ if TYPE_CHECKING:
     from .constraints.matcher import Matcher
     from .decoder import Decoder
     from .forest.graph import Forest
-    from .models.cache import ForkedCache
+    from .plugins.scorer import Scorer
     from .result import Result
-    from .search.steering import Scorer
     from .verifier import Verifier
 
 __version__ = "0.1.0"
@@ -49,11 +49,11 @@ _HOMES = {
     "Constraints": "constraints.compiled",
     "Decoder": "decoder",
     "Forest": "forest.graph",
-    "ForkedCache": "models.cache",
+    "ForkedCache": "cache",
     "Matcher": "constraints.matcher",
     "Not": "constraints.formula",
     "Result": "result",
-    "Scorer": "search.steering",
+    "Scorer": "plugins.scorer",
     "Verifier": "verifier",
     "custom_generate": "adapters.generate",
     "inflections": "constraints.inflect",

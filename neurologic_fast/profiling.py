@@ -1,5 +1,6 @@
 """Counts and times of a decode, by phase."""
 
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -20,30 +21,47 @@ class Profile:
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
 
 
+class _Clock(threading.local):
+    open: tuple[str, ...] = ()  # the phases that this thread is in, outermost first
+    since = 0.0
+
+
 class Meter:
-    """Adds to a profile, and names the same phases for torch.profiler."""
+    """Adds to the profiles that are open, and names the same phases for torch.profiler."""
 
     def __init__(self) -> None:
-        self.profile = Profile()
-        self.open: list[str] = []  # the phases that are running, outermost first
-        self._since = 0.0
+        self._profiles: dict[int, Profile] = {}
+        self.clock = _Clock()
+
+    @contextmanager
+    def profile(self) -> Iterator[Profile]:
+        profile = Profile()
+        try:
+            self._profiles[id(profile)] = profile
+            yield profile
+        finally:
+            del self._profiles[id(profile)]
+
+    def count(self, steps: int = 0, rows: int = 0) -> None:
+        for profile in list(self._profiles.values()):
+            profile.steps += steps
+            profile.rows += rows
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
-        self._book()
-        self.open.append(name)
+        outer = self.clock.open
         try:
-            if torch.autograd._profiler_enabled():
+            self._switch((*outer, name))
+            if torch.autograd._profiler_enabled():  # noqa: SLF001
                 with torch.profiler.record_function(f"neurologic/{name}"):
                     yield
             else:
                 yield
         finally:
-            self._book()
-            self.open.pop()
+            self._switch(outer)
 
-    def _book(self) -> None:
-        now = time.perf_counter()
-        if self.open:
-            self.profile.seconds[self.open[-1]] += now - self._since
-        self._since = now
+    def _switch(self, phases: tuple[str, ...]) -> None:
+        clock, now = self.clock, time.perf_counter()
+        for profile in list(self._profiles.values()) if clock.open else ():
+            profile.seconds[clock.open[-1]] += now - clock.since
+        clock.open, clock.since = phases, now

@@ -3,20 +3,20 @@
 import dataclasses
 import hashlib
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from . import limits
-from .constraints.compiled import Constraints
 from .constraints.formula import listed
+from .constraints.program import Program
+from .engine.request import Request
 from .errors import InputError, LimitError
-from .forest.guide import ForestGuide
-from .models.forked import ForkedModel
+from .plugins.forest import ForestFilter, ForestTokens
+from .plugins.scorer import CachedScorer
+from .runtime.families import Family
 from .search.options import Kind, Options, check_names, flag, resolve, whole_number
-from .search.state import Task
-from .search.steering import Judge
-from .tensors import bucket
+from .search.task import Task
 
 REQUEST_FIELDS = (
     "prompt", "include", "exclude", "clauses", "ordered", "inflect", "openers", "stop", "seed", "forest", "scorer",
@@ -25,20 +25,14 @@ MATCH_OPTIONS = ("ignore_case", "whole_words")
 Start = tuple[list[int], list[int] | None]  # the decoder's first tokens, and the encoder's
 
 
-class Request(NamedTuple):
-    tasks: list[Task]  # for each sample, one for each opener
-    openers: list[str | None]
-    options: Options
-
-
-class Reader:
+class RequestParser:
     """Reads requests for one model and tokenizer."""
 
-    def __init__(self, model: ForkedModel, tokenizer: Any, generation_config: Any, suppressed: list[int]) -> None:
+    def __init__(self, model: Family, tokenizer: Any, generation_config: Any, suppressed: list[int]) -> None:
         self._model, self._tokenizer, self._config = model, tokenizer, generation_config
         self._suppressed = suppressed
 
-    def read(self, request: Mapping[str, Any], options: Mapping[str, Any]) -> Request:
+    def parse(self, request: Mapping[str, Any], options: Mapping[str, Any]) -> Request:
         """``options`` may hold request fields too, as defaults."""
         if not isinstance(request, Mapping):
             raise InputError(f"a request must be a dict with a prompt, not {request!r}")
@@ -50,44 +44,44 @@ class Reader:
         resolved = self.options({**options, **fields}, constraints)
         openers = listed(fields.get("openers"), "openers") or [None]
         starts = [self._tokens(fields["prompt"], opener) for opener in openers]
-        guides: Sequence[ForestGuide | None] = [None] * len(starts)
+        filters: Sequence[ForestFilter | None] = [None] * len(starts)
         if fields.get("forest") is not None:
-            guides, resolved = self._guides(fields["forest"], constraints, starts, resolved, options)
-            constraints = Constraints(self._tokenizer)  # the guides hold only sentences that keep them
+            filters, resolved = self._filters(fields["forest"], constraints, starts, resolved, options)
+            constraints = Program(self._tokenizer)  # the filters allow only sentences that keep them
         for prompt, source in starts:
             self.check_fit(prompt, source, constraints, resolved)
         seed = chosen_seed(fields.get("seed"), resolved)
         samples = resolved.num_return_sequences if resolved.do_sample else 1
-        judges = [Judge(fields["scorer"], opener) if resolved.alpha < 1 else None for opener in openers]
-        tasks = [
-            Task(*start, constraints, sample_seed(seed, sample), guide, judge)
-            for sample in range(samples)
-            for start, guide, judge in zip(starts, guides, judges, strict=True)
-        ]
+        tasks = []
+        for sample in range(samples):
+            for start, token_filter, opener in zip(starts, filters, openers, strict=True):
+                task = Task(*start, constraints, resolved, sample_seed(seed, sample), token_filter)
+                scorer = CachedScorer(fields["scorer"], task, opener) if resolved.alpha < 1 else None
+                tasks.append(task._replace(rescorer=scorer))
         return Request(tasks, openers, resolved)
 
-    def _guides(
-        self, forest: Any, constraints: Constraints, starts: list[Start], options: Options, given: Mapping[str, Any]
-    ) -> tuple[list[ForestGuide], Options]:
+    def _filters(
+        self, forest: Any, constraints: Program, starts: list[Start], options: Options, given: Mapping[str, Any]
+    ) -> tuple[list[ForestFilter], Options]:
         """One for each start. Unless the caller set a limit, there is room for the longest sentence."""
         unusable = {*self._suppressed, *range(self._model.vocab, len(self._tokenizer))}
-        guides = [ForestGuide(forest, constraints, prompt, options.eos_token_id, unusable) for prompt, _ in starts]
+        forests = [ForestTokens(forest, constraints, prompt, options.eos_token_id, unusable) for prompt, _ in starts]
         if given.get("max_new_tokens") is None:
             room = (self._model.context_length or limits.NEW_TOKENS) - max(len(prompt) for prompt, _ in starts)
-            longest = bucket(max(guide.longest for guide in guides))  # so that like requests share a batch
+            longest = max(tokens.longest for tokens in forests)
             options = dataclasses.replace(options, max_new_tokens=max(1, min(room, longest)))
-        for guide in guides:
-            guide.check_fit(options.min_new_tokens, options.max_new_tokens)
-        return guides, options
+        for tokens in forests:
+            tokens.check_fit(options.min_new_tokens, options.max_new_tokens)
+        return [ForestFilter(tokens, options.min_new_tokens, options.max_new_tokens) for tokens in forests], options
 
-    def constraints(self, given: Mapping[str, Any]) -> Constraints:
+    def constraints(self, given: Mapping[str, Any]) -> Program:
         switches: dict[str, Any] = {
             n: flag(n, given[n]) for n in ("ordered", "inflect", *MATCH_OPTIONS) if given.get(n) is not None
         }
         phrases: dict[str, Any] = {name: given.get(name) for name in ("include", "exclude", "clauses", "stop")}
-        return Constraints(self._tokenizer, **phrases, **switches)
+        return Program(self._tokenizer, **phrases, **switches)
 
-    def options(self, given: Mapping[str, Any], constraints: Constraints | None = None) -> Options:
+    def options(self, given: Mapping[str, Any], constraints: Program | None = None) -> Options:
         """Checks every name in ``given``, and resolves those that are options of the search."""
         names = list(Options.__dataclass_fields__)
         check_names(given, [*names, "preset", *MATCH_OPTIONS, *REQUEST_FIELDS], "option")
@@ -96,7 +90,13 @@ class Reader:
             configured = self._config.eos_token_id
             own["eos_token_id"] = self._tokenizer.eos_token_id if configured is None else configured
         preset = "fast" if given.get("preset") is None else given["preset"]
-        kind: Kind = "clauses" if not constraints or constraints.clauses else "free" if constraints._free else "bans"
+        kind: Kind = (
+            "clauses"
+            if not constraints or constraints.clauses
+            else "unconstrained"
+            if constraints.unconstrained
+            else "bans"
+        )
         if given.get("forest") is not None:
             kind = "forest"
             if given.get("stop"):
@@ -106,11 +106,9 @@ class Reader:
         self._check_ids("eos_token_id", options.eos_token_id)
         return options
 
-    def check_fit(
-        self, prompt: list[int], source: list[int] | None, constraints: Constraints, options: Options
-    ) -> None:
+    def check_fit(self, prompt: list[int], source: list[int] | None, constraints: Program, options: Options) -> None:
         self._check_ids("the prompt", prompt)
-        for spelling in constraints._spellings:
+        for spelling in constraints.spellings:
             self._check_ids(f"clause {constraints.clauses[spelling.clause]!r}", spelling.tokens)
         context = self._model.context_length
         if context and len(prompt) + options.max_new_tokens > context:

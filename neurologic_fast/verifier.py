@@ -10,8 +10,8 @@ from torch import Tensor
 
 from . import limits
 from .errors import InputError, LimitError, ModelError
-from .models.loading import load_classifier
-from .search.steering import Scorer
+from .plugins.scorer import Scorer
+from .runtime.loading import load_classifier
 
 _SUPPORT = ("entailment", "entails", "entailed", "supports", "supported", "support", "consistent", "true", "yes")
 _BATCH = 16
@@ -35,8 +35,8 @@ def passages(evidence: Any) -> list[str]:
     return kept
 
 
-class Verifier:
-    """Wraps a sequence-classification model. ``label`` is the name or index of the class that means "supported"."""
+class Classifier:
+    """Log-probabilities that claims are supported by their evidence."""
 
     def __init__(self, model: Any, tokenizer: Any, label: str | int | None = None) -> None:
         if not type(model).__name__.endswith("ForSequenceClassification"):
@@ -52,32 +52,17 @@ class Verifier:
         padded = tokenizer.pad_token_id is not None and getattr(model.config, "pad_token_id", None) is not None
         self._batch = _BATCH if padded else 1
 
-    @classmethod
-    def from_pretrained(
-        cls, name: Any, *, label: str | int | None = None, device: Any = None, dtype: Any = None, **loading: Any
-    ) -> "Verifier":
-        """Load by hub name or folder, as ``Decoder.from_pretrained`` does."""
-        return cls(*load_classifier(name, device, dtype, **loading), label)
-
-    def scorer(self, question: str, evidence: str | Sequence[str]) -> Scorer:
-        """For ``Decoder.generate(scorer=...)``. ``evidence`` is up to five passages."""
-        if not isinstance(question, str):
-            raise InputError(f"the question must be a string, not {question!r:.60}")
-        text = " ".join(passages(evidence))
-        self._room([question])
-        return functools.partial(self._score, question, text)
-
-    def _score(self, question: str, evidence: str, texts: list[str], complete: list[bool]) -> Tensor:
+    def score(self, question: str, evidence: str, texts: list[str], complete: list[bool]) -> Tensor:
         claims = [claim(question, text, whole) for text, whole in zip(texts, complete, strict=True)]
         was_training = self.model.training
         try:
             with torch.inference_mode():
                 self.model.eval()
-                return self._logprobs(claims, [evidence] * len(claims)).cpu()
+                return self.logprobs(claims, [evidence] * len(claims)).cpu()
         finally:
             self.model.train(was_training)
 
-    def _room(self, claims: list[str]) -> int:
+    def room(self, claims: list[str]) -> int:
         """Tokens of evidence that fit beside the longest claim."""
         longest = max(map(len, self.tokenizer(claims, add_special_tokens=False, verbose=False)["input_ids"]))
         room = self._window - self.tokenizer.num_special_tokens_to_add(pair=True) - longest
@@ -88,11 +73,11 @@ class Verifier:
             )
         return room
 
-    def _logprobs(self, claims: list[str], evidence: list[str]) -> Tensor:
+    def logprobs(self, claims: list[str], evidence: list[str]) -> Tensor:
         """[claims]. Evidence that does not fit is read in overlapping windows, and the best window counts."""
         if not claims:
             return torch.zeros(0)
-        self._room(claims)
+        self.room(claims)
         # An entailment model reads the premise first. One with a single output is a reranker: its query is first.
         reranker = self.model.config.num_labels == 1
         encoded = self.tokenizer(
@@ -113,6 +98,29 @@ class Verifier:
             parts.append((torch.nn.functional.logsigmoid(logits) if alone else logits.log_softmax(1))[:, self._label])
         values = torch.cat(parts)
         return values.new_full((len(claims),), -math.inf).scatter_reduce(0, owner, values, "amax")
+
+
+class Verifier:
+    """Wraps a sequence-classification model. ``label`` is the name or index of the class that means "supported"."""
+
+    def __init__(self, model: Any, tokenizer: Any, label: str | int | None = None) -> None:
+        self._classifier = Classifier(model, tokenizer, label)
+        self.model, self.tokenizer = model, tokenizer
+
+    @classmethod
+    def from_pretrained(
+        cls, name: Any, *, label: str | int | None = None, device: Any = None, dtype: Any = None, **loading: Any
+    ) -> "Verifier":
+        """Load by hub name or folder, as ``Decoder.from_pretrained`` does."""
+        return cls(*load_classifier(name, device, dtype, **loading), label)
+
+    def scorer(self, question: str, evidence: str | Sequence[str]) -> Scorer:
+        """For ``Decoder.generate(scorer=...)``. ``evidence`` is up to five passages."""
+        if not isinstance(question, str):
+            raise InputError(f"the question must be a string, not {question!r:.60}")
+        text = " ".join(passages(evidence))
+        self._classifier.room([question])
+        return functools.partial(self._classifier.score, question, text)
 
 
 def _label(config: Any, given: Any) -> int:

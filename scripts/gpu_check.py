@@ -1,4 +1,4 @@
-"""Check and time the kernels and whole decodes on a GPU. It needs no network, weights or installation.
+"""Check the kernels and whole decodes on a GPU, and then time them. It needs no network, weights or installation.
 
 With --tiny it runs the same checks at a toy size, in Triton's interpreter where there is no GPU.
 """
@@ -9,13 +9,14 @@ import json
 import os
 import statistics
 import sys
+import threading
 import time
 import traceback
-import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
+STARTED = time.monotonic()  # the imports count against the budget too
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "kernels"))
 
@@ -23,10 +24,11 @@ import torch
 
 from bench import judge
 from bench.data import PROMPT, Item
+from bench.gpu_cases import Cases
 from bench.measure import environment, measured, table
 from bench.quality import speed
-from bench.synthetic import byte_level_tokenizer, random_model, tiny_model
-from bench.systems import ours, plain
+from bench.synthetic import byte_level_tokenizer, random_model
+from bench.systems import System, ours, plain
 from neurologic_fast import Decoder
 from neurologic_kernels.checks import Sizes, cases, compare
 
@@ -38,153 +40,145 @@ ITEMS = [
     Item("one-token phrases", [["dog"], ["cat", "man"], ["the"]], []),
     Item("longer phrases", [["old stone"], ["dog", "pets"], ["red wine"]], []),
 ]
-GOALS = {"paper, beam 20": 1.0, "default": 0.25}  # times transformers' plain beam search, on an H100
+Work = Callable[[], dict[str, Any] | None]  # a check raises, and a timing returns a row of figures
 
 
-class Check:
-    def __init__(self, device: torch.device, tiny: bool, seconds: float) -> None:
-        self.device, self.tiny, self.deadline = device, tiny, time.monotonic() + seconds
-        self.tokenizer = byte_level_tokenizer()
-        self.report: dict[str, Any] = {
-            "setting": environment(device),
-            "failed": [],
-            "skipped": [],
-            "ops": [],
-            "decodes": [],
+class Plan:
+    """All that is to be run, by name. Correctness comes first."""
+
+    def __init__(self, device: torch.device, tiny: bool) -> None:
+        self._device, self._tiny = device, tiny
+        self._cases = functools.cache(lambda kind: Cases(kind, device, tiny))
+        self._baselines: dict[str, float] = {}
+
+    def work(self) -> dict[str, Work]:
+        tiny, bind = self._tiny, functools.partial
+        work: dict[str, Work] = {
+            f"kernels, awkward sizes, {dtype}": bind(self._kernels, TOY if tiny else Sizes(), dtype) for dtype in DTYPES
         }
+        work["search, gpt2"] = bind(self._decode, "gpt2", "search")
+        if not tiny:
+            work["kernels, GPT-2-large"] = bind(self._kernels, LARGE, torch.bfloat16)
+            work["kernels, Llama-3-8B"] = bind(self._kernels, GROUPED, torch.bfloat16)
+        for name in ("joining", "threads", "plugins", "adapters"):
+            work[name] = bind(self._decode, "gpt2", name)
+        lookaheads = {"gpt2": "greedy", "llama": "soft", "t5": "beam", "gemma2": "sample", "bart": None}
+        for kind, lookahead in list(lookaheads.items())[: 1 if tiny else None]:
+            options = {"lookahead": lookahead, "lookahead_steps": 1 if tiny else 2}
+            work[f"search, {kind}, lookahead {lookahead}"] = bind(self._decode, kind, "search", **options)
+        for item in ITEMS[: 1 if tiny else None]:
+            for name in ("transformers", "fast", "paper"):
+                work[f"time {name}, {item.name}"] = bind(self._time_decode, name, item)
+        for name in cases(torch.device("meta"), torch.bfloat16, TOY):
+            work[f"time {name}"] = bind(self._time_op, name)
+        return work
 
-    def attempt(self, name: str, work: Callable[[], None]) -> None:
-        """One failure should not hide the others: time on a GPU is scarce."""
-        if time.monotonic() > self.deadline:
-            self.report["skipped"].append(name)
-            return
-        start = time.monotonic()
-        try:
-            work()
-            print(f"ok    {name} ({time.monotonic() - start:.1f} s)", flush=True)
-        except Exception:
-            self.report["failed"].append(name)
-            print(f"FAIL  {name}\n{traceback.format_exc(limit=-6)}", flush=True)
+    def _kernels(self, sizes: Sizes, dtype: torch.dtype) -> None:
+        wrong = []
+        for name, case in cases(self._device, dtype, sizes).items():
+            try:
+                compare(name, case, dtype)
+            except AssertionError as error:
+                wrong.append(str(error))
+        assert not wrong, "\n".join(wrong)
 
-    def kernels(self, label: str, sizes: Sizes, dtypes: tuple[torch.dtype, ...]) -> None:
-        for dtype in dtypes:
-            for name, case in cases(self.device, dtype, sizes).items():
-                self.attempt(f"{name}, {label}, {dtype}", functools.partial(compare, name, case, dtype))
+    def _decode(self, kind: str, name: str, **options: Any) -> None:
+        getattr(self._cases(kind), name)(**options)
 
-    def decode(self, kind: str, lookahead: str | None) -> None:
-        """Graphs against eager kernels against twins. The last call replays the first one's graphs on new inputs."""
-        model = tiny_model(kind, len(self.tokenizer)).to(self.device)
-        graphs, eager, twins = (Decoder(model, self.tokenizer, backend) for backend in ("triton", "triton", "torch"))
-        eager._engine.recorder = None
-        calls = [("the man", 4), ("the man", 8), ("a dog", 4)] if not self.tiny else [("the man", 2)]
-        options: dict[str, Any] = {
-            "lookahead": lookahead,
-            "lookahead_steps": 2,
-            "max_new_tokens": 4 if self.tiny else 12,
-            "seed": 0,
-        }
-        for prompt, beams in calls:
-            request: dict[str, Any] = {
-                "prompt": prompt,
-                "include": ["red wine"],
-                "exclude": "cat",
-                "stop": ".",
-                "num_beams": beams,
-            }
-            with warnings.catch_warnings():
-                warnings.filterwarnings("error", "CUDA graph capture failed")
-                results = [decoder.generate(**request, **options) for decoder in (graphs, eager, twins)]
-            assert results[0].token_ids == results[1].token_ids == results[2].token_ids, results
-            exact = judge.rescore(model, self.tokenizer(prompt)["input_ids"], results[0].token_ids)
-            assert abs(results[0].logprob - exact) < 0.01 and judge.has("red wine", results[0].text), results
-        if self.device.type == "cuda":
-            assert all(search._graphs._replays for search, _ in graphs._engine._kept.values())  # type: ignore[attr-defined]
+    def _time_op(self, name: str) -> dict[str, Any]:
+        case = cases(self._device, torch.bfloat16, TOY if self._tiny else LARGE)[name]
+        row, repeats = {}, 1 if self._tiny else 20
+        for backend in ("triton", "torch"):
+            case(backend=backend)
+            with measured(self._device) as figures:
+                for _ in range(repeats):
+                    case(backend=backend)
+            row[f"{backend} µs"] = 1e6 * figures["seconds"] / repeats
+        return row
 
-    def time_ops(self) -> None:
-        for name, case in cases(self.device, torch.bfloat16, TOY if self.tiny else LARGE).items():
-            row: dict[str, Any] = {"op": name}
-            for backend in ("triton", "torch"):
-                case(backend=backend)
-                repeats = 1 if self.tiny else 20
-                with measured(self.device) as figures:
-                    for _ in range(repeats):
-                        case(backend=backend)
-                row[f"{backend} µs"] = 1e6 * figures["seconds"] / repeats
-            self.report["ops"].append(row)
-
-    def time_decodes(self) -> None:
-        tokenizer = self.tokenizer if self.tiny else byte_level_tokenizer(pad_to=LARGE.vocab)
-        sizes = (
-            {"n_embd": 16, "n_layer": 1, "n_head": 1} if self.tiny else {"n_embd": 1280, "n_layer": 36, "n_head": 20}
+    def _time_decode(self, name: str, item: Item) -> dict[str, Any]:
+        runs = [self._systems[name](item) for _ in range(1 if self._tiny else 4)]
+        warm = runs[1:] or runs  # the first compiles and captures
+        assert name == "transformers" or all(judge.covered(item.include, runs[0]["text"], PROMPT)), runs[0]
+        seconds = statistics.median(run["seconds"] for run in warm)
+        base = (
+            self._baselines.setdefault(item.name, seconds) if name == "transformers" else self._baselines.get(item.name)
         )
-        with self.device:
+        return {**speed(warm, None), "first s": runs[0]["seconds"], "x plain": base and seconds / base}
+
+    @functools.cached_property
+    def _systems(self) -> dict[str, System]:
+        tiny = self._tiny
+        tokenizer = byte_level_tokenizer(pad_to=0 if tiny else LARGE.vocab)
+        sizes = {"n_embd": 16, "n_layer": 1, "n_head": 1} if tiny else {"n_embd": 1280, "n_layer": 36, "n_head": 20}
+        with self._device:
             model = random_model("gpt2", len(tokenizer), **sizes).to(torch.bfloat16)
         # Random weights would end a sentence by chance, so every decoder writes the same number of tokens.
-        beams, tokens = (2, 3) if self.tiny else (20, 30)
-        length: dict[str, Any] = {"max_new_tokens": tokens, "min_new_tokens": tokens}
-        paper: dict[str, Any] = {"preset": "paper", "num_beams": beams, **length} | (
-            {"lookahead_steps": 1} if self.tiny else {}
+        length: dict[str, Any] = dict.fromkeys(("max_new_tokens", "min_new_tokens"), 3 if tiny else 30)
+        small: dict[str, Any] = {"num_beams": 2, "lookahead_steps": 1} if tiny else {}
+        decoder = Decoder(model, tokenizer, "triton")
+        presets = {name: ours(decoder, preset=name, **length, **small) for name in ("fast", "paper")}
+        return {"transformers": plain(model, tokenizer, 2 if tiny else 20, **length), **presets}
+
+
+class Report:
+    """Each result is printed and saved as it comes, so that a run which is cut off loses only what it was doing."""
+
+    def __init__(self, names: list[str], device: torch.device, path: Path | None) -> None:
+        self._setting, self._path, self._timed = environment(device), path, device.type == "cuda"
+        self._results: dict[str, dict[str, Any]] = {name: {"status": "not run"} for name in names}
+        print(json.dumps(self._setting), flush=True)
+
+    def attempt(self, name: str, work: Work) -> None:
+        """One failure should not hide the others: time on a GPU is scarce."""
+        start = time.monotonic()
+        try:
+            figures = work()
+            figures = figures if self._timed else None  # the interpreter's times say nothing
+            self._results[name] = {"status": "ok", **(figures or {})}
+            print(f"ok    {name} ({time.monotonic() - start:.1f} s)", *[table([figures])] if figures else [], sep="\n")
+        except Exception:
+            self._results[name] = {"status": "failed"}
+            print(f"FAIL  {name}\n{traceback.format_exc(limit=-6)}")
+        sys.stdout.flush()
+        if self._path:
+            self._path.write_text(json.dumps({"setting": self._setting, "results": self._results}, indent=1))
+
+    def end(self) -> NoReturn:
+        """From any thread, and whatever the others are doing."""
+        lacking = {name: result["status"] for name, result in self._results.items() if result["status"] != "ok"}
+        print(
+            *(f"{status}: {name}" for name, status in lacking.items()) if lacking else ["All checks passed."], sep="\n"
         )
-        default: dict[str, Any] = length | ({"num_beams": 2} if self.tiny else {})
-        kernels, twins = Decoder(model, tokenizer, "triton"), Decoder(model, tokenizer, "torch")
-        systems = {
-            "transformers": plain(model, tokenizer, beams, **length),
-            "default": ours(kernels, **default),
-            "paper, beam 20": ours(kernels, **paper),
-            "default, twins": ours(twins, **default),
-            "paper, beam 20, twins": ours(twins, **paper),
-        }
-        for item in ITEMS[:1] if self.tiny else ITEMS:
-            records: dict[str, list[dict[str, Any]]] = {name: [] for name in systems}
-            for turn in range(1 if self.tiny else 4):
-                for name, system in systems.items():
-                    if turn < 2 or (not name.endswith("twins") and time.monotonic() < self.deadline):
-                        records[name].append(system(item))
-            warm = {name: runs[1:] or runs for name, runs in records.items()}  # the first compiles and captures
-            base = statistics.median(run["seconds"] for run in warm["transformers"])
-            for name, runs in warm.items():
-                row = {
-                    "request": item.name,
-                    "decoder": name,
-                    **speed(runs, None),
-                    "first s": records[name][0]["seconds"],
-                }
-                self.report["decodes"].append(row | {"x plain": row["median s"] / base, "goal": GOALS.get(name)})
-                assert name == "transformers" or all(judge.covered(item.include, runs[0]["text"], PROMPT)), runs[0]
+        sys.stdout.flush()
+        os._exit(bool(lacking))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true")
     parser.add_argument("--json", type=Path, help="write the figures here too")
-    parser.add_argument("--seconds", type=float, default=400, help="start nothing new after this long")
+    parser.add_argument("--seconds", type=float, default=400, help="stop after this long, even in mid-check")
+    parser.add_argument("--only", default="", metavar="TEXT", help="run the checks whose names hold this")
     arguments = parser.parse_args()
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     if device.type == "cpu":
         if not arguments.tiny:
             raise SystemExit("There is no CUDA device. --tiny runs the checks in Triton's interpreter.")
         if os.environ.get("TRITON_INTERPRET") != "1":  # it has to be set before triton is imported
-            os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | {"TRITON_INTERPRET": "1"})
+            left = ["--seconds", str(arguments.seconds - (time.monotonic() - STARTED))]
+            os.execve(sys.executable, [sys.executable, *sys.argv, *left], os.environ | {"TRITON_INTERPRET": "1"})
 
-    check = Check(device, arguments.tiny, arguments.seconds)
-    check.kernels("awkward sizes", TOY if arguments.tiny else Sizes(), DTYPES)
-    decodes = [("gpt2", "greedy"), ("llama", "soft"), ("t5", "beam"), ("gemma2", "sample"), ("bart", None)]
-    for kind, lookahead in decodes[: 1 if arguments.tiny else None]:
-        check.attempt(f"decode, {kind}, lookahead {lookahead}", functools.partial(check.decode, kind, lookahead))
-    check.attempt("time the ops", check.time_ops)
-    check.attempt("time the decodes", check.time_decodes)
-    if not arguments.tiny:
-        check.kernels("GPT-2-large", LARGE, DTYPES)
-        check.kernels("Llama-3-8B", GROUPED, DTYPES[2:])
-
-    report = check.report
-    if device.type == "cuda":  # the interpreter's times say nothing
-        print("", table(report["ops"]), table(report["decodes"]), json.dumps(report["setting"]), sep="\n\n")
-        if arguments.json:
-            arguments.json.write_text(json.dumps(report, indent=1))
-    if report["failed"] or report["skipped"]:
-        raise SystemExit(f"Failed: {report['failed']}\nNot run for lack of time: {report['skipped']}")
-    print("All checks passed.")
+    work = {name: one for name, one in Plan(device, arguments.tiny).work().items() if arguments.only in name}
+    if not work:
+        parser.error(f"no check has {arguments.only!r} in its name")
+    report = Report(list(work), device, arguments.json)
+    threading.Timer(arguments.seconds - (time.monotonic() - STARTED), report.end).start()
+    try:
+        for name, one in work.items():
+            report.attempt(name, one)
+    finally:
+        report.end()
 
 
 if __name__ == "__main__":

@@ -19,9 +19,9 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
 from bench import training
-from neurologic_fast import InputError, Verifier
+from neurologic_fast import InputError
 from neurologic_fast.textfile import TextFile
-from neurologic_fast.verifier import claim, passages
+from neurologic_fast.verifier import Classifier, claim, passages
 
 _NAMES = re.compile(r"[A-Z\d][\w'-]*(?: (?:of |the |and )?[A-Z\d][\w'-]*)*")
 _OPPOSITE = {"yes": "no", "no": "yes"}
@@ -89,23 +89,23 @@ def main(argv: list[str] | None = None) -> None:
         classifies = "ForSequenceClassification" in str(AutoConfig.from_pretrained(arguments.model).architectures)
         head = {} if classifies else {"num_labels": 1}  # a bare encoder gets a new one
         model = AutoModelForSequenceClassification.from_pretrained(arguments.model, dtype=torch.float32, **head)
-        verifier = Verifier(model.to(arguments.device), AutoTokenizer.from_pretrained(arguments.model))
+        classifier = Classifier(model.to(arguments.device), AutoTokenizer.from_pretrained(arguments.model))
         for triple in triples:
-            verifier._room([claim(triple.question, triple.answer, True)])
+            classifier.room([claim(triple.question, triple.answer, True)])
     except (InputError, OSError) as error:
         raise SystemExit(f"error: {error}") from None
     chance = random.Random(arguments.seed)
 
     def loss(lot: list[Triple]) -> Tensor:
         claims, evidence, right = zip(*(case for triple in lot for case in cases(triple, chance)), strict=True)
-        yes = verifier._logprobs(list(claims), list(evidence))
+        yes = classifier.logprobs(list(claims), list(evidence))
         no = torch.log(-torch.expm1(yes.clamp(max=-1e-6)))
         return -torch.where(torch.tensor(right, device=yes.device), yes, no).mean()
 
     lots = training.batches(triples, 2, lambda triple: len(triple.evidence), arguments.seed)
     training.train(model, lots, loss, arguments.steps or arguments.epochs * -(-len(triples) // 2), 1e-4)
     model.save_pretrained(arguments.output)
-    verifier.tokenizer.save_pretrained(arguments.output)
+    classifier.tokenizer.save_pretrained(arguments.output)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from bench.judge import has
 from neurologic_fast.requests import sample_seed
-from neurologic_fast.search.noise import gumbel, mix
+from neurologic_fast.search.noise import gumbel, hash_combine
 
 BYTE_OF = {char: byte for byte, char in bytes_to_unicode().items()}
 
@@ -189,7 +189,7 @@ class Oracle:
     def rollouts(self, one):
         """Every place visited, as (depth, items, tokens chosen there), and the best rollout's log-probability."""
         width = self.lookahead_width if self.lookahead in ("beam", "sample") else 1
-        key = mix(torch.tensor(sample_seed(self.seed, 0)), len(one.tokens), one.beam, one.tokens[-1])
+        key = hash_combine(torch.tensor(sample_seed(self.seed, 0)), len(one.tokens), one.beam, one.tokens[-1])
         rollouts, visited = [(0.0, one.tokens, one.tokens, True)], []
         for depth in range(min(self.lookahead_steps, self.max_new_tokens - len(one.tokens))):
             following = []
@@ -200,7 +200,7 @@ class Oracle:
                 logits = self.logits(items)
                 chosen = logits.topk(width).indices.tolist()
                 if self.lookahead == "sample":
-                    keys = [mix(key, depth, draw) for draw in (range(width) if depth == 0 else [index])]
+                    keys = [hash_combine(key, depth, draw) for draw in (range(width) if depth == 0 else [index])]
                     chosen = [
                         int((logits / self.lookahead_temperature + gumbel(k, len(logits))).argmax()) for k in keys
                     ]

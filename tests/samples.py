@@ -3,6 +3,7 @@
 import torch
 
 from bench.synthetic import WORDS, tiny_model
+from neurologic_fast.decoder import session_of
 
 PHRASES = [*WORDS, "old stone", "stone wall", "red wine", "ha ha ho", "Cat", "catch", "bridges", "é"]
 
@@ -25,3 +26,10 @@ def random_request(rng):
     exclude = [phrase for phrase in phrases[: rng.randint(0, 2)] if phrase.lower() not in words]
     prompt = " ".join(rng.choices(WORDS[:12], k=rng.randint(1, 5))) + rng.choice(["", "", "\n"])
     return {"prompt": prompt, "include": include, "exclude": exclude, "stop": rng.choice([[], ["."]])}
+
+
+def traces(decoder, request, options):
+    """The result, and the trace of each step."""
+    session, seen = session_of(decoder), []
+    parsed = session.parse(request, options)
+    return session.run([parsed._replace(tasks=[task._replace(observer=seen.append) for task in parsed.tasks])])[0], seen

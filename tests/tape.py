@@ -1,12 +1,18 @@
 """Stand-ins for CUDA on a CPU: a guard against host reads, and a graph that replays recorded ops."""
 
 import contextlib
+import gc
 import importlib
+import types
 from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
+
+from neurologic_fast.decoder import session_of
+from neurologic_fast.runtime.runner import CHUNK_ROWS
+from neurologic_fast.tensors import tree_map
 
 aten = torch.ops.aten
 # Each of these reads from the device, has a shape that depends on its data, or copies from the host.
@@ -27,7 +33,7 @@ class Tape(TorchDispatchMode):
         super().__init__()
         self.entries = []
 
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+    def __torch_dispatch__(self, op, _, args=(), kwargs=None):
         masked = op.overloadpacket in (aten.index, aten.index_put_, aten.index_put) and any(
             index is not None and index.dtype == torch.bool for index in args[1]
         )
@@ -68,34 +74,75 @@ class Tape(TorchDispatchMode):
 
 def _guarded(method):
     def guarded(tensor, *args, **kwargs):
-        if torch._C._len_torch_dispatch_stack():
+        if torch._C._len_torch_dispatch_stack() and not isinstance(tensor, OnHost):
             raise HostReadError(method.__name__)
         return method(tensor, *args, **kwargs)
 
     return guarded
 
 
-class TapeRecorder:
-    """In place of CudaRecorder. It counts its captures and replays."""
+class OnHost(torch.Tensor):
+    """What has been read back, and so may be looked at freely."""
 
-    captures = replays = 0
+    @classmethod
+    def __torch_function__(cls, *args, **kwargs):
+        with _disable_current_modes():
+            return super().__torch_function__(*args, **kwargs)
 
-    def __init__(self, device):
-        pass
 
-    def warm_up(self, part):
-        part()
+class Queue:
+    """In place of CudaQueue. A graph is the Python that made it, so this serves the torch references too."""
 
-    def capture(self, part):
-        tape, runs = Tape(), []
+    def __init__(self):
+        self.captures = self.replays = self.late_reads = self.blocking_reads = 0
+
+    def active(self):
+        return contextlib.nullcontext()
+
+    def warm_up(self, work):
+        work()
+
+    def capture(self, work, sibling):
+        assert not gc.isenabled()
+        replay = self.record(work)
+        self.captures += 1
+
+        def counted():
+            self.replays += 1
+            replay()
+
+        return types.SimpleNamespace(replay=counted)
+
+    def record(self, work):
+        return work
+
+    def checkpoint(self):
+        passes = self.captures + self.replays
+
+        def read(tree):
+            if self.captures + self.replays > passes:  # the device would have had work meanwhile
+                self.late_reads += 1
+            else:
+                self.blocking_reads += 1
+            with _disable_current_modes():
+                return tree_map(lambda x: x.cpu().as_subclass(OnHost), tree)
+
+        return read
+
+
+class TapeQueue(Queue):
+    """A capture fails if it reads from the device, and replays wrongly whatever Python decided in it."""
+
+    def record(self, work):
+        tape = Tape()
         with tape.recording():
-            part()
-        type(self).captures += 1
+            work()
+        return tape.replay
 
-        def replay():
-            if runs:  # a real capture does not run, but this one has, which stands for the first replay
-                tape.replay()
-                type(self).replays += 1
-            runs.append(True)
 
-        return replay
+def queued(decoder, queue):
+    """The decoder, with graphs and late reads as on a GPU."""
+    session = session_of(decoder)
+    session.engine = session.new_engine(queue)
+    session.engine.runner.chunk_rows = CHUNK_ROWS["cuda"]
+    return decoder

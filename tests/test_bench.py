@@ -5,7 +5,7 @@ import json
 import pytest
 import sacrebleu
 
-from bench import floor, frontier, run, sweep
+from bench import frontier, run, sweep
 from bench.data import commongen
 from bench.quality import Quality
 
@@ -59,7 +59,3 @@ def test_a_sweep_runs(tiny_folder, tmp_path):
     rows = json.loads((tmp_path / "out").read_text())["results"]
     beams = [row["rows"] for row in rows if row["setting"].startswith("beam")]
     assert beams[0] < beams[-1] and rows[-1]["compile s"] > 0
-
-
-def test_the_floor_counts_gpt2_large():
-    assert floor.weights() == pytest.approx(774e6, rel=0.005)

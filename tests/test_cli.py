@@ -19,8 +19,8 @@ from bench.judge import has
 from bench.synthetic import WORDS, tiny_model
 from neurologic_fast import Decoder
 from neurologic_fast.cli import main
+from neurologic_fast.engine.stepper import Stepper
 from neurologic_fast.jobs.output import Output
-from neurologic_fast.search.engine import Engine
 
 SEARCH = ["--num-beams", "2", "--max-new-tokens", "10"]
 
@@ -220,19 +220,20 @@ def test_running_out_of_memory_shrinks_the_batch(run, job, monkeypatch, error):
     with job[1].open("a") as file:
         print(json.dumps({"prompt": "a " * 99, "include": "dog"}), file=file)
     run(*job)
-    expected, prepare, sizes = read(job[3]), Engine.prepare, []
+    expected, step, sizes = read(job[3]), Stepper.step, []
 
-    def cramped(self, tasks, *rest):
+    def cramped(self, tables):
+        tasks = [task for table in tables for task in table.tasks]
         sizes.append(len(tasks))
         if len(tasks) > 3 or any(len(task.prompt) > 90 for task in tasks):
             raise error
-        return prepare(self, tasks, *rest)
+        return step(self, tables)
 
-    monkeypatch.setattr(Engine, "prepare", cramped)
+    monkeypatch.setattr(Stepper, "step", cramped)
     assert run(*job, "--overwrite")[0] == 1
     *records, last = read(job[3])
     assert [record["text"] for record in records] == [record["text"] for record in expected[:-1]]
-    assert "ran out of memory" in last["error"] and sizes[0] == 8 and 8 not in sizes[1:]
+    assert "ran out of memory" in last["error"] and sizes[0] == 8 and 3 in sizes
 
 
 def test_a_progress_bar_shows_on_a_terminal_only(run, job, monkeypatch):
@@ -298,3 +299,11 @@ def test_a_job_equals_solo_runs(run, job, tiny_folder):
     run(*job)
     solo = [decoder.generate(r["prompt"], r["include"], num_beams=2, max_new_tokens=10).text for r in requests]
     assert [record["text"] for record in read(job[3])] == solo
+
+
+def test_text_appears_as_it_is_written_on_a_terminal(run, monkeypatch):
+    flags = "--prompt", "the", "--opener", "old", "--exclude", "cat", "--num-beams", "1", "--min-new-tokens", "10"
+    expected, shown = run(*flags), []
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    monkeypatch.setattr(sys.stdout, "flush", lambda: shown.append(True))
+    assert run(*flags) == expected and len(shown) > 5

@@ -2,16 +2,15 @@
 
 import collections
 import random
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from samples import random_request, wordy_model
+from samples import random_request, traces, wordy_model
 
 from bench.judge import find, has, rescore
 from bench.synthetic import tiny_model
 from neurologic_fast import BanList, Decoder, InputError, LimitError, ModelError, Not
-from neurologic_fast.search import scheduler
+from neurologic_fast.search import fork
 
 SMALL = {"num_beams": 4, "max_new_tokens": 12}
 
@@ -88,9 +87,7 @@ def test_a_batch_over_the_memory_budget_is_split(tiny):
         small.generate("the", "dog", num_beams=100)
 
 
-@pytest.mark.parametrize(
-    "saving", ["neurologic_fast.search.lookahead.bar", "neurologic_fast.search.phrases.bar", "memo"]
-)
+@pytest.mark.parametrize("saving", ["threshold", "rollout cache"])
 def test_each_saving_saves_rows_and_changes_nothing(bpe, monkeypatch, saving):
     decoder = Decoder(wordy_model("gpt2", bpe, 1), bpe)
 
@@ -100,10 +97,13 @@ def test_each_saving_saves_rows_and_changes_nothing(bpe, monkeypatch, saving):
         return out.token_ids, profile.rows
 
     tokens, rows = run()
-    if saving == "memo":
+    if saving == "rollout cache":
         monkeypatch.setattr("neurologic_fast.search.lookahead._inherited", lambda *_: None)
     else:
-        monkeypatch.setattr(saving, lambda _, __, at_least: torch.full_like(at_least, -torch.inf))
+        monkeypatch.setattr(
+            "neurologic_fast.search.ranking.Ranking.threshold",
+            lambda _, at_least: torch.full_like(at_least, -torch.inf),
+        )
     assert run()[0] == tokens
     assert run()[1] > rows
 
@@ -113,9 +113,10 @@ def test_soft_lookahead_approaches_greedy(bpe):
     for options in [{"lookahead": "greedy"}] + [
         {"lookahead": "soft", "lookahead_temperature": t} for t in (2, 0.3, 1e-4)
     ]:
-        request = decoder._read({"prompt": "the man", "include": "dog"}, {"num_beams": 8, **options})
-        with torch.inference_mode():
-            estimates.append(decoder._engine.prepare(request.tasks, request.options).propose().outlook.estimate)
+        _, steps = traces(
+            decoder, {"prompt": "the man", "include": "dog"}, {"num_beams": 8, "max_new_tokens": 7, **options}
+        )
+        estimates.append(steps[0].lookahead.estimate)
     gaps = [float((soft - estimates[0]).abs().mean()) for soft in estimates[1:]]
     assert gaps[0] > gaps[1] > gaps[2] and gaps[2] < 1e-4
 
@@ -224,15 +225,8 @@ def test_the_search_stops_once_no_beam_can_win(bpe, monkeypatch):
         return out, profile.steps
 
     out, steps = run()
-    monkeypatch.setattr(scheduler, "settled", lambda setup, finished, best, length: length < 0)
+    monkeypatch.setattr(fork, "settled", lambda *arguments: arguments[-1] < 0)
     assert run() == (out, 32) and steps < 16
-
-
-def test_threads_share_a_decoder(tiny):
-    requests = [random_request(random.Random(seed)) for seed in range(8)]
-    with ThreadPoolExecutor(4) as pool:
-        together = list(pool.map(lambda request: tiny.generate(**request, **SMALL), requests))
-    assert together == [tiny.generate(**request, **SMALL) for request in requests]
 
 
 @pytest.mark.parametrize(

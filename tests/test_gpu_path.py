@@ -1,6 +1,7 @@
-"""The fixed-shape path: whole decodes through the kernels, steps without host reads, and graph replay."""
+"""The GPU's path: whole decodes through the kernels, steps without host reads, and graph replay."""
 
 import os
+import random
 import subprocess
 import sys
 import warnings
@@ -8,10 +9,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from samples import wordy_model
-from tape import HostReadError, Tape, TapeRecorder
+from samples import random_request, wordy_model
+from tape import HostReadError, Queue, Tape, TapeQueue, queued
 
-from neurologic_fast import Decoder, devices
+from neurologic_fast import Decoder, Forest, inflections
+from neurologic_fast.decoder import session_of
+from neurologic_fast.runtime import devices
 
 SCRIPTS = Path(__file__).parents[1] / "scripts"
 SMALL = {"num_beams": 2, "max_new_tokens": 5, "lookahead_steps": 2, "lookahead_width": 2, "seed": 1}
@@ -19,11 +22,10 @@ REQUEST = {"prompt": "the man", "include": ["red wine", "dog"], "exclude": "cat"
 
 
 def pair(kind, tokenizer, device):
-    """A decoder on the kernels whose graphs are counted, and one on the twins."""
+    """A decoder on the kernels whose graphs are counted, and one on the torch references."""
     model = wordy_model(kind, tokenizer, 0).to(device)
-    kernels, recorder = Decoder(model, tokenizer, "triton"), type("Recorder", (TapeRecorder,), {})
-    kernels._engine.recorder = recorder
-    return kernels, Decoder(model, tokenizer, "torch"), recorder
+    queue = TapeQueue()
+    return queued(Decoder(model, tokenizer, "triton"), queue), Decoder(model, tokenizer, "torch"), queue
 
 
 @pytest.mark.parametrize(
@@ -39,27 +41,28 @@ def pair(kind, tokenizer, device):
     ids=str,
 )
 def test_a_decode_through_kernels_and_graphs_equals_the_torch_one(bpe, device, kind, options):
-    """The tape fails a capture that reads from the device, and replays wrongly whatever Python decided in one."""
-    kernels, twins, recorder = pair(kind, bpe, device)
+    kernels, reference, queue = pair(kind, bpe, device)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "CUDA graph capture failed")
         out = kernels.generate(**REQUEST | SMALL | options)
-    expected = twins.generate(**REQUEST | SMALL | options)
+    expected = reference.generate(**REQUEST | SMALL | options)
     assert out.token_ids == expected.token_ids
     assert out.logprob == pytest.approx(expected.logprob, abs=1e-3)
-    assert recorder.captures >= 2 and recorder.replays >= 4
+    assert queue.captures >= 2 and queue.replays >= 1
 
 
-def test_a_whole_step_with_one_token_phrases_reads_nothing(bpe, device):
-    kernels, _, _ = pair("gpt2", bpe, device)
-    kernels._engine.recorder = None
-    request = kernels._read({"prompt": "the", "include": ["man", "a"], "exclude": "cat"}, SMALL | {"preset": "paper"})
-    with torch.inference_mode():
-        search = kernels._engine.prepare(request.tasks, request.options)
-        search.step()
-        with Tape().recording():
-            search.step()
-    assert search.state.length.tolist() == [2]
+def test_a_step_without_lookahead_never_waits_for_the_device(bpe, device):
+    kernels, _, queue = pair("gpt2", bpe, device)
+    session = session_of(kernels)
+    for request in (REQUEST, {"prompt": "a", "exclude": "the"}):
+        session.engine.add(session.parse(request, SMALL | {"min_new_tokens": 5}))
+    for _ in range(2):  # the requests join, and their buckets are captured
+        session.engine.step()
+    late = queue.late_reads
+    with Tape().recording():
+        session.engine.step()
+    assert [table.state.length.tolist() for table in session.engine.tables] == [[[3]], [[3]]]
+    assert queue.late_reads > late and queue.blocking_reads == 0
 
 
 @pytest.mark.parametrize(
@@ -71,31 +74,76 @@ def test_the_guard_sees_host_reads(device, read):
         read(one)
 
 
-def test_graphs_are_reused_and_never_stale(bpe, device):
-    kernels, twins, recorder = pair("gpt2", bpe, device)
-    calls = [("the man", "dog", 4), ("the man", "dog", 8), ("a dog", "man", 4)]
-    results, captures = [], []
-    for prompt, word, beams in calls:
-        results.append(kernels.generate(prompt, word, num_beams=beams, max_new_tokens=4))
-        captures.append(recorder.captures)
-    assert captures == [2, 4, 4]
-    for (prompt, word, beams), result in zip(calls, results, strict=True):
-        assert result.token_ids == twins.generate(prompt, word, num_beams=beams, max_new_tokens=4).token_ids
+def test_graphs_serve_requests_of_any_shape(bpe, device):
+    kernels, reference, queue = pair("gpt2", bpe, device)
+    requests = [
+        {"prompt": "the man", "include": "dog", "max_new_tokens": 3},
+        {"prompt": "a dog runs in", "include": [["cat", "man"], "a"], "exclude": "the", "max_new_tokens": 4},
+        {"prompt": "a cat", "forest": Forest(Forest.either("runs", "sits on"), "a")},
+        {"prompt": "a dog", "scorer": lambda texts, _: [-len(text) for text in texts], "max_new_tokens": 3},
+    ]
+    for request in requests:
+        replays = queue.replays
+        assert (
+            kernels.generate(**request, num_beams=2).token_ids == reference.generate(**request, num_beams=2).token_ids
+        )
+        assert queue.replays > replays
+    assert queue.captures == 3  # one row, two rows and the prefill
+
+
+def test_forty_requests_capture_each_bucket_once_and_forty_more_none(bpe):
+    """On the torch references, since the interpreter would take an hour. What is captured does not depend on that."""
+    queue, rng = Queue(), random.Random(0)
+    decoder = queued(Decoder(wordy_model("gpt2", bpe, 0), bpe), queue)
+    captures = []
+    for _ in range(2):
+        for _ in range(40):
+            decoder.generate(**random_request(rng), max_new_tokens=rng.randint(6, 12), length_penalty=rng.random() / 2)
+        captures.append(queue.captures)
+    assert captures == [len(session_of(decoder).engine.runner.graphs.captured)] * 2 and queue.captures <= 10
+
+
+def rows(decoder, requests, **options):
+    with decoder.profile() as profile:
+        outs = decoder.generate_batch(requests, **options)
+    return [out.token_ids for out in outs], profile.rows
+
+
+def test_the_papers_search_runs_few_more_rows_through_the_kernels(bpe, device):
+    kernels, reference, _ = pair("gpt2", bpe, device)
+    options = {"preset": "paper", "num_beams": 3, "max_new_tokens": 6, "lookahead_steps": 3}
+    (tokens, padded), (expected, exact) = (rows(one, [REQUEST], **options) for one in (kernels, reference))
+    assert tokens == expected and padded <= 1.35 * exact
+
+
+@pytest.mark.parametrize(
+    ("sets", "options"), [(1, {"preset": "paper", "num_beams": 4, "max_new_tokens": 10}), (8, {})], ids=str
+)
+def test_buckets_and_late_reads_cost_few_rows(gpt2, sets, options):
+    words = "kite fly beach bread bake oven ferry miss rain violin repair shop horse ride field child read book "
+    words += "boat sail lake chef cut onion"
+    include = [list(map(inflections, words.split()[at : at + 3])) for at in range(0, 3 * sets, 3)]
+    requests = [{"prompt": "The man", "include": clauses, "stop": "."} for clauses in include]
+    (tokens, padded), (expected, exact) = (
+        rows(one, requests, **{"preset": "fast"} | options)
+        for one in (queued(Decoder(gpt2.model, gpt2.tokenizer), Queue()), gpt2)
+    )
+    assert tokens == expected and padded <= 1.35 * exact
 
 
 def test_a_failed_capture_warns_and_goes_on(bpe, device):
-    kernels, twins, recorder = pair("gpt2", bpe, device)
+    kernels, reference, queue = pair("gpt2", bpe, device)
 
-    def refuse(self, part):
+    def refuse(work, sibling):
         raise RuntimeError("operation not permitted when stream is capturing")
 
-    recorder.capture = refuse
+    queue.capture = refuse
     with pytest.warns(UserWarning, match="without graphs: operation not permitted"):
-        assert kernels.generate(**REQUEST | SMALL).token_ids == twins.generate(**REQUEST | SMALL).token_ids
-    assert kernels._engine.recorder is None
+        assert kernels.generate(**REQUEST | SMALL).token_ids == reference.generate(**REQUEST | SMALL).token_ids
+    assert session_of(kernels).engine.runner.graphs.failed
 
 
-def test_auto_takes_the_twins_when_a_kernel_is_wrong(device, monkeypatch):
+def test_auto_takes_torch_when_a_kernel_is_wrong(device, monkeypatch):
     from neurologic_kernels._triton import select
 
     monkeypatch.setattr(devices, "use_triton", lambda *_: True)
@@ -126,3 +174,9 @@ def test_the_gpu_check_runs_at_a_tiny_size(device):
     run = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"HF_HUB_OFFLINE": "1"})
     assert run.returncode == 0, run.stdout + run.stderr
     assert "All checks passed" in run.stdout
+
+
+def test_the_gpu_check_stops_when_its_time_is_up(device):
+    command = [sys.executable, SCRIPTS / "gpu_check.py", "--tiny", "--seconds", "0"]
+    run = subprocess.run(command, capture_output=True, text=True)
+    assert run.returncode == 1 and "not run: adapters" in run.stdout, run.stdout + run.stderr

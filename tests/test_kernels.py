@@ -1,4 +1,4 @@
-"""Each kernel equals its twin, and both follow the stated rules on the inputs that break other kernels."""
+"""Each kernel equals its torch reference, and both follow the stated rules on the inputs that break other kernels."""
 
 import subprocess
 import sys
@@ -20,7 +20,7 @@ SIZES = {
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("sizes", SIZES)
-def test_kernels_equal_their_twins(device, dtype, sizes):
+def test_kernels_equal_their_references(device, dtype, sizes):
     check_kernels(device, dtype, SIZES[sizes])
 
 

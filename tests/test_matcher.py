@@ -8,7 +8,7 @@ import torch
 
 from bench.judge import find, has
 from neurologic_fast import BanList, ConstraintError, Constraints, Matcher, Not, inflections
-from neurologic_fast.constraints.symbols import Reading, symbols
+from neurologic_fast.constraints.symbols import Normalization, symbols
 from neurologic_fast.constraints.vocabulary import Vocabulary
 
 PARTS = [
@@ -100,7 +100,7 @@ def test_case_folding_is_that_of_re():
     cased = "".join(c for c in map(chr, range(0x1F000)) if c.lower() != c or c.upper() != c)
     classes = {}
     for char in cased:
-        classes.setdefault(symbols(char, Reading(ignore_case=True)), set()).add(char)
+        classes.setdefault(symbols(char, Normalization(ignore_case=True)), set()).add(char)
     for members in classes.values():
         assert set(re.findall(re.escape(min(members)), cased, re.IGNORECASE)) == members
 

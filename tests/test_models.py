@@ -10,8 +10,8 @@ import transformers
 from bench.judge import has, rescore
 from bench.synthetic import WORDS, tiny_model
 from neurologic_fast import Decoder, ForkedCache, LimitError, ModelError
-from neurologic_fast.models import cache as cache_module
-from neurologic_fast.models.families import CAUSAL, ENCODER_DECODER
+from neurologic_fast.decoder import session_of
+from neurologic_fast.runtime.families import CAUSAL, ENCODER_DECODER
 
 VOCAB = 97
 MIXED = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
@@ -80,13 +80,13 @@ def test_the_kernel_under_other_families(device, kind, config):
 def test_a_fork_copies_no_keys_and_a_prompt_is_stored_once():
     cache = ForkedCache(tiny_model("t5", VOCAB), [[0]] * 3, sources=[[5, 6, 7]] * 3, slots=4, max_tokens=2)
     branches, _ = cache.extend(cache.roots(), torch.zeros(3, dtype=torch.int64))
-    pools = {layer: pool.clone() for layer, pool in cache._pools._pools.items()}
+    pools = {layer: pool.clone() for layer, pool in cache._runner.pool.storage.layers.items()}
     assert sorted(len(pool) for pool in pools.values()) == [3, 3, 4, 4]
     forks = branches.select(torch.tensor([1] * 500))
     cache.keep(forks)
     assert forks.path[:, 0].unique().numel() == 1
     for layer, pool in pools.items():
-        torch.testing.assert_close(cache._pools._pools[layer], pool, equal_nan=True, atol=0, rtol=0)
+        torch.testing.assert_close(cache._runner.pool.storage.layers[layer], pool, equal_nan=True, atol=0, rtol=0)
     with pytest.raises(LimitError, match="all 4 slots"):
         cache.extend(forks, torch.zeros(500, dtype=torch.int64))
 
@@ -95,11 +95,11 @@ def test_a_fork_copies_no_keys_and_a_prompt_is_stored_once():
 def test_the_size_of_a_slot_is_known_beforehand(kind):
     seq2seq = kind in ENCODER_DECODER
     cache = ForkedCache(tiny_model(kind, VOCAB), [[1, 2]], sources=[[3]] if seq2seq else None, slots=1, max_tokens=1)
-    pools = [pool for layer, pool in cache._pools._pools.items() if not layer.reads_source]
-    assert cache._model.slot_bytes == sum(pool[0].nbytes for pool in pools)
+    pools = [pool for layer, pool in cache._runner.pool.storage.layers.items() if not layer.reads_source]
+    assert cache._runner.model.slot_bytes == sum(pool[0].nbytes for pool in pools)
 
 
-def test_logits_exist_for_one_chunk_of_rows_at_a_time(tiny, monkeypatch):
+def test_logits_exist_for_one_chunk_of_rows_at_a_time(tiny):
     request = {
         "prompt": "the man",
         "include": ["old stone", "dog"],
@@ -108,7 +108,7 @@ def test_logits_exist_for_one_chunk_of_rows_at_a_time(tiny, monkeypatch):
         "max_new_tokens": 8,
     }
     expected, sizes = tiny.generate(**request), []
-    monkeypatch.setitem(cache_module.CHUNK_ROWS, "cpu", 7)
+    session_of(tiny).engine.runner.chunk_rows = 7
     tiny.model.lm_head.register_forward_hook(lambda _, __, logits: sizes.append(len(logits)))
     assert tiny.generate(**request).token_ids == expected.token_ids
     assert max(sizes) == 7

@@ -5,6 +5,7 @@ import random
 import pytest
 from oracle import Oracle
 from samples import random_request, wordy_model
+from tape import Queue, queued
 
 from neurologic_fast import Decoder
 
@@ -30,10 +31,10 @@ def random_options(rng, lookahead):
     }
 
 
-def agree(model, tokenizer, request, options, fixed):
+def agree(model, tokenizer, request, options, as_on_a_gpu):
     expected = Oracle(model, tokenizer, **request, **options).search()
     decoder = Decoder(model, tokenizer)
-    decoder._engine.fixed = fixed  # the shapes of the GPU path, on the twins
+    decoder = queued(decoder, Queue()) if as_on_a_gpu else decoder
     out = decoder.generate(**request, **options, preset="paper")
     if expected is None or (out.satisfied and not all(expected.met)):
         return False  # the repair stepped in, which the oracle does not have
@@ -50,7 +51,7 @@ def test_constrained_search_equals_the_oracle(bpe, lookahead, kind):
     for seed in range(4):
         rng = random.Random(f"{lookahead} {kind} {seed}")
         request, options = random_request(rng), random_options(rng, lookahead)
-        compared += agree(wordy_model(kind, bpe, seed), bpe, request, options, fixed=seed == 3)
+        compared += agree(wordy_model(kind, bpe, seed), bpe, request, options, as_on_a_gpu=seed == 3)
     assert compared >= 3
 
 
@@ -58,7 +59,7 @@ def test_constrained_search_equals_the_oracle(bpe, lookahead, kind):
 def test_deep_greedy_rollouts_are_reused_without_changing_the_result(bpe, seed):
     request = random_request(random.Random(seed))
     options = {"max_new_tokens": 13, "num_beams": 4, "lookahead_steps": 5}
-    assert agree(wordy_model("gpt2", bpe, seed), bpe, request, options, fixed=False)
+    assert agree(wordy_model("gpt2", bpe, seed), bpe, request, options, as_on_a_gpu=False)
 
 
 @pytest.mark.parametrize("lookahead", ["greedy", "soft", "beam", "sample", None])
@@ -66,4 +67,6 @@ def test_deep_greedy_rollouts_are_reused_without_changing_the_result(bpe, seed):
 def test_unconstrained_search_equals_the_oracle(bpe, lookahead, seed):
     rng = random.Random(f"{lookahead} {seed}")
     request = random_request(rng) | {"include": [], "exclude": []}
-    assert agree(wordy_model(KINDS[seed], bpe, seed), bpe, request, random_options(rng, lookahead), fixed=seed == 1)
+    assert agree(
+        wordy_model(KINDS[seed], bpe, seed), bpe, request, random_options(rng, lookahead), as_on_a_gpu=seed == 1
+    )

@@ -10,6 +10,7 @@ from samples import PHRASES, wordy_model
 
 from bench.judge import has
 from neurologic_fast import ConstraintError, Decoder, Not
+from neurologic_fast.decoder import session_of
 
 FORMULAS, BATCH = int(os.environ.get("FORMULAS", 200)), 25
 POOL = [*PHRASES, "CAFÉ", "Über", "STRAßE", "東", "京都 🦊", "a.", "the the", "s", "t", "n", ",", "ho-ho"]
@@ -42,7 +43,7 @@ def test_random_formulas_keep_the_promises(tokenizer):
         requests = []
         while len(requests) < BATCH:
             try:
-                decoder._read(request := random_formula(rng), options)
+                session_of(decoder).parse(request := random_formula(rng), options)
                 requests.append(request)
             except ConstraintError as error:
                 assert "contradict" in str(error)

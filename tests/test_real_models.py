@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 import torch
+from samples import traces
 
 from bench.judge import find, has, rescore
 from neurologic_fast import BanList, ConstraintError, Constraints, Matcher
@@ -88,20 +89,16 @@ def test_the_prompt_meets_and_breaks_nothing(smol):
 
 def test_state_survives_beams_that_swap(gpt2):
     bans = ["New York", "Los Angeles"]
-    request = gpt2._read(
-        {"prompt": "He moved to", "exclude": bans}, {"num_beams": 8, "max_new_tokens": 12, "num_return_sequences": 8}
-    )
-    matcher, swaps = Matcher(request.tasks[0].constraints), []
-
-    def replayed(state, proposal, rank, columns):
-        again = matcher.start([request.tasks[0].prompt]).select(torch.zeros(1, 8, dtype=torch.int64))
+    options = {"num_beams": 8, "max_new_tokens": 12, "num_return_sequences": 8}
+    out, steps = traces(gpt2, {"prompt": "He moved to", "exclude": bans}, options)
+    matcher, swaps, outs = Matcher(Constraints(gpt2.tokenizer, exclude=bans)), [], out.nbest
+    for state, candidates, *_, columns in steps:
+        again = matcher.start([prompt_ids(gpt2, "He moved to")]).select(torch.zeros(1, 8, dtype=torch.int64))
         for tokens in state.beams.tokens[..., : int(state.length)].unbind(2):
             again = matcher.advance(again, tokens[..., None]).state
         alive = state.beams.alive
         assert all(torch.equal(a[alive], b[alive]) for a, b in zip(again, state.beams.match, strict=True))
-        swaps.append((columns[0] // proposal.expansion.tokens.shape[2]).tolist() != list(range(8)))
-
-    outs = gpt2._run([request], observer=replayed)[0].nbest
+        swaps.append((columns[0] // (candidates.token.shape[1] // 8)).tolist() != list(range(8)))
     assert len(outs) == 8 and sum(swaps) > 3
     assert not any(has(ban, out.text) for ban in bans for out in outs)
     free = gpt2.generate("He moved to", num_beams=8, max_new_tokens=4, num_return_sequences=8).nbest
@@ -191,5 +188,5 @@ def test_a_long_ban_list_is_compiled_once_and_reused(gpt2, t5, size):
     for decoder, prompt in ((gpt2, "The man"), (gpt2, "We"), (t5, HOUSE)):
         out = decoder.generate(prompt, exclude=bans, num_beams=4, max_new_tokens=8)
         assert out.token_ids and not any(has(p, out.text, ban=True) for p in phrases if p.lower() in out.text.lower())
-    table = Matcher(Constraints(gpt2.tokenizer, exclude=bans))._tables.bans[0].trie.edges
-    assert table.data_ptr() == bans._automaton.edges.ctypes.data
+    table = Constraints(gpt2.tokenizer, exclude=bans).__wrapped__.long_bans[0].automaton.trie(torch.device("cpu")).edges
+    assert table.data_ptr() == bans.__wrapped__.automaton.edges.ctypes.data

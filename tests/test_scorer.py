@@ -106,8 +106,9 @@ def test_a_margin_judges_only_the_close_rivals(tiny):
 def test_pruned_lookahead_changes_nothing(tiny, monkeypatch):
     request = SEARCHES[2] | {"scorer": Recorded(), "num_beams": 3, "max_new_tokens": 10, "lookahead_weight": 1.0}
     pruned = tiny.generate("the", **request)
-    for module in ("lookahead", "phrases"):
-        monkeypatch.setattr(f"neurologic_fast.search.{module}.bar", lambda _, c, __: torch.full_like(c.rank, -math.inf))
+    monkeypatch.setattr(
+        "neurologic_fast.search.ranking.Ranking.threshold", lambda _, bound: torch.full_like(bound, -math.inf)
+    )
     assert tiny.generate("the", **request).token_ids == pruned.token_ids
 
 

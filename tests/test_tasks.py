@@ -8,6 +8,7 @@ import tarfile
 from pathlib import Path
 
 import pytest
+from samples import traces
 from transformers import AutoModelForCausalLM
 
 from bench import download, finetune, forest, qa, tasks
@@ -15,7 +16,8 @@ from bench.judge import covered, rescore
 from bench.paper import examples, metrics, rules
 from bench.paper.settings import TASKS, methods
 from bench.synthetic import tiny_model
-from neurologic_fast import Matcher
+from neurologic_fast.constraints.matching import BatchMatcher
+from neurologic_fast.decoder import session_of
 from scripts import train_verifier
 
 HOTPOT = {
@@ -99,21 +101,18 @@ def test_a_task_resumes_on_workers_and_reads_rocstories(data, tiny_folder):
 @pytest.mark.parametrize("name", ["cbs", "gbs", "dba"])
 def test_each_baseline_selects_by_its_rule(tiny, name):
     method = methods(TASKS["commongen"]._replace(beams=5 if name == "dba" else 2))[name]
-    tiny._engine.search_class, steps = method.rule, []
-
-    def observe(state, proposal, rank, columns):
-        candidates, match = proposal.candidates, proposal.candidates.match
-        banks = {}
+    session_of(tiny).engine.stepper.search_class, steps = method.rule, []
+    request = {"prompt": "the", "include": ["dog", "cat", "red wine"]}
+    out, seen = traces(tiny, request, method.options | {"max_new_tokens": 9})
+    for _, candidates, rank, _, columns in seen:
+        match, banks = candidates.match, {}
         for column in rank[0].argsort(descending=True, stable=True).tolist():
             if candidates.valid[0, column] and not candidates.ends[0, column]:
                 state = str((match.state.met[0, column], match.state.progress[0, column]))
                 banks.setdefault(state if name == "cbs" else int(match.need[0, column]), []).append(column)
         steps.append((banks, {column for column in columns[0].tolist() if column >= 0}))
 
-    request = tiny._read(
-        {"prompt": "the", "include": ["dog", "cat", "red wine"]}, method.options | {"max_new_tokens": 9}
-    )
-    assert tiny._run([request], observer=observe)[0].satisfied and max(len(banks) for banks, _ in steps) > 3
+    assert out.satisfied and max(len(banks) for banks, _ in steps) > 3
     for banks, kept in steps:
         if name != "dba":
             assert kept == {column for bank in banks.values() for column in bank[:2]}
@@ -124,13 +123,13 @@ def test_each_baseline_selects_by_its_rule(tiny, name):
 
 def test_the_auxiliary_comes_first_or_second(tiny):
     include, kept = [["on", "in"], ["dog"], ["cat"], ["red"]], {}
-    for matcher in (Matcher, rules.AuxiliaryEarly):
-        tiny._engine.matcher_class = matcher
+    for matcher in (BatchMatcher, rules.AuxiliaryEarly):
+        session_of(tiny).engine.stepper.matcher_class = matcher
         outs = tiny.generate_batch(
             [{"prompt": p, "include": include} for p in ("a", "the", "old", "man", "ha")], num_beams=2
         )
         kept[matcher] = [metrics.auxiliary_early(include, out.text) for out in outs]
-    assert all(kept[rules.AuxiliaryEarly]) and not all(kept[Matcher])
+    assert all(kept[rules.AuxiliaryEarly]) and not all(kept[BatchMatcher])
 
 
 def test_the_metrics(data):

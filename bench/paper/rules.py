@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from neurologic_fast import Matcher
-from neurologic_fast.constraints.matcher import Match, MatchState
-from neurologic_fast.search.scheduler import Search
+from neurologic_fast.constraints.matching import BatchMatcher, Match, MatchState, NextTokens
 from neurologic_fast.search.state import Candidates
+from neurologic_fast.search.step import Search
 from neurologic_kernels import grouped_topk
 
 
@@ -35,29 +34,29 @@ class ConstrainedBeamSearch(Search):
     """
 
     def select(self, candidates: Candidates, rank: Tensor) -> Tensor:
-        options, state, n = self.setup.options, candidates.match.state, rank.shape[1]
+        layout, state, n = self.layout, candidates.match.state, rank.shape[1]
         states = torch.cat([state.met.short(), state.progress], 2).flatten(0, 1).unique(dim=0, return_inverse=True)[1]
         rank = rank.masked_fill(~candidates.valid | candidates.ends, -torch.inf)
         columns, rounds = grouped_topk(rank, states.view_as(rank), n, backend="torch")
         place = rounds.new_full((len(rank), n + 1), -1).scatter_(1, columns % (n + 1), rounds)[:, :n]  # in its state
-        open_ = (place >= 0) & (place < options.tokens_per_beam)
-        return deal(place * n + _order(rank), open_, candidates.match.need, options.num_beams)[0]
+        open_ = (place >= 0) & (place < layout.tokens_per_beam)
+        return deal(place * n + _order(rank), open_, candidates.match.need, layout.num_beams)[0]
 
 
 class GridBeamSearch(Search):
     """Hokamp and Liu (2017): a beam of ``tokens_per_beam`` for each bank, or an even share of ``num_beams``."""
 
     def select(self, candidates: Candidates, rank: Tensor) -> Tensor:
-        options, open_ = self.setup.options, candidates.valid & ~candidates.ends
-        columns, rounds = deal(_order(rank), open_, candidates.match.need, options.num_beams)
-        return columns.masked_fill(rounds >= options.tokens_per_beam, -1)
+        layout, open_ = self.layout, candidates.valid & ~candidates.ends
+        columns, rounds = deal(_order(rank), open_, candidates.match.need, layout.num_beams)
+        return columns.masked_fill(rounds >= layout.tokens_per_beam, -1)
 
 
 class DynamicBeamAllocation(Search):
     """Post and Vilar (2018): one beam, divided evenly among the banks of grid beam search."""
 
     def select(self, candidates: Candidates, rank: Tensor) -> Tensor:
-        beams, need = self.setup.options.num_beams, candidates.match.need
+        beams, need = self.layout.num_beams, candidates.match.need
         open_ = candidates.valid & ~candidates.ends
         rank = rank.masked_fill(~open_, -torch.inf)
         # Its candidates: the best overall, each hypothesis's own best, and those that further a constraint.
@@ -66,10 +65,10 @@ class DynamicBeamAllocation(Search):
         return deal(order, open_ & ((order < beams) | own_best | candidates.match.guided), need, beams)[0]
 
 
-class AuxiliaryEarly(Matcher):
+class AuxiliaryEarly(BatchMatcher):
     """The first clause, which lists the auxiliaries, is met first or second."""
 
-    def advance(self, state: MatchState, tokens: Tensor, **options: Any) -> Match:
-        match = super().advance(state, tokens, **options)
-        met = match.state.met & ~self._tables.padding[:, None]
+    def advance(self, state: MatchState, tokens: Tensor, following: NextTokens | None = None, **options: Any) -> Match:
+        match = super().advance(state, tokens, following, **options)
+        met = match.state.met & ~self.tables.padding[:, None]
         return match._replace(allowed=match.allowed & (met[..., 0] | (met.sum(2) <= 1)))

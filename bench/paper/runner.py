@@ -12,6 +12,7 @@ import torch
 from tqdm import tqdm
 
 from neurologic_fast import Decoder
+from neurologic_fast.decoder import session_of
 
 from ..journal import Journal
 from ..measure import measured, steady_seconds
@@ -33,9 +34,8 @@ class Worker:
         self._decoder.generate("Warm up", ["a"], max_new_tokens=2)
 
     def run(self, job: Job) -> Records:
-        task, decoder, engine = self._task, self._decoder, self._decoder._engine
-        engine.search_class, engine.matcher_class = job.method.rule, task.matcher
-        engine._kept.clear()  # a search that is kept for its CUDA graphs has the last method's rule
+        task, decoder, stepper = self._task, self._decoder, session_of(self._decoder).engine.stepper
+        stepper.search_class, stepper.matcher_class = job.method.rule, task.matcher
         prefix = task.prefix if decoder.model.config.model_type == "t5" else ""
         requests = [
             {

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from neurologic_fast import Matcher, limits
-from neurologic_fast.search.scheduler import Search
+from neurologic_fast import limits
+from neurologic_fast.constraints.matching import BatchMatcher
+from neurologic_fast.search.step import Search
 
 from . import examples, rules
 
@@ -32,7 +33,7 @@ class Task(NamedTuple):
     openers: tuple[str, ...] = ()
     methods: tuple[str, ...] = CONSTRAINED
     prefix: str = ""  # for T5, which is told its task
-    matcher: type[Matcher] = Matcher
+    matcher: type[BatchMatcher] = BatchMatcher
     coverage: str = "coverage"
     fast: Options = {}  # in place of the default preset's  # noqa: RUF012
 

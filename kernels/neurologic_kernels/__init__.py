@@ -1,4 +1,4 @@
-"""Tensor ops for constrained decoding. Each runs as a Triton kernel or as its PyTorch twin.
+"""Tensor ops for constrained decoding. Each runs as a Triton kernel or as its torch reference.
 
 Every op takes ``backend``: "auto" (Triton for CUDA tensors), "triton" or "torch".
 """

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .backend import use_triton
 
-# The twin attends densely over every slot that a block of rows can see. These bound the waste in that.
+# The torch reference attends densely over every slot that a block of rows can see. These bound the waste in that.
 _BLOCK_ROWS = 64
 _BLOCK_PREFIX = 256
 
@@ -26,7 +26,7 @@ class Context:
     """What each row sees: a run of slots (a prompt, shared by many rows), then a path that ends in its own slot.
 
     A row with no prefix and no path is padding, and its output is zero. The tensors are int64. Make one context
-    for each forward pass and give it to every layer: the twin plans its work once for each context.
+    for each forward pass and give it to every layer: the torch reference plans its work once for each context.
     """
 
     prefix_start: Tensor  # [rows]

@@ -1,4 +1,4 @@
-"""The choice between a Triton kernel and its twin."""
+"""The choice between a Triton kernel and its torch reference."""
 
 import functools
 import importlib.util

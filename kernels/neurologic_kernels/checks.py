@@ -1,4 +1,4 @@
-"""Each op on awkward inputs, for comparing a kernel with its twin on the device at hand."""
+"""Each op on awkward inputs, for comparing a kernel with its torch reference on the device at hand."""
 
 import functools
 from collections.abc import Callable
@@ -105,11 +105,11 @@ def _random_trie(
 
 
 def compare(name: str, case: Case, dtype: torch.dtype) -> None:
-    """Raises AssertionError, naming the op, unless the kernel's result is the twin's."""
+    """Raises AssertionError, naming the op, unless the kernel's result is the torch reference's."""
     tolerance = _TOLERANCE[dtype]
     results = case(backend="triton"), case(backend="torch")
-    kernel, twin = ([result] if isinstance(result, Tensor) else list(result) for result in results)
-    for ours, theirs in zip(kernel, twin, strict=True):
+    kernel, reference = ([result] if isinstance(result, Tensor) else list(result) for result in results)
+    for ours, theirs in zip(kernel, reference, strict=True):
         limit = tolerance if theirs.is_floating_point() else 0
         torch.testing.assert_close(ours, theirs, atol=limit, rtol=limit, msg=lambda text: f"{name} in {dtype}: {text}")
 

@@ -21,7 +21,7 @@ NEVER = 1 << 30
 REPLACEMENT = 0xFFFD  # what invalid UTF-8 reads as
 REPLACEMENT_SYMBOLS = 5
 CHAR_SYMBOLS = 6  # at most: four bytes and two marks
-_BLOCK = 16  # symbols walked before the twin drops the tokens that have ended
+_BLOCK = 16  # symbols walked before the torch reference drops the tokens that have ended
 
 
 class TokenText(NamedTuple):
@@ -82,7 +82,7 @@ def ban_mask(trie: Trie, text: TokenText, node: Tensor, carry: Tensor, *, backen
 
 
 def _walk(trie: Trie, text: TokenText, node: Tensor, carry: Tensor, tokens: Tensor) -> TrieMatch:
-    """The twin, with one state for each token: all arguments are [n]."""
+    """The torch reference, with one state for each token: all arguments are [n]."""
     device = tokens.device
     edges = text.edges.index_select(0, tokens)
     start, end = text.offsets.index_select(0, tokens), text.offsets.index_select(0, tokens + 1)

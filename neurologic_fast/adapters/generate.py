@@ -10,11 +10,13 @@ import transformers
 from torch import Tensor
 from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 
-from ..decoder import Decoder
+from ..decoder import Decoder, session_of
+from ..engine.request import Request
 from ..errors import InputError
-from ..requests import Request, chosen_seed, sample_seed
+from ..plugins.processors import CallersProcessors
+from ..requests import chosen_seed, sample_seed
 from ..search.options import check_names
-from ..search.state import Hooks, Task
+from ..search.task import Task
 from ..tensors import padded
 
 _OWN = (
@@ -52,7 +54,7 @@ def custom_generate(tokenizer: Any, include: Any = None, exclude: Any = None, **
         ]
         if asked or (inputs_tensor is not None and inputs_tensor.is_floating_point()):
             raise InputError(f"custom_generate does not support {', '.join(asked) or 'inputs that are not token ids'}")
-        decoder, copies = decoder_for(model), max(config.num_beams, config.num_return_sequences)
+        session, copies = session_of(decoder_for(model)), max(config.num_beams, config.num_return_sequences)
         prefix, mask = input_ids[::copies], model_inputs.get("attention_mask")
         mask = None if mask is None else mask[::copies]
         if model.config.is_encoder_decoder:
@@ -64,19 +66,27 @@ def custom_generate(tokenizer: Any, include: Any = None, exclude: Any = None, **
             prompts, sources = _unpadded(prefix, mask), [None] * len(prefix)
 
         settings, process, stops = _translate(config, logits_processor, stopping_criteria, input_ids.shape[1])
-        with decoder._turn():
-            constraints = decoder._reader.constraints(given)
-            resolved = decoder._reader.options({**given, **settings}, constraints)
-            samples = resolved.num_return_sequences if resolved.do_sample else 1
-            seed = chosen_seed(given.get("seed"), resolved)
-            requests = []
-            for row, (prompt, source) in enumerate(zip(prompts, sources, strict=True)):
-                decoder._reader.check_fit(prompt, source, constraints, resolved)
-                seeds = [sample_seed(seed, row * samples + sample) for sample in range(samples)]
-                requests.append(Request([Task(prompt, source, constraints, s) for s in seeds], [None], resolved))
-            reserved = int(config.forced_eos_token_id is not None)  # BART and Marian force an end id at the limit
-            hooks = Hooks(prefix.repeat_interleave(samples, 0), process, stops, reserved) if process or stops else None
-            results = decoder._run(requests, hooks)
+        constraints = session.parser.constraints(given)
+        resolved = session.parser.options({**given, **settings}, constraints)
+        samples, seed = (
+            resolved.num_return_sequences if resolved.do_sample else 1,
+            chosen_seed(given.get("seed"), resolved),
+        )
+        reserved = int(config.forced_eos_token_id is not None)  # BART and Marian force an end id at the limit
+        callers = None
+        if process or stops:
+            callers = CallersProcessors(prefix.repeat_interleave(samples, 0), process, stops, reserved)
+        requests = []
+        for index, (prompt, source) in enumerate(zip(prompts, sources, strict=True)):
+            session.parser.check_fit(prompt, source, constraints, resolved)
+            tasks = [
+                Task(prompt, source, constraints, resolved, sample_seed(seed, row), processors=callers, row=row)
+                for row in range(index * samples, (index + 1) * samples)
+            ]
+            requests.append(Request(tasks, [None], resolved))
+        everything = [task for request in requests for task in request.tasks]
+        session.engine.scheduler.check(everything if callers else [max(everything, key=lambda task: len(task.prompt))])
+        results = session.run(requests)
 
         n = config.num_return_sequences
         best = [result.nbest[min(place, len(result.nbest) - 1)] for result in results for place in range(n)]

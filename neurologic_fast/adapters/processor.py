@@ -9,10 +9,11 @@ from torch import Tensor
 from transformers import LogitsProcessor
 
 from ..constraints.compiled import Constraints
-from ..constraints.matcher import Matcher, MatchState
+from ..constraints.matching import BatchMatcher, MatchState, unstarted
+from ..constraints.program import Program
 from ..errors import InputError
 from ..search.options import checked, whole_number
-from ..tensors import each
+from ..tensors import tree_map
 
 _REMEMBERED_STATES = 256
 
@@ -50,10 +51,10 @@ class ConstraintProcessor(LogitsProcessor):
             raise InputError("constraints must be a Constraints object, or a list of them")
         self._prompt_length = whole_number("prompt_length", prompt_length, 0)
         self._max_new_tokens = whole_number("max_new_tokens", max_new_tokens, 1)
-        ends = self._constraints[0]._tokenizer.eos_token_id if eos_token_id is None else eos_token_id
+        ends = self._constraints[0].__wrapped__.tokenizer.eos_token_id if eos_token_id is None else eos_token_id
         self._ends = [] if ends is None else list(checked("eos_token_id", ends))
         self._boost = boost
-        self._guard = functools.cache(lambda index, device: _Guard(self._constraints[index], device))
+        self._guard = functools.cache(lambda index, device: _Guard(self._constraints[index].__wrapped__, device))
         self._states: dict[tuple[int, ...], MatchState] = {}  # of the last call's rows
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
@@ -68,20 +69,20 @@ class ConstraintProcessor(LogitsProcessor):
             guard, key = self._guard(index, scores.device), (index, *ids)
             if key not in states:
                 states[key] = self._state(guard.matcher, key)
-            verdicts = each(lambda x: x[: scores.shape[1]], guard.verdicts(states[key]))
+            verdicts = tree_map(lambda x: x[: scores.shape[1]], guard.verdicts(states[key]))
             own = scores[row, : len(verdicts.need)]
             keep = self._keep(guard, verdicts, own, remaining)
             out[row, : len(own)] = torch.where(keep, own + self._boost * verdicts.guided, -torch.inf)
         self._states = states
         return out
 
-    def _state(self, matcher: Matcher, key: tuple[int, ...]) -> MatchState:
+    def _state(self, matcher: BatchMatcher, key: tuple[int, ...]) -> MatchState:
         """One step on from the row's parent, or replayed from the prompt if that is not known."""
         start = 1 + self._prompt_length
         known = len(key) > start and key[:-1] in self._states
         state = self._states[key[:-1]] if known else matcher.start([key[1:start]])
         for token in key[-1:] if known else key[start:]:
-            if token < len(matcher._vocabulary):  # a finished row may be padded with anything
+            if token < len(matcher.vocabulary):  # a finished row may be padded with anything
                 state = matcher.advance(state, torch.tensor([[[token]]], device=state.carry.device)).state
         return state
 
@@ -100,10 +101,12 @@ class ConstraintProcessor(LogitsProcessor):
 class _Guard:
     """One request's matcher, with the verdicts of the states that it has met lately."""
 
-    def __init__(self, constraints: Constraints, device: torch.device) -> None:
-        self.matcher, vocabulary = Matcher(constraints, device), constraints._vocabulary
-        self.spare = int(bool(constraints._ban_lists or constraints._negated))
-        self.silent = torch.tensor([not piece and not constraints._free for piece in vocabulary.pieces], device=device)
+    def __init__(self, program: Program, device: torch.device) -> None:
+        self.matcher, vocabulary = BatchMatcher.of([program], device, "auto"), program.vocabulary
+        self.spare = int(bool(program.ban_lists or program.negated))
+        self.silent = torch.tensor(
+            [not piece and not program.unconstrained for piece in vocabulary.pieces], device=device
+        )
         self._tokens = torch.arange(len(vocabulary), device=device)[None, None]
         self._known: dict[bytes, _Verdicts] = {}
 
@@ -117,14 +120,20 @@ class _Guard:
 
     def _judge(self, state: MatchState) -> _Verdicts:
         def judged(tokens: Tensor, track: bool) -> _Verdicts:
-            match = self.matcher.advance(state, tokens, _track=track)
-            unstarted = (~match.state.met).sum(2) - (match.partial > 0).long()
-            parts = match.allowed, match.can_end, match.satisfied, match.need, unstarted, match.guided
+            match = self.matcher.advance(state, tokens, track=track)
+            parts = (
+                match.allowed,
+                match.can_end,
+                match.satisfied,
+                match.need,
+                unstarted(match.state.met, match.partial),
+                match.guided,
+            )
             return _Verdicts(*(part[0].clone() for part in parts))
 
-        # Only a guide can be part of a spelling, so all other tokens can skip that bookkeeping.
-        verdicts, guides = judged(self._tokens, False), self.matcher.guides(state)
+        # Only a constraint token can be part of a spelling, so all other tokens can skip that bookkeeping.
+        verdicts, guides = judged(self._tokens, False), self.matcher.constraint_tokens(self.matcher.next_tokens(state))
         guides = guides[..., guides[0, 0] >= 0]
         if guides.numel():
-            each(lambda whole, part: whole.index_copy_(0, guides[0, 0], part), verdicts, judged(guides, True))
+            tree_map(lambda whole, part: whole.index_copy_(0, guides[0, 0], part), verdicts, judged(guides, True))
         return verdicts

@@ -78,7 +78,9 @@ def _add_generate(commands: Any) -> None:
     add("--output", type=Path, metavar="FILE", help="JSON Lines; a job that stopped resumes from it")
     add("--overwrite", action="store_true", help="start afresh, discarding the output file")
     add("--encoding", help="of the files that are read; by default it is detected")
-    add("--batch-size", type=count, metavar="N", help="the most requests in a batch (8 on a CPU, 32 on a GPU)")
+    add(
+        "--batch-size", type=count, metavar="N", help="the most requests that run at one time (8 on a CPU, 32 on a GPU)"
+    )
     add("--workers", type=count, metavar="N", help="run on so many Ray workers, with a GPU each if there are any")
     add("--ray-address", metavar="ADDRESS", help="a running cluster; by default one is started on this machine")
 

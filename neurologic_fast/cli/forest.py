@@ -4,7 +4,7 @@ import argparse
 import json
 
 from ..errors import InputError, LimitError
-from ..forest.graph import Forest
+from ..forest.graph import Forest, read_forest
 from . import status
 from .common import open_text, say
 
@@ -16,7 +16,7 @@ def forest(arguments: argparse.Namespace) -> int:
         given = {name for name, value in vars(arguments).items() if value != arguments.defaults.get(name)}
         if stray := sorted(given - _FOR_ALL - {"defaults"}):
             raise InputError(f"--{stray[0].replace('_', '-')} needs --model")
-    graph = Forest._read(open_text(arguments.file, arguments))
+    graph = read_forest(open_text(arguments.file, arguments))
     records: list[dict[str, object]]
     if arguments.count:
         records = [{"sentences": _count(graph), "paths": graph.paths()}]
@@ -45,7 +45,7 @@ def _decoded(graph: Forest, arguments: argparse.Namespace) -> list[dict[str, obj
     settings = read_settings(arguments)[0]
     settings.forest = graph
     worker = Worker(settings)
-    result = worker.decoder.generate(**worker.request({"prompt": arguments.prompt or ""}), **settings.options)
+    result = worker.session.run([worker.parse({"prompt": arguments.prompt or ""})])[0]
     return [
         {"text": one.text.lstrip(" "), "score": one.score, "logprob": one.logprob}
         | ({} if one.opener is None else {"opener": one.opener})

@@ -4,6 +4,8 @@ import argparse
 import contextlib
 import functools
 import json
+import sys
+from collections.abc import Generator
 from typing import Any
 
 from ..errors import InputError
@@ -12,9 +14,10 @@ from ..jobs.inputs import RequestFile
 from ..jobs.job import WINDOW, Job, Runner
 from ..jobs.output import Output
 from ..jobs.worker import Settings, Worker, record
+from ..plugins.explain import Explanation
+from ..result import Result
 from . import status
 from .common import open_text, say
-from .explain import Explanation
 from .settings import read_settings
 
 _JOB_FLAGS = ("output", "overwrite", "batch_size", "workers", "ray_address")
@@ -47,18 +50,33 @@ def _one(arguments: argparse.Namespace, settings: Settings) -> int:
     if arguments.explain and (arguments.forest or arguments.verifier):
         raise InputError("--explain shows clauses and lookahead, and does not go with --forest or --verifier")
     worker = Worker(settings)
-    request = worker.decoder._read(worker.request({"prompt": arguments.prompt or ""}), settings.options)
-    explanation = Explanation(request, arguments.explain) if arguments.explain else None
-    result = worker.decoder._run([request], observer=explanation.observe if explanation else None)[0]
-    if explanation:
-        say(explanation.report(result))
-    if arguments.json:
-        print(json.dumps(record(result), ensure_ascii=False))
+    request = worker.parse({"prompt": arguments.prompt or ""})
+    one_text = len(request.openers) == request.options.num_return_sequences == 1
+    if one_text and sys.stdout.isatty() and not arguments.json and not arguments.explain:
+        result = _printed(request.openers[0] or "", worker.session.stream(request))
     else:
-        print(*((one.opener or "") + one.text for one in result.nbest), sep="\n")
+        explanation = Explanation(request, arguments.explain) if arguments.explain else None
+        result = worker.session.run([explanation.request if explanation else request])[0]
+        if explanation:
+            say(explanation.report(result))
+        if arguments.json:
+            print(json.dumps(record(result), ensure_ascii=False))
+        else:
+            print(*((one.opener or "") + one.text for one in result.nbest), sep="\n")
     if not result.satisfied:
         say(f"unmet clauses: {result.unmet}. Try a higher --max-new-tokens")
     return status.SATISFIED if result.satisfied else status.INCOMPLETE
+
+
+def _printed(opener: str, pieces: Generator[str, None, Result]) -> Result:
+    print(opener, end="", flush=True)
+    try:
+        while True:
+            print(next(pieces), end="", flush=True)
+    except StopIteration as end:
+        return end.value
+    finally:
+        print()
 
 
 def _job(arguments: argparse.Namespace, settings: Settings, identity: dict[str, Any]) -> int:

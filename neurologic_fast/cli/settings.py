@@ -7,7 +7,7 @@ from typing import Any
 import transformers
 
 from ..errors import InputError
-from ..forest.graph import Forest
+from ..forest.graph import read_forest
 from ..jobs import cells
 from ..jobs.glossary import Glossary
 from ..jobs.inputs import banned_phrases
@@ -45,7 +45,7 @@ def read_settings(arguments: argparse.Namespace) -> tuple[Settings, dict[str, An
         prefix=arguments.prefix,
         chat=arguments.chat,
         batch_size=arguments.batch_size,
-        forest=Forest._read(forest) if forest else None,
+        forest=read_forest(forest) if forest else None,
     )
     if arguments.verifier:
         if arguments.evidence:

@@ -1,6 +1,6 @@
 """Aho-Corasick automata over symbols."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -36,7 +36,7 @@ class Automaton:
         self._found = np.full(len(depths), -1)  # a pattern that ends at each node
         self._found[ends] = np.arange(len(ends))
         self.edges = np.zeros((len(depths), len(alphabet) + 1), dtype=np.int32)
-        self._tries: dict[tuple[Callable[[int], int], torch.device], Trie] = {}
+        self._tries: dict[torch.device, Trie] = {}
         self._link(np.array([0, 0, *children]), np.array(depths))
 
     def _link(self, keys: np.ndarray, depths: np.ndarray) -> None:
@@ -56,11 +56,12 @@ class Automaton:
     def start(self, at_boundary: bool) -> int:
         return int(self.edges[ROOT, self.classes[AFTER]]) if at_boundary else ROOT
 
-    def trie(self, size: Callable[[int], int], device: torch.device) -> Trie:
-        """For a table with one flag. It is kept, so that a long ban list is padded and sent to a device once."""
-        if (size, device) not in self._tries:
-            self._tries[size, device] = Trie(*(part.to(device) for part in merge([self], [[0]], 1, size)[0]))
-        return self._tries[size, device]
+    def trie(self, device: torch.device) -> Trie:
+        """It is kept, so that a long ban list is sent to a device once."""
+        if device not in self._tries:
+            parts = self.classes, self.edges, self.flags, self.flags.any(1)
+            self._tries[device] = Trie(*(torch.from_numpy(part).to(device) for part in parts))
+        return self._tries[device]
 
     def find(self, symbols: bytes) -> int | None:
         """The index of a pattern that occurs in ``symbols``."""
@@ -70,27 +71,3 @@ class Automaton:
             if self._found[node] >= 0:
                 return int(self._found[node])
         return None
-
-
-def merge(
-    automata: Sequence[Automaton], flag_columns: Sequence[Sequence[int]], n_flags: int, size: Callable[[int], int]
-) -> tuple[Trie, list[int]]:
-    """One table for a batch, and where each automaton's nodes begin in it. ``size`` rounds the table's shape up."""
-    only = automata[0]
-    if len(automata) == 1 and n_flags == only.flags.shape[1] and tuple(map(size, only.edges.shape)) == only.edges.shape:
-        return _trie(only.classes, only.edges, only.flags), [0]  # a long ban list is not copied
-    alphabet = np.flatnonzero(np.any([automaton.classes for automaton in automata], axis=0))
-    classes = np.zeros(256, dtype=np.int32)
-    classes[alphabet] = np.arange(1, len(alphabet) + 1)
-    *offsets, nodes = np.cumsum([0, *(len(automaton.edges) for automaton in automata)]).tolist()
-    edges = np.zeros((size(nodes), size(len(alphabet) + 1)), dtype=np.int32)
-    flags = np.zeros((size(nodes), n_flags), dtype=bool)
-    for automaton, columns, offset in zip(automata, flag_columns, offsets, strict=True):
-        own = slice(offset, offset + len(automaton.edges))
-        edges[own, : len(alphabet) + 1] = automaton.edges[:, [0, *automaton.classes[alphabet]]] + offset
-        flags[own, columns[: automaton.flags.shape[1]]] = automaton.flags
-    return _trie(classes, edges, flags), offsets
-
-
-def _trie(classes: np.ndarray, edges: np.ndarray, flags: np.ndarray) -> Trie:
-    return Trie(*map(torch.from_numpy, (classes, edges, flags, flags.any(1))))

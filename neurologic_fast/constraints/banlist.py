@@ -1,10 +1,23 @@
 """A list of banned phrases, compiled once."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from .automaton import Automaton
 from .formula import checked_phrase, listed
-from .symbols import Reading, pattern
+from .symbols import Normalization, pattern
+
+
+class Bans:
+    """Checked phrases, as one automaton."""
+
+    def __init__(self, phrases: Sequence[str], ignore_case: bool, whole_words: bool) -> None:
+        self.phrases = tuple(phrases)
+        self.normalization = Normalization(ignore_case, loose=True)
+        self.automaton = Automaton([pattern(phrase, self.normalization, whole_words) for phrase in phrases])
+
+    def find(self, text: str, whole_words: bool) -> str | None:
+        index = self.automaton.find(pattern(text, self.normalization, whole_words)) if text else None
+        return None if index is None else self.phrases[index]
 
 
 class BanList:
@@ -12,8 +25,7 @@ class BanList:
 
     def __init__(self, phrases: Iterable[str], *, ignore_case: bool = True, whole_words: bool = True) -> None:
         self.phrases = tuple(checked_phrase(phrase, "exclude") for phrase in listed(phrases, "exclude"))
-        self._reading = Reading(ignore_case, loose=True)
-        self._automaton = Automaton([pattern(phrase, self._reading, whole_words) for phrase in self.phrases])
+        self.__wrapped__ = Bans(self.phrases, ignore_case, whole_words)
 
     def __len__(self) -> int:
         return len(self.phrases)
@@ -23,5 +35,4 @@ class BanList:
 
     def find(self, text: str, *, whole_words: bool = True) -> str | None:
         """A banned phrase in ``text``. With ``whole_words=False`` the ends of the text are no word boundaries."""
-        index = self._automaton.find(pattern(text, self._reading, whole_words)) if text else None
-        return None if index is None else self.phrases[index]
+        return self.__wrapped__.find(text, whole_words)

@@ -1,26 +1,9 @@
-"""The constraint compiler: one request's formula, as automata and spellings."""
+"""The public face of a compiled formula."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
-from .. import limits
-from ..errors import ConstraintError
-from .automaton import Automaton
-from .banlist import BanList
-from .formula import Clause, Not, checked_clauses, checked_phrase, checked_text, conflict, listed, negated, required
-from .inflect import inflections
-from .symbols import Reading, pattern, unspaced
-from .vocabulary import Vocabulary
-
-STOP_READING = Reading(ignore_case=False)
-
-
-class Spelling(NamedTuple):
-    """Tokens that write a required phrase. They only guide the search: any tokens that give the text meet a clause."""
-
-    tokens: tuple[int, ...]
-    clause: int
-    opening: bool  # it has no leading space, so it can only open an output
+from .program import Program
 
 
 class Constraints:
@@ -43,104 +26,8 @@ class Constraints:
         ignore_case: bool = True,
         whole_words: bool = True,
     ) -> None:
-        self._tokenizer = tokenizer  # the vocabulary holds it only weakly
-        self._vocabulary = Vocabulary.of(tokenizer)
-        self._reading, self._whole_words = Reading(ignore_case), whole_words
-        included, general = checked_clauses(include, "include"), checked_clauses(clauses, "clauses")
-        if any(map(negated, included)):
-            raise ConstraintError("Not(...) belongs in clauses, not in include")
-        self._shared_bans, banned = _sorted_bans(exclude)
-        banned += [negated(clause)[0] for clause in general if len(clause) == 1 and negated(clause)]
-        self.clauses = included + [clause for clause in general if len(clause) > 1 or required(clause)]
-        limits.check("the number of clauses", len(self.clauses), limits.CLAUSES)
-        if inflect:
-            self.clauses = [_inflected(clause) for clause in self.clauses]
-            banned = [form for phrase in banned for form in inflections(phrase)]
-        limits.check("the number of phrases in clauses", sum(map(len, self.clauses)), limits.CLAUSE_PHRASES)
-        self._ordered = len(included) if ordered else 0  # how many of the first clauses keep their order
-        self._own_bans = BanList(banned, ignore_case=ignore_case, whole_words=whole_words) if banned else None
-
-        # The flags are one for each clause (one of its phrases has appeared), then one for each negated phrase.
-        self._negated = list(dict.fromkeys(phrase for clause in self.clauses for phrase in negated(clause)))
-        flagged = [(phrase, index) for index, clause in enumerate(self.clauses) for phrase in required(clause)]
-        flagged += [(phrase, len(self.clauses) + index) for index, phrase in enumerate(self._negated)]
-        self._automaton = Automaton([self._pattern(phrase) for phrase, _ in flagged], [flag for _, flag in flagged])
-        self._stop = tuple(checked_text(text, "a stop string") for text in listed(stop, "stop"))
-        self._stop_automaton = Automaton([pattern(text, STOP_READING, False) for text in self._stop])
-
-        self._bans_in = {phrase: ban for phrase, _ in flagged if (ban := self._ban_in(phrase))}
-        self._check_consistent()
-        self._check_order()
-        self._spellings = [spelling for index in range(len(self.clauses)) for spelling in self._spell(index)]
-
-    @property
-    def _ban_lists(self) -> list[BanList]:
-        return [bans for bans in (self._own_bans, *self._shared_bans) if bans]
-
-    @property
-    def _free(self) -> bool:
-        return not self.clauses and not self._ban_lists
-
-    def _pattern(self, phrase: str) -> bytes:
-        return pattern(phrase, self._reading, self._whole_words)
-
-    def _ban_in(self, phrase: str) -> str | None:
-        return next(filter(None, (bans.find(phrase, whole_words=self._whole_words) for bans in self._ban_lists)), None)
-
-    def _check_consistent(self) -> None:
-        if not self._bans_in and not self._negated:
-            return
-        numbers: dict[bytes, int] = {}
-
-        def number(phrase: str) -> int:
-            return numbers.setdefault(self._pattern(phrase), len(numbers) + 1)
-
-        rules = [({*map(number, required(c)), *(-number(p) for p in negated(c))}, f"{c!r}") for c in self.clauses]
-        rules += [({-number(phrase)}, f"{phrase!r} holds the banned {ban!r}") for phrase, ban in self._bans_in.items()]
-        phrases = {self._pattern(phrase): phrase for clause in self.clauses for phrase in required(clause)}
-        for part in self._negated:
-            inner = self._pattern(part)
-            holders = [phrase for outer, phrase in phrases.items() if inner in outer and inner != outer]
-            rules += [({-number(phrase), number(part)}, f"{phrase!r} holds {part!r}") for phrase in holders]
-        core = conflict([frozenset(rule) for rule, _ in rules])
-        if core:
-            raise ConstraintError("the constraints contradict each other: " + "; ".join(rules[i][1] for i in core))
-
-    def _check_order(self) -> None:
-        """Order is that of first mention, so a phrase cannot come after one that holds it."""
-        patterns = [[self._pattern(phrase) for phrase in required(clause)] for clause in self.clauses[: self._ordered]]
-        for later, inners in enumerate(patterns):
-            for earlier, outers in enumerate(patterns[:later]):
-                if all(any(inner in outer for inner in inners) for outer in outers):
-                    raise ConstraintError(
-                        f"{self.clauses[later]!r} cannot first appear after {self.clauses[earlier]!r}, which holds it"
-                    )
-
-    def _spell(self, index: int) -> list[Spelling]:
-        spellings: dict[tuple[int, ...], bool] = {}
-        phrases = [phrase for phrase in required(self.clauses[index]) if phrase not in self._bans_in]
-        for phrase in phrases:
-            for form in (phrase, phrase.lower()) if self._reading.ignore_case else (phrase,):
-                spaced, bare = self._vocabulary.spell(" " + form), self._vocabulary.spell(form)
-                if spaced:
-                    spellings[tuple(spaced)] = False
-                if bare:
-                    spellings[tuple(bare)] = bool(spaced) and not unspaced(form[0])
-                if spaced or bare:
-                    break
-        if phrases and not spellings:
-            raise ConstraintError(f"the tokenizer cannot spell {' or '.join(map(repr, phrases))}")
-        return [Spelling(tokens, index, opening) for tokens, opening in spellings.items()]
-
-
-def _sorted_bans(exclude: Any) -> tuple[list[BanList], list[str]]:
-    items = [exclude] if isinstance(exclude, BanList) else listed(exclude, "exclude")
-    groups = [listed(item, "a phrase in exclude") or [item] for item in items if not isinstance(item, BanList)]
-    lists = [item for item in items if isinstance(item, BanList) and item]
-    return lists, [checked_phrase(phrase, "exclude") for group in groups for phrase in group]
-
-
-def _inflected(clause: Clause) -> Clause:
-    if negated(clause):
-        raise ConstraintError(f"inflect cannot expand a clause with {Not.__name__}(...): list the forms in {clause!r}")
-    return list(dict.fromkeys(form for phrase in required(clause) for form in inflections(phrase)))
+        self.__wrapped__ = Program(
+            tokenizer, include, exclude, clauses=clauses, ordered=ordered, inflect=inflect, stop=stop,
+            ignore_case=ignore_case, whole_words=whole_words,
+        )  # fmt: skip
+        self.clauses = self.__wrapped__.clauses

@@ -22,7 +22,7 @@ _UNSPACED = (
 )
 
 
-class Reading(NamedTuple):
+class Normalization(NamedTuple):
     """How text becomes symbols."""
 
     ignore_case: bool
@@ -59,20 +59,20 @@ def _boundaries(loose: bool) -> np.ndarray:
     return table
 
 
-def is_boundary(char: str, reading: Reading) -> bool:
-    return bool(_boundaries(reading.loose)[ord(char)])
+def is_boundary(char: str, loose: bool) -> bool:
+    return bool(_boundaries(loose)[ord(char)])
 
 
 @functools.cache
-def char_table(reading: Reading) -> np.ndarray:
+def char_table(normalization: Normalization) -> np.ndarray:
     """[code points] int64: the symbols of each character, as ``TokenText.chars`` holds them."""
-    point = _folded() if reading.ignore_case else np.arange(_CODE_POINTS)
+    point = _folded() if normalization.ignore_case else np.arange(_CODE_POINTS)
     size = 1 + (point >= 0x80).astype(np.int64) + (point >= 0x800) + (point >= 0x10000)
     packed = np.array([0, 0, 0xC0, 0xE0, 0xF0])[size] | point >> 6 * (size - 1)
     for place in range(1, 4):
         byte = 0x80 | (point >> 6 * np.maximum(size - 1 - place, 0)) & 0x3F
         packed |= np.where(place < size, byte << 8 * place, 0)
-    marked = _boundaries(reading.loose)[point]
+    marked = _boundaries(normalization.loose)[point]
     packed = np.where(marked, BEFORE | packed << 8 | AFTER << 8 * (size + 1), packed)
     size += 2 * marked
     return packed | (int.from_bytes(bytes([PAD] * CHAR_SYMBOLS)) >> 8 * size << 8 * size)
@@ -81,8 +81,8 @@ def char_table(reading: Reading) -> np.ndarray:
 class _Translation(dict[int, str]):
     """For ``str.translate``: each character's symbols, as the Latin-1 characters of the same numbers."""
 
-    def __init__(self, reading: Reading) -> None:
-        self.table = char_table(reading)
+    def __init__(self, normalization: Normalization) -> None:
+        self.table = char_table(normalization)
 
     def __missing__(self, point: int) -> str:
         symbols = int(self.table[point]).to_bytes(CHAR_SYMBOLS, "little").rstrip(bytes([PAD]))
@@ -92,12 +92,12 @@ class _Translation(dict[int, str]):
 _translation = functools.cache(_Translation)
 
 
-def symbols(text: str, reading: Reading) -> bytes:
-    return text.translate(_translation(reading)).encode("latin-1")
+def symbols(text: str, normalization: Normalization) -> bytes:
+    return text.translate(_translation(normalization)).encode("latin-1")
 
 
-def pattern(phrase: str, reading: Reading, whole_words: bool) -> bytes:
+def pattern(phrase: str, normalization: Normalization, whole_words: bool) -> bytes:
     """The symbols that a text holds exactly when it holds the phrase."""
     left = bytes([AFTER]) if whole_words and not unspaced(phrase[0]) else b""
     right = bytes([BEFORE]) if whole_words and not unspaced(phrase[-1]) else b""
-    return left + symbols(phrase, reading) + right
+    return left + symbols(phrase, normalization) + right

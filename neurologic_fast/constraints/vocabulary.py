@@ -12,7 +12,7 @@ import torch
 from neurologic_kernels import TokenText
 
 from ..errors import ModelError
-from .symbols import Reading, char_table, symbols
+from .symbols import Normalization, char_table, symbols
 
 _PROBE = "the quick brown fox jumps"
 _OPENERS = "\"'([{“‘«„¿¡"  # a word follows these without a space
@@ -27,14 +27,14 @@ class Vocabulary:
     def of(tokenizer: Any) -> "Vocabulary":
         if not hasattr(tokenizer, "added_tokens_decoder"):
             raise ModelError(f"expected a transformers tokenizer, not {type(tokenizer).__name__}")
-        if tokenizer not in _known or _known[tokenizer]._entries != len(tokenizer):
+        if tokenizer not in _known or _known[tokenizer].entries != len(tokenizer):
             _known[tokenizer] = Vocabulary(tokenizer)
         return _known[tokenizer]
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = weakref.proxy(tokenizer)  # a strong reference would keep the entry in _known for ever
-        self._entries = len(tokenizer)
-        self._texts: dict[tuple[Reading, torch.device], TokenText] = {}
+        self.entries = len(tokenizer)
+        self._texts: dict[tuple[Normalization, torch.device], TokenText] = {}
         names = {index: name for name, index in tokenizer.get_vocab().items()}
         added = tokenizer.added_tokens_decoder
         self.special = {*tokenizer.all_special_ids, *(index for index, token in added.items() if token.special)}
@@ -63,6 +63,11 @@ class Vocabulary:
     def decode(self, ids: list[int]) -> str:
         return b"".join(self.pieces[index] for index in ids).decode(errors="replace")
 
+    def continuation(self, prompt: list[int], ids: list[int], *, final: bool = True) -> str:
+        """The text that ``ids`` add to ``prompt``. Unless ``final``, a character that is not yet whole is left out."""
+        text, _ = codecs.utf_8_decode(b"".join(self.pieces[index] for index in ids), "replace", final)
+        return text.removeprefix(" ") if self.drops_first_space and not self.last_character(prompt) else text
+
     def last_character(self, ids: list[int]) -> str:
         """Of the text that ``ids`` spell; empty if that has not begun, or a special token has closed it."""
         return self.decode(ids[-4:])[-1:] if ids and self.pieces[ids[-1]] else ""
@@ -87,14 +92,14 @@ class Vocabulary:
                 best[end] = [*best[start], token]
         return best.get(len(data))
 
-    def text(self, reading: Reading, device: torch.device) -> TokenText:
-        if (reading, device) not in self._texts:
+    def text(self, normalization: Normalization, device: torch.device) -> TokenText:
+        if (normalization, device) not in self._texts:
             texts, edges = self._split
-            streams = [symbols(text, reading) for text in texts]
+            streams = [symbols(text, normalization) for text in texts]
             offsets = np.cumsum([0, *map(len, streams)], dtype=np.int32)
-            parts = np.frombuffer(bytearray(b"".join(streams)), np.uint8), offsets, edges, char_table(reading)
-            self._texts[reading, device] = TokenText(*(torch.from_numpy(part).to(device) for part in parts))
-        return self._texts[reading, device]
+            parts = np.frombuffer(bytearray(b"".join(streams)), np.uint8), offsets, edges, char_table(normalization)
+            self._texts[normalization, device] = TokenText(*(torch.from_numpy(part).to(device) for part in parts))
+        return self._texts[normalization, device]
 
     def _encode(self, text: str) -> list[int]:
         return list(self._tokenizer(text_target=text, add_special_tokens=False)["input_ids"])

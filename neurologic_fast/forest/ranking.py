@@ -9,20 +9,18 @@ import functools
 import heapq
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from .. import limits
 from ..search.options import whole_number
 from .ngrams import END, START, NGrams, Words
+from .nodes import Node
 from .order import children_first
-
-if TYPE_CHECKING:
-    from .graph import Forest
 
 Edges = tuple[Words, Words]  # both are the whole phrase while it has at most h words
 Best = list[tuple[float, Words]]  # distinct phrases with their internal scores, best first
 Chart = dict[Edges, Best]
-Rules = dict["Forest", list[list["str | Forest"]]]
+Rules = dict[Node, list[list[str | Node]]]
 Product = tuple[Best, Best, float]  # each of the first before each of the second, and a score to add
 _NOTHING: Best = [(0.0, ())]
 
@@ -35,7 +33,7 @@ class Sentence(NamedTuple):
 class _Use(NamedTuple):
     """A node where it stands. At either end of the sentence its neighbour is known, so that side has one edge."""
 
-    node: "Forest"
+    node: Node
     opens: bool
     closes: bool
 
@@ -51,21 +49,21 @@ class _Use(NamedTuple):
             yield [*start, *placed, *[END] * (self.closes and (not parts or isinstance(parts[-1], str)))]
 
 
-def _spliced(forest: "Forest") -> Rules:
+def _spliced(forest: Node) -> Rules:
     """A plain sequence that is used once joins its parent, where it may be built up from a side with one edge."""
-    nodes = forest._nodes()
-    uses = Counter(child for node in nodes for child in node._children())
+    nodes = forest.nodes()
+    uses = Counter(child for node in nodes for child in node.children())
     rules: Rules = {}
 
-    def spliced(part: "str | Forest") -> "list[str | Forest]":
+    def spliced(part: str | Node) -> list[str | Node]:
         return [part] if isinstance(part, str) or uses[part] > 1 or len(rules[part]) > 1 else rules.pop(part)[0]
 
     for node in nodes:
-        rules[node] = [[inner for part in parts for inner in spliced(part)] for parts in node._alternatives]
+        rules[node] = [[inner for part in parts for inner in spliced(part)] for parts in node.alternatives]
     return rules
 
 
-def rank(forest: "Forest", lm: Any, nbest: int) -> list[Sentence]:
+def rank(forest: Node, lm: Any, nbest: int) -> list[Sentence]:
     limits.check("nbest", whole_number("nbest", nbest, 1), limits.FOREST_NBEST)
     ranker, root = _Ranker(NGrams(lm), nbest), _Use(forest, True, True)
     rules = _spliced(forest)

@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..constraints.formula import checked_phrase
-from ..constraints.symbols import Reading, pattern
+from ..constraints.symbols import Normalization, pattern
 from ..errors import InputError
 from ..textfile import TextFile
 from .cells import alternatives
 from .table import Table
 
 _FIELDS = {name + ending: name for name in ("source", "target") for ending in ("", " term", " terms")}
-_READING = Reading(ignore_case=True, loose=True)
+_NORMALIZATION = Normalization(ignore_case=True, loose=True)
 
 
 class Glossary:
@@ -56,4 +56,4 @@ class Glossary:
 
 def _symbols(text: str) -> bytes:
     """Any run of white space reads as one space, and a curly apostrophe as a straight one."""
-    return pattern(" ".join(text.replace("’", "'").split()), _READING, whole_words=True)
+    return pattern(" ".join(text.replace("’", "'").split()), _NORMALIZATION, whole_words=True)

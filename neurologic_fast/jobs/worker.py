@@ -1,14 +1,16 @@
 """From entries to output records, with one decoder. A bad request costs only its own line."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..constraints.banlist import BanList
-from ..decoder import Decoder
+from ..decoder import Decoder, session_of
+from ..engine.request import Request
 from ..errors import InputError
 from ..forest.graph import Forest
-from ..requests import MATCH_OPTIONS, Request, sample_seed
+from ..requests import MATCH_OPTIONS, sample_seed
 from ..result import Result
 from ..verifier import Verifier
 from .glossary import Glossary
@@ -42,19 +44,19 @@ class Worker:
         self._settings = settings
         rules = {name: settings.options[name] for name in MATCH_OPTIONS if name in settings.options}
         self._bans = BanList(settings.banned, **rules)
-        self.decoder = Decoder.from_pretrained(**settings.loading)
+        self.session = session_of(Decoder.from_pretrained(**settings.loading))
         # What is wrong with every request should stop the job before its first line.
-        self.decoder._reader.options(settings.options | {"forest": settings.forest})
-        self.decoder._reader.constraints(settings.options | self._joined({"prompt": ""}))
+        self.session.parser.options(settings.options | {"forest": settings.forest})
+        self.session.parser.constraints(settings.options | self._joined({"prompt": ""}))
         self._verifier = Verifier.from_pretrained(**settings.verifying.loading) if settings.verifying else None
 
-    def request(self, own: dict[str, Any]) -> dict[str, Any]:
+    def parse(self, own: dict[str, Any], **fields: Any) -> Request:
         """A request's own fields, joined with those of the job."""
         request, shared = self._joined(own) | {"forest": self._settings.forest}, self._settings.verifying
         if self._verifier and shared:
             question = own.get("question") or shared.question or own["prompt"]
             request["scorer"] = self._verifier.scorer(question, [*own.get("evidence", ()), *shared.evidence])
-        return request
+        return self.session.parse(request | fields, self._settings.options)
 
     def _joined(self, own: dict[str, Any]) -> dict[str, Any]:
         settings, prompt = self._settings, own["prompt"]
@@ -70,7 +72,7 @@ class Worker:
         return request | {"prompt": prompt}
 
     def run(self, entries: Sequence[Entry], progress: Callable[[int], object] = int) -> list[dict[str, Any]]:
-        """A record for each entry, in their order. Requests of like length share a batch."""
+        """A record for each entry, in their order."""
         records: dict[int, dict[str, Any]] = {}
         ready = []
         for entry in entries:
@@ -80,27 +82,22 @@ class Worker:
                 records[entry.number] = _failure(entry, error)
         progress(len(records))
         ready.sort(key=lambda pair: len(pair[1].tasks[0].source or pair[1].tasks[0].prompt))
-        size = self._settings.batch_size or (32 if self.decoder.model.device.type == "cuda" else 8)
-        for at in range(0, len(ready), size):
-            records |= self._decode(ready[at : at + size])
-            progress(len(ready[at : at + size]))
+        size = self._settings.batch_size or (32 if self.session.model.device.type == "cuda" else 8)
+        with contextlib.closing(self.session.outcomes([request for _, request in ready], size)) as tickets:
+            for index, ticket in tickets:
+                entry = ready[index][0]
+                try:
+                    records[entry.number] = {"id": entry.id, **record(ticket.result())}
+                except InputError as error:  # NaN logits or no memory, which show only in the search
+                    records[entry.number] = _failure(entry, error)
+                progress(1)
         return [records[entry.number] for entry in entries]
 
     def _read(self, entry: Entry) -> Request:
         if entry.fault:
             raise InputError(entry.fault)
-        options = self._settings.options
-        seed = sample_seed(options.get("seed", 0), entry.number)  # the same on a resumed run, and on any worker
-        return self.decoder._read(self.request(entry.request) | {"seed": seed}, options)
-
-    def _decode(self, batch: list[tuple[Entry, Request]]) -> dict[int, dict[str, Any]]:
-        try:
-            results = self.decoder._run([request for _, request in batch])
-        except InputError as error:  # NaN logits or no memory, which show only in the search
-            if len(batch) == 1:
-                return {batch[0][0].number: _failure(batch[0][0], error)}
-            return self._decode(batch[: len(batch) // 2]) | self._decode(batch[len(batch) // 2 :])
-        return {entry.number: {"id": entry.id, **record(out)} for (entry, _), out in zip(batch, results, strict=True)}
+        # The same on a resumed run, and on any worker.
+        return self.parse(entry.request, seed=sample_seed(self._settings.options.get("seed", 0), entry.number))
 
 
 def record(result: Result) -> dict[str, Any]:

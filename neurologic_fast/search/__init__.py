@@ -1,1 +1,1 @@
-"""The search: a scheduler, and a module for each of its steps."""
+"""One step of NeuroLogic A*esque decoding, for a batch of searches on any device."""

@@ -1,7 +1,7 @@
 """Randomness as a function of where a choice is made.
 
 A draw depends on the request's seed and its place in the search, and on no generator's state. So a row of a batch
-equals its solo run, a pruned candidate changes nothing for the others, and a CUDA graph has nothing to advance.
+equals its solo run, a pruned candidate changes nothing for the others, and a step that is run again draws the same.
 """
 
 import functools
@@ -14,7 +14,7 @@ _OFFSETS = 1 << 20
 _PRIME = (1 << 31) - 1  # products of two such numbers fit in int64
 
 
-def mix(key: Tensor, *parts: Tensor | int) -> Tensor:
+def hash_combine(key: Tensor, *parts: Tensor | int) -> Tensor:
     """Hash whole numbers into ``key``; they broadcast."""
     for part in parts:
         key = (key + part + 0x3779B1) % _PRIME

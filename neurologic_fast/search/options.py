@@ -11,7 +11,7 @@ from typing import Any, Literal
 from .. import limits
 from ..errors import InputError
 
-Kind = Literal["free", "bans", "clauses", "forest"]  # no constraints, only bans, something to meet, or a forest
+Kind = Literal["unconstrained", "bans", "clauses", "forest"]  # "clauses": there is something to meet
 PRESETS = ("fast", "paper")
 LOOKAHEADS = ("greedy", "soft", "beam", "sample")
 CHOICES: dict[str, tuple[Any, ...]] = {
@@ -118,7 +118,7 @@ def _preset(given: Mapping[str, Any], preset: str, kind: Kind, encoder_decoder: 
     values["lookahead"] = lookahead
     values["lookahead_width"] = 5 if lookahead == "sample" else 2 if encoder_decoder else 4
     values["lookahead_temperature"] = 0.5 if lookahead == "soft" else 1.0
-    if kind == "free":
+    if kind == "unconstrained":
         values |= _UNCONSTRAINED
     if preset == "fast":
         values["num_beams"] = 5

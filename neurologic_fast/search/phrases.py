@@ -1,94 +1,141 @@
-"""Score phrases of several tokens on forks of the rollouts, but only where that could still change the beam."""
+"""Score the wanted phrases along rollouts. Those of several tokens run on forks, and only where that can matter.
+
+A phrase can start at any step of a rollout. The rest of a phrase under way starts at the candidate itself.
+N = R x n candidates, W rollouts and P phrase starts of each, S spellings.
+"""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from neurologic_kernels import vocab_scan
 
-from ..models.cache import Branches
+from ..constraints.matching import BatchMatcher
+from ..constraints.tables import Spellings
+from ..runtime.kv_pool import Branches
+from ..runtime.runner import ModelRunner, compact, reduce_chunks
 from ..tensors import flat, rows_of
-from .lookahead import Outlook, ranks
-from .selection import bar
-from .state import Candidates, Setup, State
+from .ranking import Ranking
+from .rollouts import RolloutOutput
+from .state import Candidates
 
-# Phrases scored at a time, the most promising first, so that each lot raises the bar for the next.
-LOTS = {False: (128,), True: (64, 256, 1024)}  # by Setup.fixed, where each size is a CUDA graph
-
-
-def lot_size(setup: Setup, pending: int) -> int:
-    sizes = LOTS[setup.fixed]
-    return next((size for size in sizes if size >= pending), sizes[-1])
+FLOOR = -100.0  # the estimate where no wanted phrase could be placed
+_FIRST_CHUNK = 128  # on a GPU, fewer rows would take as long
 
 
-def prune(setup: Setup, state: State, candidates: Candidates, outlook: Outlook) -> None:
-    """Strike out the sites that cannot matter, and count the others."""
-    assert outlook.sites
-    first, estimate = outlook.sites.first, outlook.estimate
-    bound = _bounds(setup, candidates, first).view(*estimate.shape, -1)
-    needed = bar(setup, candidates, ranks(setup, state, candidates, estimate))
-    matters = (bound > estimate[..., None]) & (ranks(setup, state, candidates, bound) >= needed[..., None])
-    first.masked_fill_(~matters.view_as(first), -torch.inf)
-    outlook.sites.pending.copy_(matters.sum())
+class PhraseStarts(NamedTuple):
+    """Phrases of several tokens, of which only the first has been scored."""
+
+    branches: Branches  # [N, P]; start 0 is the rest of a phrase under way
+    first: Tensor  # [N, P, S] log-probability; -inf where the phrase is not wanted there
 
 
-def score_lot(setup: Setup, state: State, candidates: Candidates, outlook: Outlook, size: int) -> None:
-    """Write out up to ``size`` pending phrases, a token at a time, and raise the estimates by those that complete."""
-    assert outlook.sites
-    sites, cache, spellings = outlook.sites, setup.cache, setup.matcher._tables.spellings
-    (_, n_sites, n_spellings), longest = sites.first.shape, spellings.tokens.shape[2]
-    estimate, shape = outlook.estimate.view(-1), outlook.estimate.shape
-    bounds = _bounds(setup, candidates, sites.first).view(-1)
-    item = bounds.topk(min(size, len(bounds) if setup.fixed else int(sites.pending))).indices.sort().values
-    total = sites.first.view(-1)[item]
-    sites.first.view(-1).index_fill_(0, item, -torch.inf)
+class WantedPhrases:
+    """The spellings that each candidate wants, [N, S], and what a step of its rollouts says of them."""
 
-    site, spelling = item // n_spellings, item % n_spellings
-    candidate = site // n_sites
-    request = candidate // shape[1]
-    at = flat(candidates.match.state.progress)[candidate, spelling] * (site % n_sites == 0).long()
-    end = spellings.length[request, spelling]
-    divisor = end - at if setup.options.lookahead_score == "mean" else 1
-    branches = rows_of(flat(sites.branches), site)
-    needed = bar(setup, candidates, ranks(setup, state, candidates, outlook.estimate)).view(-1)[candidate]
-    own = candidates._replace(rank=candidates.rank.view(-1)[candidate][None])
-    picks = spellings.tokens.flatten(1)
+    def __init__(self, matcher: BatchMatcher, candidates: Candidates, remaining: Tensor, as_reward: bool) -> None:
+        spellings, match, n = matcher.tables.spellings, candidates.match.state, candidates.valid.shape[1]
+        self._as_reward, self._remaining = as_reward, remaining
+        self._wanted = flat(matcher.wanted(match.met) & ~spellings.opening[:, None])
+        self._length = spellings.length.repeat_interleave(n, 0)
+        self._starts = spellings.tokens[..., 0].repeat_interleave(n, 0)
+        self._progress = flat(match.progress)
+        self._continues = flat(matcher.next_tokens(match).continues)
 
-    def read(logits: Tensor, rows: Tensor) -> Tensor:
-        return vocab_scan(logits, 0, pick=picks[request[rows]], backend=setup.backend).picked
+    def picks(self, depth: int) -> Tensor:
+        return self._starts if depth else torch.cat([self._starts, self._continues], 1)
 
-    used = cache._used.clone()
+    def read(self, depth: int, live: Tensor, output: RolloutOutput) -> tuple[Tensor, list[Tensor]]:
+        """The best phrase that is complete in one token [N], and for each kind of start [N, W, S] for the others."""
+        picked = output.picked.split(self._starts.shape[1], 2)
+        kinds = [(picked[0], self._starts, self._wanted, self._length)]
+        if depth == 0:
+            kinds.insert(0, (picked[1], self._continues, self._progress > 0, self._length - self._progress))
+        best, unfinished = [], []
+        for logprob, token, wanted, length in kinds:
+            counts = live[..., None] & (wanted & (depth + length <= self._remaining))[:, None]
+            if self._as_reward:
+                counts &= (token[:, None, :, None] == output.tokens[:, :, None, :]).any(3)
+            best.append(torch.where(counts & (length == 1)[:, None], logprob, FLOOR).amax((1, 2)))
+            unfinished.append(torch.where(counts & (length > 1)[:, None], logprob, -torch.inf))
+        return torch.stack(best).amax(0), unfinished
+
+
+def complete_phrases(
+    spellings: Spellings, runner: ModelRunner, ranking: Ranking, starts: PhraseStarts, estimate: Tensor, mean: bool
+) -> Tensor:
+    """``estimate`` [R, n], raised by the phrases of several tokens.
+
+    They run a chunk at a time, the most promising first, so that each chunk raises the threshold for the next.
+    """
+    bound = starts.first  # a phrase's score if its other tokens were certain
+    if mean:
+        progress = ranking.candidates.match.state.progress
+        length = spellings.length[:, None].expand_as(progress)
+        rest, length = flat((length - progress, length))
+        bound = torch.cat([bound[:, :1] / rest.clamp(min=1)[:, None], bound[:, 1:] / length.clamp(min=1)[:, None]], 1)
+    bound, size = bound.view(*estimate.shape, -1), _FIRST_CHUNK
+    while True:
+        threshold = ranking.threshold(estimate)
+        matters = (bound > estimate[..., None]) & (ranking.ranks(bound) >= threshold[..., None])
+        pending = int(matters.sum())
+        if not pending:
+            return estimate
+        bound = bound.masked_fill(~matters, -torch.inf)
+        chunk = bound.view(-1).topk(min(pending, size, runner.chunk_rows)).indices.sort().values
+        size *= 2
+        bound.view(-1).index_fill_(0, chunk, -torch.inf)
+        with runner.pool.scratch():
+            estimate = _write_out(spellings, runner, ranking, starts, chunk, estimate, threshold, mean)
+
+
+def _write_out(
+    spellings: Spellings,
+    runner: ModelRunner,
+    ranking: Ranking,
+    starts: PhraseStarts,
+    chunk: Tensor,
+    estimate: Tensor,
+    threshold: Tensor,
+    mean: bool,
+) -> Tensor:
+    """Run the phrases at ``chunk`` (places in [N, P, S]) a token at a time, while they could still matter."""
+    (_, n_starts, n_spellings), longest = starts.first.shape, spellings.tokens.shape[2]
+    start, spelling = chunk // n_spellings, chunk % n_spellings
+    candidate = start // n_starts
+    task = candidate // estimate.shape[1]
+    at = flat(ranking.candidates.match.state.progress)[candidate, spelling] * (start % n_starts == 0).long()
+    end = spellings.length[task, spelling]
+    divisor = end - at if mean else 1
+    total, branches = starts.first.view(-1)[chunk], rows_of(flat(starts.branches), start)
+    base, weight, needed = ranking.base.view(-1)[candidate], ranking.weight[task, 0], threshold.view(-1)[candidate]
+    picks, best = spellings.tokens.flatten(1), estimate.flatten().clone()
+
+    def read(rows: Tensor, logits: Tensor) -> Tensor:
+        return vocab_scan(logits, 0, pick=picks[task[rows]], backend=runner.backend).picked
+
     for _ in range(longest - 1):
         bound = total / divisor
-        live = (at + 1 < end) & (bound > estimate[candidate]) & (ranks(setup, state, own, bound[None])[0] >= needed)
-        if not setup.fixed and not live.any():
-            break
-        token = spellings.tokens[request, spelling, at.clamp(max=longest - 1)].clamp(min=0)
-        leader = _leaders(setup, branches, token, live)
+        live = (at + 1 < end) & (bound > best[candidate]) & (base + weight * ranking.gain(bound) >= needed)
+        token = spellings.tokens[task, spelling, at.clamp(max=longest - 1)].clamp(min=0)
+        leader = _leaders(branches, token, live)
         runs = live & (leader == torch.arange(len(live), device=live.device))
-        branches = cache._grow(branches, runs)
-        picked = cache._run(branches, token, runs, read, skip=not setup.fixed)
+        count = int(runs.sum())  # the one read of this pass
+        if not count:
+            break
+        branches = runner.pool.append(branches, runs)
+        picked = reduce_chunks(read, runner.forward(compact(branches, token, runs, count)), len(runs))
         branches, at = rows_of(branches, leader), at + 1
         following = picked[leader, spelling * longest + at.clamp(max=longest - 1)]
         total = torch.where(live, total + following, -torch.inf)
-        estimate.scatter_reduce_(0, candidate, torch.where(at + 1 == end, total / divisor, -torch.inf), "amax")
-    cache._used.copy_(used)  # the forks' slots serve the next lot
-    prune(setup, state, candidates, outlook)
+        best.scatter_reduce_(0, candidate, torch.where(at + 1 == end, total / divisor, -torch.inf), "amax")
+    return best.view_as(estimate)
 
 
-def _bounds(setup: Setup, candidates: Candidates, first: Tensor) -> Tensor:
-    """[N, P, S]: each phrase's score if its other tokens were certain."""
-    if setup.options.lookahead_score != "mean":
-        return first
-    length = setup.matcher._tables.spellings.length[:, None].expand_as(candidates.match.state.progress)
-    rest, length = flat((length - candidates.match.state.progress, length))
-    return torch.cat([first[:, :1] / rest.clamp(min=1)[:, None], first[:, 1:] / length.clamp(min=1)[:, None]], 1)
-
-
-def _leaders(setup: Setup, branches: Branches, token: Tensor, live: Tensor) -> Tensor:
-    """Phrases that begin alike at one site share a row. With fixed shapes that would save nothing."""
-    index = torch.arange(len(token), device=token.device)
-    if setup.fixed:
-        return index
+def _leaders(branches: Branches, token: Tensor, live: Tensor) -> Tensor:
+    """Phrases that begin alike at one start share the row of the first."""
     tip = branches.path.gather(1, (branches.length - 1).clamp(min=0)[:, None])[:, 0]
-    _, same = torch.where(live, tip << 32 | token, -1 - index).unique(return_inverse=True)
-    return torch.full_like(index, len(index)).scatter_reduce_(0, same, index, "amin")[same]
+    key = torch.where(live, tip << 32 | token, -1 - torch.arange(len(token), device=token.device))
+    keys, order = key.sort(stable=True)
+    return order[torch.searchsorted(keys, key)]

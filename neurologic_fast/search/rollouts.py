@@ -1,5 +1,6 @@
 """The four ways to continue a candidate: greedy, soft, beam and sampled. N candidates, W rollouts of each."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -7,10 +8,13 @@ from torch import Tensor
 
 from neurologic_kernels import AT_END, soft_embedding, vocab_scan
 
-from ..models.cache import Branches
-from ..tensors import choose, each, flat, take
-from .noise import gumbel, mix
-from .state import Memo, Setup
+from ..constraints.matching import STOP, BatchMatcher
+from ..runtime.families import Family
+from ..runtime.kv_pool import Branches
+from ..tensors import take, tree_where
+from .noise import gumbel, hash_combine
+from .settings import Lookahead
+from .state import RolloutCache
 
 
 class Rollouts(NamedTuple):
@@ -25,7 +29,7 @@ class Rollouts(NamedTuple):
     carry: Tensor
 
 
-class Reading(NamedTuple):
+class RolloutOutput(NamedTuple):
     """What is kept of the logits after a step: [N, W, ...]."""
 
     tokens: Tensor  # [N, W, successors]
@@ -34,67 +38,62 @@ class Reading(NamedTuple):
     vector: Tensor | None
 
 
-def run(
-    setup: Setup, rollouts: Rollouts, depth: int, picks: Tensor, keys: Tensor, known: Memo | None
-) -> tuple[Rollouts, Reading]:
-    """Run every live rollout's token through the model, as one batch.
+@dataclass(frozen=True)
+class RolloutStep:
+    """Reads the logits of step ``depth``."""
 
-    ``picks`` [N, m] are tokens to score, ``keys`` [N] seed the samples, and ``known`` is this step of rollouts that
-    were run before.
-    """
-    options, cache, blocked = setup.options, setup.cache, setup.inputs.blocked
-    shape, live = rollouts.live.shape, rollouts.live.flatten()
-    successors = options.lookahead_width if options.lookahead == "beam" or depth == 0 else 1
+    lookahead: Lookahead
+    depth: int
+    width: int  # W at this step
+    picks: Tensor  # [N, m]: tokens to score
+    keys: Tensor  # [N]: they seed the samples
+    blocked: Tensor
+    model: Family
+    backend: str
 
-    def read(logits: Tensor, rows: Tensor) -> Reading:
-        candidate, sampled = rows // shape[1], options.lookahead == "sample"
-        pick = picks.index_select(0, candidate)
-        scan = vocab_scan(logits, 1 if sampled else successors, blocked=blocked, pick=pick, backend=setup.backend)
+    def __call__(self, rows: Tensor, logits: Tensor) -> RolloutOutput:
+        lookahead, blocked, backend, candidate = self.lookahead, self.blocked, self.backend, rows // self.width
+        successors = lookahead.width if lookahead.kind == "beam" or self.depth == 0 else 1
+        sampled, pick = lookahead.kind == "sample", self.picks.index_select(0, candidate)
+        scan = vocab_scan(logits, 1 if sampled else successors, blocked=blocked, pick=pick, backend=backend)
         tokens, logprobs, vector = scan.top_ids, scan.top_logprobs, None
         if sampled:
-            draws = [mix(keys[candidate], depth, rows % shape[1] + extra) for extra in range(successors)]
-            tokens = torch.cat([_sample(setup, logits, key) for key in draws], 1).clamp_(min=0)
+            keys = [hash_combine(self.keys[candidate], self.depth, rows % self.width + n) for n in range(successors)]
+            tokens = torch.cat([self._sample(logits, key) for key in keys], 1).clamp_(min=0)
             logprobs = logits.gather(1, tokens) - scan.lse[:, None]
-        elif options.lookahead == "soft" and depth + 1 < options.lookahead_steps:
-            table, open_logits = cache._model.embedding.weight, logits.masked_fill(blocked, -torch.inf)
-            vector = soft_embedding(
-                open_logits, table[: len(blocked)], options.lookahead_temperature, backend=setup.backend
-            )
-            vector = cache._model.scale_like_embedding(vector)
-        return Reading(tokens.clamp(min=0), logprobs, scan.picked, vector)
+        elif lookahead.kind == "soft" and self.depth + 1 < lookahead.steps:
+            table, open_logits = self.model.embedding.weight[: len(blocked)], logits.masked_fill(blocked, -torch.inf)
+            vector = soft_embedding(open_logits, table, lookahead.temperature, backend=backend)
+            vector = self.model.scale_like_embedding(vector)
+        return RolloutOutput(tokens.clamp(min=0), logprobs, scan.picked, vector)
 
-    branches = cache._grow(flat(rollouts.branches), live, known.slots if known else None)
-    inputs = flat(rollouts.token if rollouts.vector is None else rollouts.vector)
-    reading = cache._run(branches, inputs, live & (known.slots < 0) if known else live, read, skip=not setup.fixed)
-    if known:
-        picked = torch.cat([known.starts, reading.picked[:, known.starts.shape[1] :]], 1)
-        reading = choose(
-            known.slots >= 0, Reading(known.tokens[:, None], known.logprobs[:, None], picked, None), reading
-        )
-    branches, reading = each(lambda x: x.unflatten(0, shape), (branches, reading))
-    return rollouts._replace(branches=branches), reading
+    def _sample(self, logits: Tensor, key: Tensor) -> Tensor:
+        noisy = gumbel(key, logits.shape[1]).add_(logits, alpha=1 / self.lookahead.temperature)
+        return vocab_scan(noisy, blocked=self.blocked, backend=self.backend).top_ids
 
 
-def _sample(setup: Setup, logits: Tensor, key: Tensor) -> Tensor:
-    noisy = gumbel(key, logits.shape[1]).add_(logits, alpha=1 / setup.options.lookahead_temperature)
-    return vocab_scan(noisy, blocked=setup.inputs.blocked, backend=setup.backend).top_ids
+def with_cached(output: RolloutOutput, cached: RolloutCache) -> RolloutOutput:
+    """Fill in the rows [N] whose step was run before."""
+    picked = torch.cat([cached.starts, output.picked[:, cached.starts.shape[1] :]], 1)
+    known = RolloutOutput(cached.tokens[:, None], cached.logprobs[:, None], picked, None)
+    return tree_where(cached.slots >= 0, known, output)
 
 
-def follow(setup: Setup, rollouts: Rollouts, reading: Reading) -> Rollouts:
+def follow(kind: str, eos_ids: Tensor, matcher: BatchMatcher, rollouts: Rollouts, output: RolloutOutput) -> Rollouts:
     """Move each rollout on to its successor. One that has ended stays as it is, with its log-probability."""
-    successors = reading.tokens.shape[2]
-    stay = torch.where(torch.arange(successors, device=reading.tokens.device) == 0, 0.0, -torch.inf)
-    totals = (rollouts.logprob[..., None] + torch.where(rollouts.live[..., None], reading.logprobs, stay)).flatten(1)
-    tokens = reading.tokens.flatten(1)
+    successors = output.tokens.shape[2]
+    stay = torch.where(torch.arange(successors, device=output.tokens.device) == 0, 0.0, -torch.inf)
+    totals = (rollouts.logprob[..., None] + torch.where(rollouts.live[..., None], output.logprobs, stay)).flatten(1)
+    tokens = output.tokens.flatten(1)
     if successors > 1:
         order = torch.arange(totals.shape[1], device=totals.device).expand_as(totals)
-        if setup.options.lookahead == "beam":
+        if kind == "beam":
             order = totals.argsort(dim=1, descending=True, stable=True)[:, :successors]
         totals, tokens = totals.gather(1, order), tokens.gather(1, order)
         rollouts = take(rollouts, order // successors)
-    live = rollouts.live & (totals > -torch.inf) & ~(tokens[..., None] == setup.inputs.ends).any(2)
+    live = rollouts.live & (totals > -torch.inf) & ~(tokens[..., None] == eos_ids).any(2)
     node, carry = rollouts.stop_node, rollouts.carry
-    if stop := setup.matcher._tables.stop:
-        node, carry, first, _ = setup.matcher._walk(stop, node, carry, tokens[..., None])
+    if matcher.has_stop:
+        node, carry, first, _ = matcher.walk(STOP, node, carry, tokens[..., None])
         live &= first[..., 0] >= AT_END
-    return Rollouts(live, tokens, reading.vector, totals, rollouts.branches, node, carry)
+    return Rollouts(live, tokens, output.vector, totals, rollouts.branches, node, carry)

@@ -1,76 +1,22 @@
-"""What a search holds between its steps. R requests, K beams each, n candidates each, T new tokens at most."""
+"""What a search holds. R tasks, K beams each, n candidates each, T new tokens at most, S spellings.
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+A step makes a new state and changes nothing in the old one, so a step that fails or is interrupted has no effect.
+"""
+
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from ..constraints.compiled import Constraints
-from ..constraints.matcher import Match, Matcher, MatchState
-from ..models.cache import Branches, ForkedCache
-from ..profiling import Meter
-from .options import Options
-from .steering import Guide, Judge
+from ..constraints.matching import MATCH_PADDING, Match, MatchState
+from ..runtime.kv_pool import Branches
+from ..tensors import Widths, flat, pad, take
+from .settings import Layout
+
+EMPTY = 1 << 20  # in Finished.unmet: a place that holds no output
 
 
-class Task(NamedTuple):
-    """One search: a request, or one of its openers or samples."""
-
-    prompt: list[int]  # the decoder's
-    source: list[int] | None
-    constraints: Constraints
-    seed: int
-    guide: Guide | None = None
-    judge: Judge | None = None
-
-    @property
-    def kind(self) -> tuple[bool, bool, bool]:
-        """Tasks can share a search if they agree in this."""
-        return self.constraints._free, self.guide is not None, self.judge is not None
-
-    def text(self, tokens: list[int]) -> str:
-        vocabulary = self.constraints._vocabulary
-        text = vocabulary.decode(tokens)
-        opens = vocabulary.drops_first_space and not vocabulary.last_character(self.prompt)
-        return text.removeprefix(" ") if opens else text
-
-
-class Hooks(NamedTuple):
-    """A caller's transformers logits processors and stopping criteria. Both see ``prefix`` before the new tokens."""
-
-    prefix: Tensor  # [R, padded prompt]
-    process: Callable[[Tensor, Tensor], Tensor] | None
-    stops: Callable[[Tensor, None], Tensor] | None
-    reserved: int  # tokens at the end of the budget that a processor fills itself
-
-
-class Inputs(NamedTuple):
-    """What differs between two batches of the same shapes, besides the matcher's tables and the cache."""
-
-    history: Tensor  # [R, longest prompt]: the prompts, with -1 before them
-    seeds: Tensor  # [R]
-    blocked: Tensor  # [vocab] bool: never generated
-    ends: Tensor  # [end ids]
-
-
-@dataclass(frozen=True)
-class Setup:
-    """What every step works with."""
-
-    options: Options
-    cache: ForkedCache
-    matcher: Matcher
-    inputs: Inputs
-    hooks: Hooks | None
-    meter: Meter
-    backend: str
-    free: bool  # no constraints
-    fixed: bool  # keep every shape fixed and read nothing back, as a CUDA graph needs; otherwise skip idle rows
-    tasks: Sequence[Task] = ()  # only where they have guides or judges
-
-
-class Memo(NamedTuple):
+class RolloutCache(NamedTuple):
     """A greedy rollout of L steps, kept for the child that follows it."""
 
     slots: Tensor  # [..., L]: -1 where the step was not run
@@ -86,37 +32,16 @@ class Beams(NamedTuple):
     last: Tensor
     tokens: Tensor  # [R, K, T]
     logprob: Tensor
+    verdict: Tensor  # a scorer's last; 0 without one
     match: MatchState
     branches: Branches
-    memo: Memo | None
-    verdict: Tensor | None = None  # a scorer's last
-
-
-class Expansion(NamedTuple):
-    """The beams after their forward pass, and the tokens offered to each: [R, K, tokens]."""
-
-    branches: Branches
-    tokens: Tensor
-    logprobs: Tensor  # -inf for padding
-
-
-class Candidates(NamedTuple):
-    """[R, n], where candidate i continues beam ``i // (n / K)``."""
-
-    valid: Tensor
-    token: Tensor
-    logprob: Tensor
-    match: Match
-    ends: Tensor  # the output is complete with this token
-    group: Tensor  # a label for the set of clauses that it meets
-    rank: Tensor  # before lookahead
-    verdict: Tensor | None = None
+    rollout: RolloutCache | None
 
 
 class Finished(NamedTuple):
     """The best complete outputs so far, best first: [R, places, ...]."""
 
-    clauses: Tensor  # how many it meets; -1 for an empty place
+    unmet: Tensor  # how many clauses
     score: Tensor
     logprob: Tensor
     length: Tensor
@@ -127,15 +52,84 @@ class Finished(NamedTuple):
 class State(NamedTuple):
     beams: Beams
     finished: Finished
-    length: Tensor  # [R]: tokens in each live hypothesis
-    faulty: Tensor  # [R] bool: the model gave NaN or infinite logits
+    length: Tensor  # [R, 1]: tokens in each live hypothesis
+    faulty: Tensor  # [R, 1] bool: the model gave NaN or infinite logits
 
 
-class Hypothesis(NamedTuple):
-    """A finished output, back on the host."""
+STATE_PADDING = State(
+    Beams(
+        alive=pad(), last=pad(), tokens=pad(-1, "tokens"), logprob=pad(), verdict=pad(), match=MATCH_PADDING,
+        branches=Branches(pad(), pad(0, "tokens"), pad()),
+        rollout=RolloutCache(pad(), pad(), pad(), pad(0, "spellings")),
+    ),
+    Finished(pad(), pad(), pad(), pad(), tokens=pad(-1, "tokens"), met=pad(True, "clauses")),
+    length=pad(),
+    faulty=pad(),
+)  # fmt: skip
 
-    tokens: list[int]
-    logprob: float
-    score: float
-    met: list[bool]
-    verdict: float | None = None
+
+class Expansion(NamedTuple):
+    """The beams after their forward pass, and the tokens offered to each: [R, K, tokens]."""
+
+    branches: Branches
+    tokens: Tensor
+    logprobs: Tensor  # -inf for padding
+    faulty: Tensor  # [R, 1]
+
+
+class Candidates(NamedTuple):
+    """[R, n], where candidate i continues beam ``i // (n / K)``."""
+
+    valid: Tensor
+    token: Tensor
+    logprob: Tensor
+    verdict: Tensor
+    match: Match
+    ends: Tensor  # the output is complete with this token
+    group: Tensor  # a label for the set of clauses that it meets
+
+
+class LookaheadResult(NamedTuple):
+    rank: Tensor  # [R, n]; exact for every candidate that can be selected
+    estimate: Tensor | None = None
+    rollout: RolloutCache | None = None  # [R, n]: each candidate's first
+
+
+def first_state(layout: Layout, widths: Widths, match: MatchState, prompt: Tensor, last: Tensor) -> State:
+    """Every beam is a copy of its prompt, and only the first is alive.
+
+    ``prompt`` [R, 1] holds the prompts' numbers in the KV pool, and ``last`` [R, 1] their last tokens.
+    """
+    zeros = last.new_zeros(len(last), layout.num_beams)
+    logprob, path = zeros.float(), zeros.new_zeros(*zeros.shape, widths["tokens"])
+    alive = zeros + torch.arange(layout.num_beams, device=last.device) == 0
+    rollout = None
+    if layout.lookahead and layout.lookahead.cached:
+        none = zeros.new_full((*zeros.shape, layout.lookahead.steps), -1)
+        rollout = RolloutCache(none, none, none.float(), logprob.new_zeros(*none.shape, widths["spellings"]))
+    branches = Branches(zeros + prompt, path, zeros)
+    beams = Beams(alive, zeros + last, path - 1, logprob, logprob, match.select(zeros), branches, rollout)
+    places = last.new_zeros(len(last), layout.places)
+    logprob, tokens, met = take((logprob, beams.tokens, beams.match.met), places)
+    finished = Finished(places + EMPTY, logprob - torch.inf, logprob, places, tokens, met)
+    return State(beams, finished, torch.zeros_like(last), torch.zeros_like(last, dtype=torch.bool))
+
+
+def held_slots(beams: Beams) -> list[Branches]:
+    """What the KV pool must retain."""
+    branches = beams.branches
+    held = [branches._replace(length=branches.length * beams.alive)]
+    if beams.rollout:
+        held.append(Branches(branches.prompt, beams.rollout.slots, (beams.rollout.slots >= 0).sum(2) * beams.alive))
+    return list(map(flat, held))
+
+
+def parents(beams: Beams, candidates: Candidates, columns: Tensor) -> Tensor:
+    return columns // (candidates.token.shape[1] // beams.alive.shape[1])
+
+
+def written(state: State, candidates: Candidates, columns: Tensor) -> Tensor:
+    """[R, m, T]: all the tokens of the candidates at ``columns`` [R, m]."""
+    tokens = take(state.beams.tokens, parents(state.beams, candidates, columns))
+    at = state.length.clamp(max=tokens.shape[2] - 1)[..., None].expand(*columns.shape, 1)
+    return tokens.scatter_(2, at, candidates.token.gather(1, columns)[..., None])

@@ -34,7 +34,7 @@ def _embedding_kernel(
         decay = tl.exp((peak - shift) * coldness)
         vectors = tl.load(table + token[:, None] * dim + lane[None, :], real[:, None] & (lane < dim)[None, :], 0.0)
         acc *= decay[:, None]
-        if WIDE:  # three TF32 products come close to float32; a single one would not match the twin
+        if WIDE:  # three TF32 products come close to float32; a single one would not match the torch reference
             acc += tl.dot(weights, vectors.to(tl.float32), input_precision="tf32x3")
         else:
             acc += tl.dot(weights.to(vectors.dtype), vectors)

@@ -9,20 +9,20 @@ from collections import defaultdict
 import torch
 
 from .. import limits
-from ..constraints.compiled import Constraints
-from ..constraints.matcher import Matcher
+from ..constraints.matching import BatchMatcher
+from ..constraints.program import Program
 from ..errors import ConstraintError
-from ..tensors import each
-from .language import END, NONE, Languages
+from ..forest.language import END, NONE, Languages
+from ..tensors import tree_map
 
 _CHUNK = 1 << 13  # arcs matched at a time
 Pair = tuple[int, bytes]  # the forest's state and the matcher's
 _DONE: Pair = END, b""
 
 
-def intersect(tokens: Languages, root: int, constraints: Constraints, prompt: list[int]) -> int:
+def intersect(tokens: Languages, root: int, constraints: Program, prompt: list[int]) -> int:
     """Every sequence of ``root`` closes with an end id."""
-    matcher, start = Matcher(constraints, backend="torch"), (root, b"")
+    matcher, start = BatchMatcher.of([constraints]), (root, b"")
     arcs: dict[Pair, list[tuple[int, Pair]]] = defaultdict(list)
     frontier, states, seen, total = [start], matcher.start([prompt]), {start}, 0
     ever_met = None  # the clauses that some sentence without a breach meets
@@ -34,7 +34,7 @@ def intersect(tokens: Languages, root: int, constraints: Constraints, prompt: li
         for at in range(0, len(moves), _CHUNK):
             some = moves[at : at + _CHUNK]
             rows, offered, rests = torch.tensor(some).T.contiguous()
-            match = matcher.advance(states.select(rows[None]), offered[None, :, None], _track=False, _patient=True)
+            match = matcher.advance(states.select(rows[None]), offered[None, :, None], track=False, allow_pending=True)
             after, ended = match.state, (rests == END) & match.can_end[0]
             if ended.any():
                 met = after.met[0, ended].any(0)
@@ -50,7 +50,7 @@ def intersect(tokens: Languages, root: int, constraints: Constraints, prompt: li
                     following.append(pair)
                     fresh.append(index)
             parts.append(after.select(torch.tensor([fresh], dtype=torch.int64)))
-        frontier, states = following, each(lambda *pieces: torch.cat(pieces, 1), *parts)
+        frontier, states = following, tree_map(lambda *pieces: torch.cat(pieces, 1), *parts)
 
     kept = {_DONE: END}
     for pair in sorted(arcs, key=lambda pair: tokens.lengths[pair[0]]):  # an arc shortens the longest way on
@@ -62,10 +62,10 @@ def intersect(tokens: Languages, root: int, constraints: Constraints, prompt: li
     return kept[start]
 
 
-def _why_none(constraints: Constraints, ever_met: list[bool] | None) -> str:
+def _why_none(constraints: Program, ever_met: list[bool] | None) -> str:
     if ever_met is None:
         return "every sentence of the forest holds a banned phrase, or breaks the order or a negation of the clauses"
     never = [clause for clause, met in zip(constraints.clauses, ever_met, strict=False) if not met]
-    allowed = " without a banned phrase" * bool(constraints._ban_lists)
+    allowed = " without a banned phrase" * bool(constraints.ban_lists)
     what = " or ".join(map(repr, never)) if never else f"all of {constraints.clauses!r} at once"
     return f"no sentence of the forest{allowed} meets {what}"

@@ -13,7 +13,7 @@ from neurologic_kernels.checks import check_kernels
 
 
 def choose_backend(backend: str, device: torch.device, dtype: torch.dtype) -> str:
-    """Resolve "auto", which takes the kernels only once they have matched their twins here."""
+    """Resolve "auto", which takes the kernels only once they have matched their torch references here."""
     if not use_triton(backend, device):
         return "torch"
     return "triton" if backend == "triton" or _kernels_work(device, dtype) else "torch"

@@ -1,21 +1,22 @@
 """A forest as the tokens that may come next in a search."""
 
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
-from ..constraints.compiled import Constraints
+from ..constraints.program import Program
 from ..errors import ConstraintError, ForestError, LimitError
-from .graph import Forest
+from ..forest.graph import Forest
+from ..forest.language import END, Languages
 from .intersection import intersect
-from .language import END, Languages
 
 
-class ForestGuide:
+class ForestTokens:
     """The sentences of ``forest`` that keep the constraints, each as its words' usual tokens and then an end id."""
 
     def __init__(
         self,
         forest: Forest,
-        constraints: Constraints,
+        constraints: Program,
         prompt: list[int],
         ends: Sequence[int],
         unusable: Collection[int],
@@ -24,8 +25,8 @@ class ForestGuide:
             raise ForestError(f"forest must be a Forest, not {forest!r:.60}. See Forest.parse and Forest.load")
         if not ends:
             raise ForestError("a sentence of a forest is closed by an end id, and eos_token_id names none")
-        vocabulary, words = constraints._vocabulary, Languages()
-        root = forest._language(words)
+        vocabulary, words = constraints.vocabulary, Languages()
+        root = forest.__wrapped__.language(words)
         if vocabulary.opens_word(prompt):
             starts = [words.then(words.symbol(word.lstrip(" ")), rest) for word, rest in words.moves(root).items()]
             root = words.either([*starts, *[END] * (words.lengths[root] & 1)])
@@ -38,7 +39,7 @@ class ForestGuide:
 
         self._tokens, root = words.translated(root, spell)
         root = self._tokens.then(root, self._tokens.either(map(self._tokens.symbol, ends)))
-        self._root = root if constraints._free else intersect(self._tokens, root, constraints, prompt)
+        self._root = root if constraints.unconstrained else intersect(self._tokens, root, constraints, prompt)
 
     @property
     def longest(self) -> int:
@@ -62,3 +63,14 @@ class ForestGuide:
     def _fits(self, state: int, least: int, most: int) -> bool:
         """As in transformers, an end id comes only after ``least`` other tokens."""
         return bool((self._tokens.lengths[state] & (2 << most) - 1) >> max(0, least + 1))
+
+
+class ForestFilter(NamedTuple):
+    """Lets a search write only the sentences that have from ``least`` to ``most`` tokens."""
+
+    tokens: ForestTokens
+    least: int
+    most: int
+
+    def allowed(self, written: list[int]) -> list[int]:
+        return self.tokens.next_tokens(written, self.least, self.most)

@@ -14,7 +14,7 @@ from transformers import (
 
 from ..errors import InputError, ModelError
 from .families import check_config
-from .shadow import transpose_in_place
+from .shared_weights import transpose_in_place
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "subfolder", "trust_remote_code")

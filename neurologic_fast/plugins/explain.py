@@ -1,17 +1,17 @@
 """--explain: the search step by step, and the words that met each clause."""
 
+import functools
 from collections import Counter
 
 import torch
-from torch import Tensor
 
 from ..constraints.formula import Clause, negated, required
 from ..constraints.symbols import symbols
-from ..requests import Request
+from ..engine.request import Request
 from ..result import Result
-from ..search.scheduler import Proposal
-from ..search.selection import written
-from ..search.state import State, Task
+from ..search.plugins import Trace
+from ..search.state import written
+from ..search.task import Task
 
 _TEXT_WIDTH = 34
 _LEGEND = (
@@ -21,33 +21,35 @@ _LEGEND = (
 
 
 class Explanation:
-    def __init__(self, request: Request, shown: int) -> None:
-        self._request, self._shown = request, shown
-        self._steps: list[list[str]] = [[] for _ in request.tasks]
+    """Run ``request``, which is the given one with observers, and then ask for the report."""
 
-    def observe(self, state: State, proposal: Proposal, rank: Tensor, columns: Tensor) -> None:
-        for row, task in enumerate(self._request.tasks):
-            if proposal.candidates.valid[row].any():
-                self._steps[row] += self._step(row, task, state, proposal, rank, columns[row].tolist())
+    def __init__(self, request: Request, shown: int) -> None:
+        tasks = [task._replace(observer=functools.partial(self._observe, at)) for at, task in enumerate(request.tasks)]
+        self.request, self._shown = request._replace(tasks=tasks), shown
+        self._steps: list[list[str]] = [[] for _ in tasks]
 
     def report(self, result: Result) -> str:
-        row = self._request.openers.index(result.opener)
-        task = self._request.tasks[row]
-        lines = [f"Clause {n}: {_name(clause)}" for n, clause in enumerate(task.constraints.clauses, 1)]
+        row = self.request.openers.index(result.opener)
+        task = self.request.tasks[row]
+        lines = [f"Clause {n}: {_name(clause)}" for n, clause in enumerate(task.program.clauses, 1)]
         lines += [_LEGEND, *self._steps[row], "", f"Output: {result.text!r}, logprob {result.logprob:.2f}"]
-        for number, clause in enumerate(task.constraints.clauses, 1):
+        for number, clause in enumerate(task.program.clauses, 1):
             lines.append(
                 f"Clause {number}: {'not met' if clause in result.unmet else _witness(task, clause, result.text)}"
             )
         return "\n".join(lines)
 
-    def _step(self, row: int, task: Task, state: State, proposal: Proposal, rank: Tensor, kept: list[int]) -> list[str]:
-        _, candidates, outlook = proposal
-        length, decode = int(state.length[row]) + 1, task.constraints._vocabulary.decode
+    def _observe(self, place: int, trace: Trace) -> None:
+        if trace.candidates.valid.any():
+            self._steps[place] += self._step(self.request.tasks[place], trace)
+
+    def _step(self, task: Task, trace: Trace) -> list[str]:
+        state, candidates, base_rank, (rank, _, rollout), columns = trace
+        length, decode, kept = int(state.length) + 1, task.program.vocabulary.decode, columns[0].tolist()
         kept = [column for column in kept if column >= 0]
-        valid = candidates.valid[row].nonzero()[:, 0]
-        order = valid[rank[row, valid].argsort(descending=True, stable=True)].tolist()
-        groups, ends = candidates.group[row].tolist(), candidates.ends[row].tolist()
+        valid = candidates.valid[0].nonzero()[:, 0]
+        order = valid[rank[0, valid].argsort(descending=True, stable=True)].tolist()
+        groups, ends = candidates.group[0].tolist(), candidates.ends[0].tolist()
         sizes: Counter[int] = Counter()
         place = {}
         for column in (column for column in order if not ends[column]):
@@ -58,10 +60,10 @@ class Explanation:
 
         lines = ["", f"Step {length}: {len(order)} candidates in {len(sizes)} groups, {len(kept)} kept"]
         lines.append(f"  {'text':>{_TEXT_WIDTH}} {'rank':>7} {'logprob':>8} {'reward':>7} {'ahead':>7}  meets, and why")
-        tokens = written(state, candidates, torch.tensor([shown] * len(rank), device=rank.device))[row, :, :length]
+        tokens = written(state, candidates, torch.tensor([shown], device=rank.device))[0, :, :length]
         for column, ids in zip(shown, tokens.tolist(), strict=True):
-            total, base, logprob = (float(part[row, column]) for part in (rank, candidates.rank, candidates.logprob))
-            met = candidates.match.state.met[row, column, : len(task.constraints.clauses)].nonzero()[:, 0] + 1
+            total, base, logprob = (float(part[0, column]) for part in (rank, base_rank, candidates.logprob))
+            met = candidates.match.state.met[0, column, : len(task.program.clauses)].nonzero()[:, 0] + 1
             if ends[column]:
                 mark, why = "*", "ends here"
             elif column in kept:
@@ -70,7 +72,7 @@ class Explanation:
                 mark, why = "-", f"no. {place[column]} of its group; the beam filled in round {place[kept[-1]]}"
             figures = f"{total:7.2f} {logprob:8.2f} {round(base - logprob / length, 2) + 0:7.2f} {total - base:7.2f}"
             lines.append(f"{mark} {_tail(decode(ids)):>{_TEXT_WIDTH}} {figures}  {met.tolist()} {why}")
-            if outlook and (ahead := [token for token in outlook.tokens[row, column].tolist() if token >= 0]):
+            if rollout and (ahead := rollout.tokens[0, column][rollout.slots[0, column] >= 0].tolist()):
                 lines.append(f"  {'':>{_TEXT_WIDTH}} ...{decode(ahead)!r}")
         return lines
 
@@ -86,12 +88,12 @@ def _name(clause: Clause) -> str:
 
 def _witness(task: Task, clause: Clause, text: str) -> str:
     """The first words of ``text`` that meet the clause, by the matcher's own reading."""
-    constraints = task.constraints
-    padded = (constraints._vocabulary.last_character(task.prompt) or " ") + text + " "
+    program = task.program
+    padded = (program.vocabulary.last_character(task.prompt) or " ") + text + " "
     for start in range(len(text)):
         for phrase in required(clause):
-            if constraints._pattern(phrase) in symbols(padded[start : start + len(phrase) + 2], constraints._reading):
+            if program.pattern(phrase) in symbols(padded[start : start + len(phrase) + 2], program.normalization):
                 words = text[start : start + len(phrase)]
-                if symbols(words, constraints._reading) == symbols(phrase, constraints._reading):
+                if symbols(words, program.normalization) == symbols(phrase, program.normalization):
                     return f"met by {words!r} at character {start + 1}"
     return "met, since a negated phrase is absent"

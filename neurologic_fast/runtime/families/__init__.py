@@ -1,8 +1,12 @@
-"""Which models can run on the forked cache."""
+"""Which models can run on the forked cache, and the module that runs each."""
 
 from typing import Any
 
-from ..errors import ModelError
+from ...errors import ModelError
+from .bart import Bart
+from .base import Family
+from .causal import Causal
+from .t5 import T5
 
 # Each is tested against its stock forward pass. Others may keep state outside attention, or shape their attention
 # with a mask that never reaches a custom attention function, and would then run without an error but wrongly.
@@ -10,15 +14,14 @@ CAUSAL = (
     "gpt2", "gpt_neox", "opt", "llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text",
     "phi", "phi3", "olmo2", "granite", "smollm3", "starcoder2",
 )  # fmt: skip
-ENCODER_DECODER = ("t5", "bart", "marian")
+FAMILIES: dict[str, type[Family]] = dict.fromkeys(CAUSAL, Causal) | {"t5": T5, "bart": Bart, "marian": Bart}
+ENCODER_DECODER = tuple(kind for kind in FAMILIES if kind not in CAUSAL)
 
 
 def check_config(config: Any) -> None:
     kind = config.model_type
-    if kind not in CAUSAL + ENCODER_DECODER:
-        raise ModelError(
-            f"model type {kind!r} cannot run on the forked cache. Supported: {', '.join(CAUSAL + ENCODER_DECODER)}"
-        )
+    if kind not in FAMILIES:
+        raise ModelError(f"model type {kind!r} cannot run on the forked cache. Supported: {', '.join(FAMILIES)}")
     if (kind in ENCODER_DECODER) != bool(config.is_encoder_decoder):
         raise ModelError(f"half of a {kind!r} model is not supported: load it with AutoModelForSeq2SeqLM")
     for option in ("add_cross_attention", "use_bidirectional_attention"):
@@ -47,6 +50,17 @@ def check_model(model: Any) -> None:
         raise ModelError(f"{name} is spread over {', '.join(sorted(devices))}; it must be on one device")
 
 
-def context_length(config: Any) -> int | None:
-    """The most positions that the model takes. T5's are relative, and have no end."""
-    return None if config.model_type == "t5" else config.max_position_embeddings
+def unwrap(model: Any) -> Any:
+    """The transformers model inside a torch.compile or PEFT wrapper. LoRA layers are part of it."""
+    model = getattr(model, "_orig_mod", model)
+    if hasattr(model, "get_base_model"):
+        if model.active_peft_config.is_prompt_learning:
+            raise ModelError("PEFT prompt learning is not supported: its virtual tokens live outside the model")
+        return model.get_base_model()
+    return model
+
+
+def adapt(model: Any) -> Family:
+    model = unwrap(model)
+    check_model(model)
+    return FAMILIES[model.config.model_type](model)

@@ -1,7 +1,4 @@
-"""The two ways to steer a search from the host: a guide says which tokens may come, a scorer how good a text is.
-
-Both read the beams back from the device, so a search that has one runs without CUDA graphs.
-"""
+"""A caller's scorer, whose verdicts are mixed into the ranks and into the final pick."""
 
 import math
 from collections.abc import Sequence
@@ -11,13 +8,11 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
+from ..search.selection import mixed
+from ..search.settings import outputs_needed
+from ..search.task import Hypothesis, Task
 
 LOWEST = -1e4  # a scorer may say -inf, but the constraints' promises need a way through whatever it says
-
-
-class Guide(Protocol):
-    def next_tokens(self, written: list[int], least: int, most: int) -> list[int]:
-        """Those that may follow ``written`` in an output of ``least`` to ``most`` tokens. Each must lead to an end."""
 
 
 class Scorer(Protocol):
@@ -27,25 +22,44 @@ class Scorer(Protocol):
         """A log-probability for each text: a whole output where ``complete`` says so, else the start of one."""
 
 
-class Judge:
-    """Asks a scorer about each distinct text once, and checks what it says."""
+class CachedScorer:
+    """Asks a scorer about each distinct text of ``task`` once, and checks what it says."""
 
-    def __init__(self, scorer: Any, opener: str | None) -> None:
+    def __init__(self, scorer: Any, task: Task, opener: str | None) -> None:
         if not callable(scorer):
             hint = ". A Verifier makes one with .scorer(question, evidence)" * hasattr(scorer, "scorer")
             raise InputError(f"scorer must be a function of (texts, complete), not {scorer!r:.60}{hint}")
-        self._scorer, self.opener = scorer, opener or ""
+        self._scorer, self._task, self._opener = scorer, task, opener or ""
         self._whole: dict[tuple[str, bool], float] = {}  # kept, since the final pick asks for them again
 
-    def verdicts(self, texts: list[str], complete: list[bool]) -> list[float]:
-        asked = list(zip(texts, complete, strict=True))
+    def rescore(self, outputs: list[list[int]], complete: list[bool]) -> list[float]:
+        asked = list(zip(map(self._task.text, outputs), complete, strict=True))
         new = [pair for pair in dict.fromkeys(asked) if pair not in self._whole]
         known = dict(zip(new, self._ask(new), strict=True)) if new else {}
         self._whole |= {pair: value for pair, value in known.items() if pair[1]}
         return [known[pair] if pair in known else self._whole[pair] for pair in asked]
 
+    def conclude(self, found: list[Hypothesis]) -> list[Hypothesis]:
+        """Every output gets a verdict of its own, in one call for those that have none yet."""
+        options = self._task.options
+
+        def normalized(one: Hypothesis, score: float) -> Hypothesis:
+            return one._replace(score=score / max(1, len(one.tokens)) ** options.length_penalty)
+
+        if options.scorer_margin:
+            found = [normalized(one, one.logprob) for one in found]
+            needed = min(one.score for one in found[: outputs_needed(self._task)]) - options.scorer_margin
+            found = [one for one in found if one.score >= needed]
+            if len(found) == 1 and not self._opener:  # it has no rival, here or under another opener
+                return found
+        verdicts = self.rescore([one.tokens for one in found], [True] * len(found))
+        return [
+            normalized(one._replace(verdict=verdict), mixed(options.alpha, one.logprob, verdict))
+            for one, verdict in zip(found, verdicts, strict=True)
+        ]
+
     def _ask(self, pairs: list[tuple[str, bool]]) -> list[float]:
-        said = self._scorer([self.opener + text for text, _ in pairs], [whole for _, whole in pairs])
+        said = self._scorer([self._opener + text for text, _ in pairs], [whole for _, whole in pairs])
         try:
             values = torch.as_tensor(said, dtype=torch.float64)
         except (TypeError, ValueError, RuntimeError):

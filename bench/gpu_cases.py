@@ -1,0 +1,81 @@
+"""Whole decodes through the kernels and graphs, each against the torch references. They raise AssertionError."""
+
+import random
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+from neurologic_fast import ConstraintProcessor, Constraints, Decoder, Forest, Result, custom_generate
+from neurologic_fast.decoder import session_of
+
+from . import judge
+from .synthetic import WORDS, byte_level_tokenizer, tiny_model
+
+
+class Cases:
+    def __init__(self, kind: str, device: torch.device, tiny: bool) -> None:
+        warnings.filterwarnings("error", "CUDA graph capture failed")
+        self.tokenizer, self._count = byte_level_tokenizer(), 2 if tiny else 8
+        self.model = tiny_model(kind, len(self.tokenizer)).to(device)
+        self.kernels, self.reference = (Decoder(self.model, self.tokenizer, name) for name in ("triton", "torch"))
+        self._options: dict[str, Any] = {"max_new_tokens": 3 if tiny else 12, "num_beams": 2 if tiny else 6, "seed": 0}
+
+    def search(self, **options: Any) -> None:
+        """Later requests replay the graphs of the first."""
+        for request in self._requests():
+            result = self.kernels.generate(**request | options)
+            self._compare(request | options, result)
+            exact = judge.rescore(self.model, self.tokenizer(request["prompt"])["input_ids"], result.token_ids)
+            assert abs(result.logprob - exact) < 0.01, (result, exact)
+        graphs = session_of(self.kernels).engine.runner.graphs
+        assert self.model.device.type != "cuda" or (graphs and graphs.captured), "no graph was captured"
+
+    def joining(self) -> None:
+        session, tickets = session_of(self.kernels), []
+        for request in self._requests():
+            tickets.append(session.engine.add(session.parse({}, request)))
+            dropped = session.engine.add(session.parse({}, request | {"prompt": "ha ho"}))
+            session.engine.step()
+            session.engine.abort(dropped.id)
+        while not session.engine.idle:
+            session.engine.step()
+        for request, ticket in zip(self._requests(), tickets, strict=True):
+            self._compare(request, ticket.result())
+        assert int(session.engine.runner.pool.used) == 0
+
+    def threads(self) -> None:
+        with ThreadPoolExecutor(4) as pool:
+            texts = list(pool.map(lambda request: "".join(self.kernels.stream(**request)), self._requests()))
+        assert texts == [self.reference.generate(**request).text for request in self._requests()]
+
+    def plugins(self) -> None:
+        forest = Forest(Forest.either("a", "the"), Forest.either("dog", "cat", ""))
+        for name, plugin in {"forest": forest, "scorer": lambda texts, _: [-len(text) for text in texts]}.items():
+            request: dict[str, Any] = self._options | {"prompt": "the man", name: plugin}
+            self._compare(request, self.kernels.generate(**request))
+
+    def adapters(self) -> None:
+        """They choose their own back end, so the reference is the same model on the CPU."""
+        ids, tokens, rows = self.tokenizer("the man", return_tensors="pt")["input_ids"], 8, []
+        for model in (self.model, tiny_model(self.model.config.model_type, len(self.tokenizer))):
+            constraints = Constraints(self.tokenizer, "red wine", "cat")
+            processor = ConstraintProcessor(constraints, prompt_length=ids.shape[1], max_new_tokens=tokens)
+            method = custom_generate(self.tokenizer, "red wine", "cat")
+            common = {"inputs": ids.to(model.device), "max_new_tokens": tokens, "num_beams": 2}
+            rows.append(model.generate(**common, custom_generate=method, repetition_penalty=1.3).tolist())
+            rows.append(model.generate(**common, logits_processor=[processor]).tolist())
+        assert rows[:2] == rows[2:], rows
+
+    def _requests(self) -> list[dict[str, Any]]:
+        rng = random.Random(0)
+        return [
+            {"prompt": " ".join(rng.choices(WORDS[:12], k=1 + at)), "include": [phrase], "exclude": "cat", "stop": "."}
+            | self._options
+            for at, phrase in enumerate(["dog", "red wine", "🦊", "old stone"] * 2)
+        ][: self._count]
+
+    def _compare(self, request: dict[str, Any], result: Result) -> None:
+        expected = self.reference.generate(**request)
+        assert result.token_ids == expected.token_ids, (request, result, expected)

@@ -1,0 +1,255 @@
+"""Advance the constraints of many hypotheses at once. Shapes: R requests, H hypotheses each, C clauses, S spellings."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from neurologic_kernels import AT_END, NEVER, Trie, TrieMatch, ban_mask, trie_match
+
+from ..tensors import pad, take, tree_map, upload, widest
+from .arena import ConstraintArena
+from .program import STOP_NORMALIZATION, Program
+from .symbols import Normalization, is_boundary
+from .tables import UNREACHABLE, Tables, build_tables
+
+BANS, FORMULA, STOP, _LONG_BANS = range(4)  # the columns of MatchState.nodes; each long ban list has one
+
+
+class Dfa(NamedTuple):
+    """The automata that play one part in each request, as one table."""
+
+    trie: Trie
+    normalization: Normalization
+
+
+class MatchState(NamedTuple):
+    """Everything that the constraints know of each hypothesis. It holds no history, so forking is indexing."""
+
+    nodes: Tensor  # [R, H, automata] int32
+    carry: Tensor  # [R, H] int32: a character that is not yet whole
+    seen: Tensor  # [R, H, flags] bool: matches that no later token can undo
+    met: Tensor  # [R, H, C] bool: the clauses that would hold if the output ended here
+    progress: Tensor  # [R, H, S] int16: tokens written of each spelling that is under way
+    opening: Tensor  # [R, H] bool: the next word needs no leading space
+
+    def select(self, hypotheses: Tensor) -> "MatchState":
+        """Fork, drop or reorder: ``hypotheses`` is [R, new H]."""
+        return take(self, hypotheses)
+
+
+class Match(NamedTuple):
+    """The outcome of a token for each candidate. All but the state are [R, H x tokens]."""
+
+    state: MatchState
+    allowed: Tensor  # it breaks no constraint
+    can_end: Tensor  # ending here would break none either, though clauses may be unmet
+    satisfied: Tensor  # it can end, and every clause is met
+    stopped: Tensor  # it ends the output with a stop string
+    need: Tensor  # tokens that it takes to meet the other clauses, one after another
+    partial: Tensor  # the largest share written of a phrase that is still wanted
+    guided: Tensor  # the token starts or continues such a phrase
+
+
+class NextTokens(NamedTuple):
+    """[R, H, S]: the token that would start each wanted spelling, and the one that would continue it; or -1."""
+
+    starts: Tensor
+    continues: Tensor
+
+
+MATCH_PADDING = MatchState(pad(), pad(), pad(False, "flags"), pad(True, "clauses"), pad(0, "spellings"), pad())
+
+
+class BatchMatcher:
+    """Matches ``programs``, which are in ``arena`` and share a vocabulary and a normalization."""
+
+    def __init__(self, programs: Sequence[Program], tables: Tables, arena: ConstraintArena, backend: str) -> None:
+        self.programs, self.tables, self.vocabulary = programs, tables, programs[0].vocabulary
+        self._arena, self._backend = arena, backend
+        self._widths = widest(program.widths for program in programs)
+        self._long_bans = list(dict.fromkeys(bans for program in programs for bans in program.long_bans))
+        self._ordered = any(program.ordered > 1 for program in programs)
+        self._strict = not all(program.unconstrained for program in programs)  # else the UTF-8 may break, as elsewhere
+        self._ban_columns = [BANS] * any(program.ban_automaton for program in programs)
+        self._ban_columns += range(_LONG_BANS, _LONG_BANS + len(self._long_bans))
+        self._has_formula = any(program.automaton for program in programs)
+        self.has_stop = any(program.stop_automaton for program in programs)
+
+    @classmethod
+    def of(cls, programs: Sequence[Program], device: torch.device | None = None, backend: str = "torch") -> Self:
+        """With an arena of its own, by default on the host."""
+        arena = ConstraintArena(device or torch.device("cpu"))
+        arena.add(programs)
+        tables = build_tables(programs, widest(program.widths for program in programs))
+        return cls(programs, upload(tables, arena.device), arena, backend)
+
+    def start(self, prompts: Sequence[Sequence[int]]) -> MatchState:
+        """One hypothesis for each request. Of a prompt's token ids only the last character matters."""
+        tails = [list(prompt[-4:]) for prompt in prompts]
+        starts = [self._start_nodes(program, tail) for program, tail in zip(self.programs, tails, strict=False)]
+        opens = [self.vocabulary.opens_word(tail) for tail in tails]
+        on_host = torch.tensor(starts, dtype=torch.int32)[:, None], torch.tensor(opens)[:, None]
+        nodes, opening = upload(on_host, self._arena.device)
+        seen = opening.new_zeros(len(tails), 1, self._widths["flags"])
+        progress = torch.zeros_like(self.tables.spellings.length[:, None], dtype=torch.int16)
+        return MatchState(nodes, nodes.new_zeros(len(tails), 1), seen, self._met(seen), progress, opening)
+
+    def wanted(self, met: Tensor) -> Tensor:
+        """[R, H, S]: the spellings of the unmet clauses whose turn it is."""
+        spellings, wanted = self.tables.spellings, ~met
+        if self._ordered:
+            wanted &= met.roll(1, 2) | ~self.tables.follows[:, None]
+        clause = spellings.clause[:, None].expand(-1, met.shape[1], -1)
+        return wanted.gather(2, clause) & (spellings.length > 0)[:, None]
+
+    def next_tokens(self, state: MatchState) -> NextTokens:
+        spellings = self.tables.spellings
+        usable = self.wanted(state.met) & (state.opening[..., None] | ~spellings.opening[:, None])
+        following = spellings.tokens.gather(2, state.progress.long().mT).mT
+        starts = torch.where(usable, spellings.tokens[:, None, :, 0], -1)
+        return NextTokens(starts, torch.where(state.progress > 0, following, -1))
+
+    def constraint_tokens(self, following: NextTokens) -> Tensor:
+        """[R, H, n]: the tokens that start or continue a wanted phrase, each once, filled up with -1."""
+        tokens = torch.cat(following, 2).sort(dim=2, descending=True).values
+        repeated = torch.nn.functional.pad(tokens[..., 1:] == tokens[..., :-1], (1, 0))
+        return tokens.masked_fill_(repeated, -1).topk(min(self._widths["constraint_tokens"], tokens.shape[2])).values
+
+    def banned(self, state: MatchState, tokens: Tensor | None = None) -> Tensor:
+        """Which of ``tokens`` [R, H, n], or of the whole vocabulary, complete a banned phrase or break the UTF-8."""
+        masks = []
+        for column in self._ban_columns or [BANS]:  # without bans, its sink still finds broken UTF-8
+            node = state.nodes[..., column]
+            if tokens is None:
+                trie, normalization = self._dfa(column)
+                text = self.vocabulary.text(normalization, self._arena.device)
+                masks.append(ban_mask(trie, text, node.flatten(), state.carry.flatten(), backend=self._backend))
+            else:
+                walk = self.walk(column, node, state.carry, tokens)
+                masks.append((walk.first[..., 0] != NEVER) | walk.broken)
+        for mask in masks[1:]:
+            masks[0] |= mask
+        return masks[0].view(*state.carry.shape, -1)
+
+    def advance(
+        self,
+        state: MatchState,
+        tokens: Tensor,
+        following: NextTokens | None = None,
+        *,
+        track: bool = True,
+        allow_pending: bool = False,
+    ) -> Match:
+        """Follow each hypothesis by each of its ``tokens`` [R, H, n]. The result has H x n hypotheses.
+
+        ``following`` is ``next_tokens(state)``, if that is at hand. Without ``track``, progress into spellings is left
+        out. With ``allow_pending``, text may end in a banned word, for a caller that knows what follows it.
+        """
+        tables, (requests, hypotheses, width) = self.tables, tokens.shape
+        columns = [*self._ban_columns, *[FORMULA] * self._has_formula, *[STOP] * self.has_stop]
+        walks = {column: self.walk(column, state.nodes[..., column], state.carry, tokens) for column in columns}
+        nothing = torch.zeros(requests, hypotheses * width, dtype=torch.bool, device=tokens.device)
+        carry = walks[columns[0]].carry if walks else nothing.int()
+        dead = walks[columns[0]].broken if self._strict else nothing
+        pending = nothing  # a breach that one more letter would undo
+        for column in self._ban_columns:
+            first = walks[column].first[..., 0]
+            dead, pending = dead | (first < AT_END), pending | (first == AT_END)
+
+        seen = state.seen.repeat_interleave(width, 1)
+        met = tables.padding[:, None].expand(-1, hypotheses * width, -1)
+        if self._has_formula:
+            first = walks[FORMULA].first[..., : seen.shape[2]].masked_fill_(seen, -1)
+            seen, met = first < AT_END, self._met(first <= AT_END)
+            breach = self._breach(first, seen, met)
+            if breach is not None:
+                dead, pending = dead | (breach < AT_END), pending | (breach == AT_END)
+
+        need = torch.where(met, 0, tables.cost[:, None]).sum(2)
+        progress, partial, guided = state.progress[:, :1, :0].expand(-1, met.shape[1], -1), nothing.float(), nothing
+        if track:
+            progress, guided = self._progress(state, following or self.next_tokens(state), tokens, met)
+            spellings = tables.spellings
+            partial = (progress / spellings.length.clamp(min=1)[:, None]).amax(2)
+            # A spelling under way replaces its clause's shortest one, if what is left of it is shorter still.
+            saved = (tables.cost.gather(1, spellings.clause) - spellings.length).int()[:, None] + progress
+            saved = (saved * (progress > 0)).amax(2).clamp_(min=0)
+            need = need - saved
+        can_end = ~(dead | pending)
+        if self._strict:
+            can_end &= carry == 0
+            need = need + (carry & 3) * (saved == 0 if track else 1)
+        satisfied = can_end & met.all(2)
+        hit_stop = walks[STOP].first[..., 0] < AT_END if self.has_stop else nothing
+        # A required phrase may pass through a banned word ("cat" in "catapult") or a stop string ("St. Louis").
+        excused = ~nothing if allow_pending else nothing
+        if track and pending is not nothing:
+            excused = tables.spellings.inside.gather(2, progress.long().mT).any(1)
+        allowed = ~dead & (~pending | excused) & (~hit_stop | satisfied | guided)
+        sink = torch.zeros_like(carry)
+        nodes = torch.stack([walks[at].node if at in walks else sink for at in range(state.nodes.shape[2])], 2)
+        after = MatchState(nodes, carry, seen, met, progress, nothing)
+        return Match(after, allowed, can_end, satisfied, hit_stop & satisfied, need, partial, guided)
+
+    def walk(self, column: int, node: Tensor, carry: Tensor, tokens: Tensor) -> TrieMatch:
+        """[R, H] states of one automaton by [R, H, n] tokens, as [R, H x n]."""
+        trie, normalization = self._dfa(column)
+        text = self.vocabulary.text(normalization, self._arena.device)
+        walk = trie_match(trie, text, node.flatten(), carry.flatten(), tokens.flatten(0, 1), backend=self._backend)
+        return tree_map(lambda x: x.view(len(tokens), -1, *x.shape[2:]), walk)
+
+    def _dfa(self, column: int) -> Dfa:
+        arena, normalization = self._arena, self.programs[0].normalization
+        if column >= _LONG_BANS:
+            bans = self._long_bans[column - _LONG_BANS]
+            return Dfa(bans.automaton.trie(arena.device), bans.normalization)
+        if column == FORMULA:
+            return Dfa(arena.formulas.trie, normalization)
+        return Dfa(arena.phrases.trie, STOP_NORMALIZATION if column == STOP else normalization._replace(loose=True))
+
+    def _start_nodes(self, program: Program, prompt: list[int]) -> list[int]:
+        arena, char = self._arena, self.vocabulary.last_character(prompt)
+        # For bans, a character of a script without spaces is a boundary too.
+        loose, strict = (not char or is_boundary(char, loose) for loose in (True, False))
+        return [
+            arena.phrases.start(program.ban_automaton, loose),
+            arena.formulas.start(program.automaton, strict),
+            arena.phrases.start(program.stop_automaton, strict),
+            *(bans.automaton.start(loose) if bans in program.long_bans else 0 for bans in self._long_bans),
+        ]
+
+    def _met(self, flags: Tensor) -> Tensor:
+        tables = self.tables
+        clauses, negated_flags = tables.negates.shape[1:]
+        met = flags[..., :clauses] | tables.padding[:, None]
+        if negated_flags:
+            met |= (~flags[..., :negated_flags]).float() @ tables.negates.float().mT > 0
+        return met
+
+    def _breach(self, first: Tensor, seen: Tensor, met: Tensor) -> Tensor | None:
+        """[R, H]: below AT_END if the formula is lost for good, AT_END if it would be at a boundary, else NEVER."""
+        tables, breach = self.tables, None
+        if tables.negates.shape[2]:
+            lost = ((tables.cost == UNREACHABLE) & tables.negates.any(2))[:, None]  # only its negations can meet it
+            breach = torch.where((lost & ~self._met(seen)).any(2), 0, torch.where((lost & ~met).any(2), AT_END, NEVER))
+        if self._ordered:
+            at = first[..., : met.shape[2]]
+            early = torch.where(tables.follows[:, None] & (at >= 0) & (at <= at.roll(1, 2)), at, NEVER).amin(2)
+            breach = early if breach is None else torch.minimum(breach, early)
+        return breach
+
+    def _progress(self, state: MatchState, following: NextTokens, tokens: Tensor, met: Tensor) -> tuple[Tensor, Tensor]:
+        """Each candidate's progress [R, H x n, S], and whether its token is a constraint token."""
+        starts, continues = (part.int()[:, :, None] for part in following)
+        tokens = tokens.int()[..., None]
+        progress = torch.maximum((tokens == continues) * (state.progress + 1)[:, :, None], tokens == starts)
+        progress = progress.flatten(1, 2)
+        unfinished = progress < self.tables.spellings.length.short()[:, None]
+        return progress * (unfinished & self.wanted(met)), progress.amax(2) > 0
+
+
+def unstarted(met: Tensor, partial: Tensor) -> Tensor:
+    """Clauses that are neither met nor under way. A phrase's first token holds most of its surprise."""
+    return (~met).sum(2) - (partial > 0).long()

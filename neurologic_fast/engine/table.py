@@ -1,0 +1,126 @@
+"""The request table: the running tasks of one layout, a row each. A change makes a new table."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from ..constraints.arena import ConstraintArena
+from ..constraints.matching import BatchMatcher
+from ..constraints.tables import TABLES_PADDING, Tables, build_tables
+from ..runtime.runner import ModelRunner
+from ..search.settings import (
+    SETTINGS_PADDING,
+    Layout,
+    Settings,
+    SpecialTokens,
+    build_settings,
+    special_tokens,
+    widths_of,
+)
+from ..search.state import STATE_PADDING, State, first_state
+from ..search.task import Task
+from ..tensors import resize, rows_of, tree_cat, upload, widest
+from .request import Seat
+
+
+class Rows(NamedTuple):
+    """[R, ...], on the device."""
+
+    settings: Settings
+    tables: Tables
+    state: State
+
+
+_PADDING = Rows(SETTINGS_PADDING, TABLES_PADDING, STATE_PADDING)
+
+
+class Progress(NamedTuple):
+    """What the host knows of a task."""
+
+    beams: int = 0  # live at the last read
+    rows: int = 1  # expected of the next step
+    exact: bool = True  # the last read came after the last step
+
+
+class Table(NamedTuple):
+    layout: Layout
+    special: SpecialTokens
+    seats: tuple[Seat, ...]
+    progress: tuple[Progress, ...]
+    rows: Rows
+
+    @classmethod
+    def of(
+        cls, seats: Sequence[Seat], layout: Layout, arena: ConstraintArena, runner: ModelRunner, suppressed: list[int]
+    ) -> Self:
+        """Tasks before their first step. Their programs are in ``arena``."""
+        tasks, widths = [seat.task for seat in seats], _widths(seats)
+        programs = [task.program for task in tasks]
+        on_host = (
+            special_tokens(layout, runner.model.vocab, suppressed),
+            build_settings(tasks, layout, widths),
+            build_tables(programs, widths),
+            torch.tensor([[seat.prompt, seat.task.prompt[-1]] for seat in seats]),
+        )
+        special, settings, tables, roots = upload(on_host, arena.device)
+        match = BatchMatcher(programs, tables, arena, runner.backend).start([task.prompt for task in tasks])
+        state = first_state(layout, widths, match, roots[:, :1], roots[:, 1:])
+        return cls(layout, special, tuple(seats), (Progress(),) * len(seats), Rows(settings, tables, state))
+
+    @property
+    def tasks(self) -> list[Task]:
+        return [seat.task for seat in self.seats]
+
+    @property
+    def state(self) -> State:
+        return self.rows.state
+
+    def joined(self, other: "Table") -> "Table":
+        seats = self.seats + other.seats
+        rows = tree_cat([resize(table.rows, _PADDING, _widths(seats)) for table in (self, other)])
+        return self._replace(seats=seats, progress=self.progress + other.progress, rows=rows)
+
+    def only(self, places: Sequence[int]) -> "Table":
+        """The other tasks leave, and with them the padding that they needed."""
+        if len(places) == len(self.seats):
+            return self
+        seats, index = tuple(self.seats[at] for at in places), upload(torch.tensor(places), self.state.length.device)
+        rows = resize(rows_of(self.rows, index), _PADDING, _widths(seats))
+        return self._replace(seats=seats, progress=tuple(self.progress[at] for at in places), rows=rows)
+
+    def runnable(self, runner: ModelRunner) -> tuple[Tensor, int]:
+        """The beams that run in the next step [R, K], and a bound on their number that takes no read.
+
+        If there are more than the host expected, the last tasks sit the step out.
+        """
+        alive, expected = self.state.beams.alive, sum(progress.rows for progress in self.progress)
+        if all(progress.exact for progress in self.progress):
+            return alive, expected
+        count = min(runner.round_up(max(expected, self.layout.num_beams)), alive.numel())
+        return alive & (alive.sum(1, keepdim=True).cumsum(0) <= count), count
+
+    def advanced(self, state: State) -> "Table":
+        progress = tuple(one._replace(exact=False) for one in self.progress)
+        return self._replace(progress=progress, rows=self.rows._replace(state=state))
+
+    def informed(self, alive: Tensor, length: Tensor, late: bool) -> "Table":
+        """After a read of the state. A ``late`` one is of the state before the last step."""
+        layout, progress = self.layout, []
+        for task, known, beams, tokens in zip(
+            self.tasks, self.progress, alive.sum(1).tolist(), length.tolist(), strict=True
+        ):
+            rows = beams
+            if late and tokens[0] + 1 >= task.options.max_new_tokens:
+                rows = 0
+            elif late and beams > 2 * known.beams:  # the beam is still filling up
+                rows = min(
+                    layout.num_beams, beams * (layout.tokens_per_beam + task.program.widths["constraint_tokens"])
+                )
+            progress.append(Progress(beams, rows, not late))
+        return self._replace(progress=tuple(progress))
+
+
+def _widths(seats: Sequence[Seat]) -> dict[str, int]:
+    return widest(widths_of(seat.task) for seat in seats)

@@ -1,1 +1,0 @@
-"""transformers' own model code, run on a forked cache."""

@@ -1,0 +1,1 @@
+"""transformers' own model code, run on a forked KV cache."""

@@ -1,0 +1,72 @@
+"""The attention function that transformers' layers call in place of their own, and the memory behind it."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+from neurologic_kernels import Context, forked_attention
+
+ATTENTION = "neurologic_forked"
+
+
+class KVStorage:
+    """Keys and values by slot, [slots, 2, kv heads, dim] for each layer, made when the layer first shows that shape.
+
+    Self-attention has the slots of the tree, and after them those of prompts. Cross-attention has those of sources.
+    """
+
+    def __init__(self, tree: int, prompts: int, sources: int, dtype: torch.dtype) -> None:
+        self.tree, self.prompts, self.sources, self._dtype = tree, prompts, sources, dtype
+        self.layers: dict[nn.Module, Tensor] = {}
+
+    def of(self, layer: Any, key: Tensor) -> Tensor:
+        """``key`` is [any, kv heads, any, dim]."""
+        if layer not in self.layers:
+            slots = self.sources if layer.reads_source else self.tree + self.prompts
+            self.layers[layer] = key.new_empty(slots, 2, key.shape[1], key.shape[3], dtype=self._dtype)
+        return self.layers[layer]
+
+
+class ForwardContext(NamedTuple):
+    """What one forward pass hands down to every attention layer."""
+
+    storage: KVStorage
+    context: Context
+    source: Context | None
+    bias: Tensor | None  # T5's [heads, distances]
+    backend: str
+    source_slots: Tensor | None = None  # where to store the sources, in the pass that brings them
+
+
+def _attention(
+    layer: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Any,
+    *,
+    forked: ForwardContext,
+    scaling: float,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    """Takes [rows, heads, 1, dim] and returns [rows, 1, heads, dim], as transformers expects."""
+    pool = forked.storage.of(layer, key)
+    queries = query[:, :, 0].to(pool.dtype)
+    if layer.reads_source:
+        assert forked.source is not None
+        if forked.source_slots is not None:  # the sources, end to end, as [1, heads, tokens, dim]
+            pool[forked.source_slots] = torch.stack([key[0], value[0]]).permute(2, 0, 1, 3).to(pool.dtype)
+        out = forked_attention(queries, None, None, pool, forked.source, scale=scaling, backend=forked.backend)
+    else:
+        out = forked_attention(
+            queries, key[:, :, 0].to(pool.dtype), value[:, :, 0].to(pool.dtype), pool, forked.context, scale=scaling,
+            window=options.get("sliding_window"), softcap=options.get("softcap"), bias=forked.bias,
+            backend=forked.backend,
+        )  # fmt: skip
+    return out[:, None].to(value.dtype), None
+
+
+def register_attention() -> None:
+    AttentionInterface.register(ATTENTION, _attention)

@@ -1,0 +1,73 @@
+"""What every family of models provides."""
+
+import abc
+from typing import Any
+
+from torch import Tensor
+
+from ..attention import ATTENTION, ForwardContext, register_attention
+from ..shared_weights import shared_weight_copy
+
+
+class Family(abc.ABC):
+    """Runs a model on rows of one token each. It shares the model's weights and leaves the model as it is."""
+
+    cross_attention: str | None = None  # the name of the layers that read the source
+
+    def __init__(self, model: Any) -> None:
+        register_attention()
+        self.config, self.device, self.dtype = model.config, model.device, model.dtype
+        self.encoder_decoder = self.cross_attention is not None
+        self.module = shared_weight_copy(model, ATTENTION)
+        self.body = self.module.get_decoder() if self.encoder_decoder else self.module.base_model
+        self.embedding = self.body.get_input_embeddings()
+        for name, layer in self.body.named_modules():
+            layer.reads_source = name.rpartition(".")[2] == self.cross_attention
+        self.vocab: int = self.module.get_output_embeddings().weight.shape[0]
+
+    @property
+    def context_length(self) -> int | None:
+        """The most positions that the model takes."""
+        return self.config.max_position_embeddings
+
+    @property
+    @abc.abstractmethod
+    def kv_shape(self) -> tuple[int, int, int]:
+        """Layers, heads and the size of a head."""
+
+    @property
+    def slot_bytes(self) -> int:
+        """Keys and values of one token, in all layers."""
+        layers, heads, dim = self.kv_shape
+        return 2 * layers * heads * dim * self.dtype.itemsize
+
+    def scale_like_embedding(self, vectors: Tensor) -> Tensor:
+        """Gemma and BART scale inside the embedding module, which a mixture of its rows goes round."""
+        return vectors * getattr(self.embedding, "embed_scale", 1.0)
+
+    def relative_bias(self, distances: int) -> Tensor | None:
+        """[heads, distances], added to an attention score by how far back the key lies."""
+        return None
+
+    def encode(self, ids: Tensor) -> Tensor:
+        """The encoder's states [tokens, dim] for one source."""
+        return self.module.get_encoder()(input_ids=ids[None])[0][0]
+
+    @abc.abstractmethod
+    def run(self, vectors: Tensor, forked: ForwardContext, head: bool, source: Tensor | None = None) -> Tensor:
+        """Logits [rows, vocab] for embedded tokens [rows, dim]; without ``head``, only their keys are stored."""
+
+
+def positions(forked: ForwardContext) -> Tensor:
+    """[rows, 1]"""
+    return (forked.context.prefix_length + forked.context.path_length - 1).clamp_(min=0)[:, None]
+
+
+class EncoderDecoder(Family):
+    def run(self, vectors: Tensor, forked: ForwardContext, head: bool, source: Tensor | None = None) -> Tensor:
+        inputs, common = vectors[:, None], {"use_cache": False, "return_dict": True, "forked": forked}
+        # The layers project their source on every call. After the first, give them one token to waste it on.
+        states = (vectors[:1] if source is None else source)[None]
+        if not head:
+            return self.body(inputs_embeds=inputs, encoder_hidden_states=states, **common)[0][:, 0]
+        return self.module(decoder_inputs_embeds=inputs, encoder_outputs=(states,), **common)[0][:, 0]

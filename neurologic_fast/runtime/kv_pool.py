@@ -1,0 +1,157 @@
+"""The KV pool: one slot for each token of a search tree. A fork copies slot numbers, never keys or values."""
+
+import contextlib
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..ranges import extent, place
+from ..tensors import rows_of, upload
+from .attention import KVStorage
+from .families import Family
+
+Ids = tuple[int, ...]
+
+
+class Branches(NamedTuple):
+    """Rows of the tree, each a prompt and the slots of the tokens after it."""
+
+    prompt: Tensor  # [rows]: its number
+    path: Tensor  # [rows, max_tokens]
+    length: Tensor  # [rows]: how much of the path is in use
+
+    def select(self, rows: Tensor) -> "Branches":
+        """Fork, drop or reorder."""
+        return rows_of(self, rows)
+
+
+class Prompt(NamedTuple):
+    """What all branches of a tree attend to. Equal ones are stored once."""
+
+    prefix: Ids  # the decoder's prompt but for its last token, which the first step runs
+    source: Ids  # the encoder's tokens, or none
+
+
+class Placement(NamedTuple):
+    """Where prompts and sources lie, counted from the start of their regions."""
+
+    numbers: dict[int, Prompt]
+    prefixes: dict[Prompt, range]
+    sources: dict[Ids, range]
+
+
+class KVPool:
+    """The host places prompts, in runs of slots. The device hands out the tree's slots, and reads nothing back.
+
+    The pool keeps what it has grown to. ``initial`` is its first size, and ``most`` bounds what it takes in advance.
+    """
+
+    def __init__(self, model: Family, initial: int = 0, most: int = 0) -> None:
+        self._model, self._initial, self._most = model, initial, most
+        self.storage = KVStorage(0, 0, 0, model.dtype)
+        self.placement = Placement({}, {}, {})
+        self._spans: tuple[Placement, int, Tensor] | None = None
+        self._reserved = 0  # the tree's slots in use are all below this
+        self.used = torch.zeros(1, dtype=torch.int64, device=model.device)
+        self._free = torch.zeros_like(self.used)  # what follows ``used`` is the free list
+
+    def reserve(self, prompts: Mapping[int, Prompt], slots: int, live: Sequence[Branches] = ()) -> Placement:
+        """Make room for more ``prompts``, and for ``slots`` tokens in all trees together. ``live`` rows survive.
+
+        The caller fills the new ranges and then sets ``placement``, so that a prefill that fails leaves no trace.
+        """
+        numbers, prefixes, sources = self.placement
+        prefixes = prefixes | place(prefixes, {prompt: len(prompt.prefix) for prompt in prompts.values()})
+        sources = sources | place(sources, {source: len(source) for _, source in prompts.values()})
+        needed, storage = (slots, extent(prefixes), extent(sources)), self.storage
+        if any(
+            need > size for need, size in zip(needed, (storage.tree, storage.prompts, storage.sources), strict=True)
+        ):
+            self._grow(needed, live)
+        self._reserved = max(self._reserved, slots)
+        return Placement({**numbers, **prompts}, prefixes, sources)
+
+    def retain_prompts(self, numbers: Collection[int]) -> None:
+        """Release all others."""
+        held = self.placement
+        kept = {number: held.numbers[number] for number in numbers}
+        prefixes = {prompt: held.prefixes[prompt] for prompt in kept.values()}
+        self.placement = Placement(kept, prefixes, {source: held.sources[source] for _, source in prefixes})
+        if not kept:
+            self._reserved = 0
+            self.retain()
+
+    def shrink(self) -> None:
+        """Give the memory back, if nothing is stored."""
+        if not self.placement.numbers:
+            self.storage, self._initial = KVStorage(0, 0, 0, self._model.dtype), 0
+
+    def spans(self) -> Tensor:
+        """[prompt numbers, 4]: the first slot and the length of each prompt's prefix, and of its source."""
+        placement = self.placement
+        if not self._spans or self._spans[0] is not placement or self._spans[1] != self.storage.tree:
+            rows = [[0] * 4] * (1 + max(placement.numbers))
+            for number, prompt in placement.numbers.items():
+                prefix, source = placement.prefixes[prompt], placement.sources[prompt.source]
+                rows[number] = [self.storage.tree + prefix.start, len(prefix), source.start, len(source)]
+            self._spans = placement, self.storage.tree, upload(torch.tensor(rows), self._model.device)
+        return self._spans[2]
+
+    def retain(self, *branches: Branches) -> None:
+        """Free every slot of the tree that is not on one of these rows' paths."""
+        slots, device = self._reserved, self._model.device
+        vacant = ~self._taken(branches)
+        self.used = (slots - vacant.sum()).view(1)
+        places = torch.where(vacant, self.used + vacant.cumsum(0) - 1, slots)
+        self._free = places.new_zeros(slots + 1).scatter_(0, places, torch.arange(slots, device=device))
+
+    def append(self, branches: Branches, active: Tensor, known: Tensor | None = None) -> Branches:
+        """Give each active row a new slot, or its ``known`` one where that is not -1."""
+        fresh = active if known is None else active & (known < 0)
+        slots = self._free[(self.used + fresh.cumsum(0) - 1).clamp_(min=0)]
+        self.used = self.used + fresh.sum()
+        slots = slots if known is None else torch.where(fresh, slots, known)
+        at = branches.length.clamp(max=branches.path.shape[1] - 1)[:, None]
+        path = branches.path.scatter(1, at, torch.where(active[:, None], slots[:, None], branches.path.gather(1, at)))
+        return Branches(branches.prompt, path, branches.length + active)
+
+    @contextlib.contextmanager
+    def scratch(self) -> Iterator[None]:
+        """The slots that are appended inside the block are free again after it."""
+        used = self.used
+        yield
+        self.used = used
+
+    def _taken(self, branches: Sequence[Branches]) -> Tensor:
+        slots, device = self._reserved, self._model.device
+        taken = torch.zeros(slots + 1, dtype=torch.bool, device=device)  # the last takes unwanted writes
+        for _, path, length in branches:
+            on_path = torch.arange(path.shape[1], device=device) < length[:, None]
+            taken.index_fill_(0, torch.where(on_path, path, slots).flatten(), True)
+        return taken[:slots]
+
+    def _grow(self, needed: tuple[int, int, int], live: Sequence[Branches]) -> None:
+        """Double what is too small, as far as ``most`` allows. Slots keep their numbers within their regions."""
+        old, busy = self.storage, bool(self.placement.numbers)
+        sizes = old.tree, old.prompts, old.sources
+        first = self._initial // 2, self._initial // 4, self._initial // 4 * self._model.encoder_decoder
+        least = [max(need, size * busy) for need, size in zip(needed, sizes, strict=True)]
+        spare = max(0, self._most - sum(least)) // 3
+        wanted = [
+            max(2 * size if need > size else size, start)
+            for need, size, start in zip(needed, sizes, first, strict=True)
+        ]
+        tree, prompts, sources = (max(low, min(want, low + spare)) for low, want in zip(least, wanted, strict=True))
+        new = KVStorage(tree, prompts, sources, self._model.dtype)
+        if busy:
+            # Only the slots in use: on a CPU, pages that were never written take no memory.
+            used, held = self._taken(live).nonzero()[:, 0], extent(self.placement.prefixes)
+            for layer, pool in old.layers.items():
+                target = new.of(layer, pool.transpose(1, 2))
+                if layer.reads_source:
+                    target[: len(pool)] = pool
+                else:
+                    target[used], target[tree : tree + held] = pool[used], pool[old.tree : old.tree + held]
+        self.storage = new
