@@ -27,7 +27,7 @@ def parent_logits(weight: float) -> Around:
     def peek(*arguments: Any) -> LookaheadResult:
         *_, matcher, _, _, expansion, candidates, rank = arguments
         starts = matcher.tables.spellings.tokens[:, None, None, :, 0]
-        seen = torch.where(expansion.tokens[..., None] == starts, expansion.logprobs[..., None], -30.0).amax(2)
+        seen = torch.where(expansion.tokens[..., None] == starts, expansion.scores[..., None], -30.0).amax(2)
         wanted = matcher.wanted(candidates.match.state.met)
         best = torch.where(wanted, seen.repeat_interleave(expansion.tokens.shape[2], 1), -30.0).amax(2)
         return LookaheadResult(rank + weight * best * wanted.any(2))

@@ -20,7 +20,12 @@ class Cases:
         self.tokenizer, self._count = byte_level_tokenizer(), 2 if tiny else 8
         self.model = tiny_model(kind, len(self.tokenizer)).to(device)
         self.kernels, self.reference = (Decoder(self.model, self.tokenizer, name) for name in ("triton", "torch"))
-        self._options: dict[str, Any] = {"max_new_tokens": 3 if tiny else 12, "num_beams": 2 if tiny else 6, "seed": 0}
+        self._options: dict[str, Any] = {
+            "max_new_tokens": 3 if tiny else 12,
+            "num_beams": 2 if tiny else 6,
+            "seed": 0,
+            "preset": "fast",
+        }
 
     def search(self, **options: Any) -> None:
         """Later requests replay the graphs of the first."""

@@ -19,7 +19,7 @@ from bench.qa_data import SETS, SHARES, Question, split
 from bench.quality import Records, resamples, shown
 from neurologic_fast import Decoder, Verifier
 
-COMMON = {"max_new_tokens": 16, "length_penalty": 0.0}
+COMMON = {"preset": "fast", "max_new_tokens": 16, "length_penalty": 0.0}
 BEAM = {"num_beams": 4}
 
 

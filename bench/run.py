@@ -15,6 +15,7 @@ from bench.data import PROMPT
 from bench.measure import table
 from bench.quality import Quality, phases, speed
 from bench.systems import Bench, add_arguments, ours, plain
+from neurologic_fast.search.options import PRESETS
 
 
 def option(text: str) -> tuple[str, Any]:
@@ -28,7 +29,7 @@ def option(text: str) -> tuple[str, Any]:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_arguments(parser)
-    parser.add_argument("--preset", default="fast", choices=["fast", "paper"])
+    parser.add_argument("--preset", default="auto", choices=PRESETS)
     parser.add_argument("--num-beams", type=int, help="ours and the baseline's; by default the preset's, and 20")
     parser.add_argument("--option", type=option, action="append", default=[], metavar="NAME=VALUE")
     parser.add_argument("--no-baseline", action="store_true")

@@ -39,7 +39,12 @@ class Sweep:
     def system(self, axis: str, value: int) -> System:
         # Every setting writes a fixed number of tokens, so that only the axis differs.
         tokens = value if axis == "output" else 80 if axis == "clauses" else 20
-        options: dict[str, Any] = {"num_beams": 16, "max_new_tokens": tokens, "min_new_tokens": tokens}
+        options: dict[str, Any] = {
+            "preset": "fast",
+            "num_beams": 16,
+            "max_new_tokens": tokens,
+            "min_new_tokens": tokens,
+        }
         prompt, notes = PROMPT, {}
         if axis == "beam":
             options["num_beams"] = value

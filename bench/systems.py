@@ -25,7 +25,7 @@ System = Callable[[Item], dict[str, Any]]
 def ours(decoder: Decoder, around: Callable[[Item], Any] = contextlib.nullcontext, **options: Any) -> System:
     def run(item: Item) -> dict[str, Any]:
         with around(item), decoder.profile() as profile, measured(decoder.model.device) as figures:
-            out = decoder.generate(PROMPT, item.include, stop=[STOP], **COMMON | options)
+            out = decoder.generate(PROMPT, item.include, stop=[STOP], **COMMON | {"preset": "fast"} | options)
         figures |= {"steps": profile.steps, "rows": profile.rows, "phases": dict(profile.seconds)}
         figures |= {"text": out.text, "token_ids": out.token_ids, "logprob": out.logprob, "score": out.score}
         return figures | {"covered": covered(item.include, out.text, PROMPT)}

@@ -22,7 +22,7 @@ from bench.run import option
 from neurologic_fast import InputError, limits
 from neurologic_fast.cli.arguments import count
 
-_PAIRS = [("greedy", "wide"), ("fast", "greedy"), ("fast", "plain")]
+_PAIRS = [("greedy", "wide"), ("fast", "greedy"), ("fast", "plain"), ("auto", "fast")]
 
 
 def parser() -> argparse.ArgumentParser:

@@ -8,29 +8,32 @@ from typing import Any
 import torch
 
 from . import limits
+from .auto.defaults import SEARCH_OPTIONS
+from .auto.planner import Planner
 from .constraints.formula import listed
 from .constraints.program import Program
 from .engine.request import Request
 from .errors import InputError, LimitError
 from .plugins.forest import ForestFilter, ForestTokens
 from .plugins.scorer import CachedScorer
+from .prompts import Prompts, Start
 from .runtime.families import Family
-from .search.options import Kind, Options, check_names, flag, resolve, whole_number
+from .search.options import PRESETS, Kind, Options, check_names, checked, flag, resolve, whole_number
 from .search.task import Task
 
 REQUEST_FIELDS = (
     "prompt", "include", "exclude", "clauses", "ordered", "inflect", "openers", "stop", "seed", "forest", "scorer",
 )  # fmt: skip
 MATCH_OPTIONS = ("ignore_case", "whole_words")
-Start = tuple[list[int], list[int] | None]  # the decoder's first tokens, and the encoder's
 
 
 class RequestParser:
     """Reads requests for one model and tokenizer."""
 
-    def __init__(self, model: Family, tokenizer: Any, generation_config: Any, suppressed: list[int]) -> None:
-        self._model, self._tokenizer, self._config = model, tokenizer, generation_config
-        self._suppressed = suppressed
+    def __init__(self, model: Family, tokenizer: Any, config: Any, suppressed: list[int], budget: int) -> None:
+        self._model, self._tokenizer, self._config, self._suppressed = model, tokenizer, config, suppressed
+        self._prompts = Prompts(tokenizer, config, model.encoder_decoder)
+        self._planner = Planner(model, config, self._prompts, budget)
 
     def parse(self, request: Mapping[str, Any], options: Mapping[str, Any]) -> Request:
         """``options`` may hold request fields too, as defaults."""
@@ -40,25 +43,38 @@ class RequestParser:
         fields = {name: value for name, value in {**options, **request}.items() if name in REQUEST_FIELDS}
         if "prompt" not in fields:
             raise InputError("the request has no prompt")
-        constraints = self.constraints({**options, **fields})
-        resolved = self.options({**options, **fields}, constraints)
-        openers = listed(fields.get("openers"), "openers") or [None]
-        starts = [self._tokens(fields["prompt"], opener) for opener in openers]
+        given = {**options, **fields}
+        program, openers = self.constraints(given), listed(fields.get("openers"), "openers") or [None]
+        own, preset = self._checked(given)
+        chosen = [name for name in (*SEARCH_OPTIONS, "forest", "scorer") if given.get(name) is not None]
+        if preset == "auto" and chosen in ([], ["scorer"] * (own.get("alpha") == 1)):
+            return self._planned(given, own, program, openers)
+
+        resolved = self.options(given, program)
+        starts = [self._prompts.tokens(fields["prompt"], opener) for opener in openers]
         filters: Sequence[ForestFilter | None] = [None] * len(starts)
+        searched = program
         if fields.get("forest") is not None:
-            filters, resolved = self._filters(fields["forest"], constraints, starts, resolved, options)
-            constraints = Program(self._tokenizer)  # the filters allow only sentences that keep them
+            filters, resolved = self._filters(fields["forest"], program, starts, resolved, given)
+            searched = Program(self._tokenizer)  # the filters allow only sentences that keep the constraints
         for prompt, source in starts:
-            self.check_fit(prompt, source, constraints, resolved)
-        seed = chosen_seed(fields.get("seed"), resolved)
-        samples = resolved.num_return_sequences if resolved.do_sample else 1
+            self.check_fit(prompt, source, searched, resolved)
         tasks = []
-        for sample in range(samples):
+        for seed in _seeds(fields.get("seed"), resolved):
             for start, token_filter, opener in zip(starts, filters, openers, strict=True):
-                task = Task(*start, constraints, resolved, sample_seed(seed, sample), token_filter)
+                task = Task(*start, searched, resolved, seed, token_filter)
                 scorer = CachedScorer(fields["scorer"], task, opener) if resolved.alpha < 1 else None
                 tasks.append(task._replace(rescorer=scorer))
-        return Request(tasks, openers, resolved)
+        return Request(tasks, openers, resolved, program)
+
+    def _planned(self, given: Mapping[str, Any], own: dict[str, Any], program: Program, openers: list[Any]) -> Request:
+        hint = given.get("hint") is None or given["hint"]
+        plans = [self._planner.plan(given["prompt"], opener, program, own, hint) for opener in openers]
+        for plan in plans:
+            self.check_fit(plan.draft.prompt, plan.draft.source, program, plan.draft.options)
+        options = plans[0].draft.options
+        tasks = [plan.first(seed) for seed in _seeds(given.get("seed"), options) for plan in plans]
+        return Request(tasks, openers, options, program, [] if program.unconstrained else [one.search for one in plans])
 
     def _filters(
         self, forest: Any, constraints: Program, starts: list[Start], options: Options, given: Mapping[str, Any]
@@ -82,29 +98,33 @@ class RequestParser:
         return Program(self._tokenizer, **phrases, **switches)
 
     def options(self, given: Mapping[str, Any], constraints: Program | None = None) -> Options:
-        """Checks every name in ``given``, and resolves those that are options of the search."""
-        names = list(Options.__dataclass_fields__)
-        check_names(given, [*names, "preset", *MATCH_OPTIONS, *REQUEST_FIELDS], "option")
-        own = {name: value for name, value in given.items() if name in names}
-        if own.get("eos_token_id") is None:
-            configured = self._config.eos_token_id
-            own["eos_token_id"] = self._tokenizer.eos_token_id if configured is None else configured
-        preset = "fast" if given.get("preset") is None else given["preset"]
-        kind: Kind = (
-            "clauses"
-            if not constraints or constraints.clauses
-            else "unconstrained"
-            if constraints.unconstrained
-            else "bans"
-        )
+        """Those of a single search: "auto" is "fast" here."""
+        own, preset = self._checked(given)
+        kind: Kind = "clauses"
+        if constraints and not constraints.clauses:
+            kind = "unconstrained" if constraints.unconstrained else "bans"
         if given.get("forest") is not None:
             kind = "forest"
             if given.get("stop"):
                 raise InputError("stop does not go with a forest, which says itself where a sentence ends")
-        scored = given.get("scorer") is not None
-        options = resolve(own, preset, kind=kind, encoder_decoder=self._model.encoder_decoder, scored=scored)
-        self._check_ids("eos_token_id", options.eos_token_id)
-        return options
+        preset, scored = "fast" if preset == "auto" else preset, given.get("scorer") is not None
+        return resolve(own, preset, kind=kind, encoder_decoder=self._model.encoder_decoder, scored=scored)
+
+    def _checked(self, given: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
+        """Checks every name in ``given``. Returns the options of the search among them, and the preset."""
+        names = list(Options.__dataclass_fields__)
+        check_names(given, [*names, "preset", "hint", *MATCH_OPTIONS, *REQUEST_FIELDS], "option")
+        preset = "auto" if given.get("preset") is None else given["preset"]
+        if preset not in PRESETS:
+            raise InputError(f"preset must be one of {PRESETS}, not {preset!r}")
+        if given.get("hint") is not None:
+            flag("hint", given["hint"])
+        configured = self._config.eos_token_id
+        own = {"eos_token_id": self._tokenizer.eos_token_id if configured is None else configured}
+        own |= {n: value for n, value in given.items() if n in names and (value is not None or n == "lookahead")}
+        own = {name: checked(name, value) for name, value in own.items() if value is not None or name == "lookahead"}
+        self._check_ids("eos_token_id", own.get("eos_token_id"))
+        return own, preset
 
     def check_fit(self, prompt: list[int], source: list[int] | None, constraints: Program, options: Options) -> None:
         self._check_ids("the prompt", prompt)
@@ -133,42 +153,10 @@ class RequestParser:
         if ids and max(ids) >= vocab:
             raise InputError(f"{what} has token {max(ids)}, but the model knows only {vocab:,} tokens")
 
-    def _tokens(self, prompt: Any, opener: Any) -> Start:
-        tokenizer, config = self._tokenizer, self._config
-        if opener is not None and (not isinstance(opener, str) or not opener.strip()):
-            raise InputError(f"an opener must be a string with a word in it, not {opener!r}")
-        chat = not isinstance(prompt, str)
-        text = self._chat(prompt) if chat else prompt
-        try:
-            (text + (opener or "")).encode()
-        except UnicodeEncodeError as error:
-            raise InputError(f"the prompt holds a broken character at position {error.start}") from None
-        if self._model.encoder_decoder:
-            start = config.bos_token_id if config.decoder_start_token_id is None else config.decoder_start_token_id
-            forced = [] if config.forced_bos_token_id is None else [config.forced_bos_token_id]
-            opening = tokenizer(text_target=opener, add_special_tokens=False)["input_ids"] if opener else []
-            return [start, *forced, *opening], tokenizer(text, add_special_tokens=not chat, verbose=False)["input_ids"]
-        if opener:
-            text += opener if not text or text[-1].isspace() or opener[0].isspace() else " " + opener
-        ids = tokenizer(text, add_special_tokens=not chat, verbose=False)["input_ids"]
-        start = tokenizer.bos_token_id if config.bos_token_id is None else config.bos_token_id
-        if not ids and start is None:
-            raise InputError("the prompt is empty, and the model has no start token to stand in for it")
-        return ids or [start], None
 
-    def _chat(self, messages: Any) -> str:
-        if not (
-            isinstance(messages, list | tuple)
-            and messages
-            and all(isinstance(message, Mapping) and {"role", "content"} <= set(message) for message in messages)
-        ):
-            raise InputError(f"prompt must be a string, or messages with a role and content each, not {messages!r:.80}")
-        if not self._tokenizer.chat_template:
-            raise InputError("the prompt is a list of messages, but the tokenizer has no chat template")
-        try:
-            return str(self._tokenizer.apply_chat_template(list(messages), tokenize=False, add_generation_prompt=True))
-        except Exception as error:  # a template is a program, and can raise anything
-            raise InputError(f"the chat template refused the messages: {error}") from error
+def _seeds(seed: Any, options: Options) -> list[int]:
+    seed = chosen_seed(seed, options)
+    return [sample_seed(seed, sample) for sample in range(options.num_return_sequences if options.do_sample else 1)]
 
 
 def chosen_seed(seed: Any, options: Options) -> int:

@@ -1,8 +1,11 @@
 """What a decode returns."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from .constraints.formula import Clause
+
+FinishReason = Literal["stop", "length"]
 
 
 @dataclass(frozen=True)
@@ -14,7 +17,8 @@ class Result:
     unmet: list[Clause]
     score: float  # logprob / len(token_ids) ** length_penalty, by which the best was picked. A scorer is mixed in.
     opener: str | None = None  # the one of ``openers`` that the text follows
-    nbest: list["Result"] = field(
-        default_factory=list, repr=False, compare=False
-    )  # best first; it begins with this one
+    nbest: list["Result"] = field(default_factory=list, repr=False, compare=False)  # it begins with this one
     verdict: float | None = None  # what the scorer said of the whole text
+    finish_reason: FinishReason = "stop"
+    matches: list[tuple[int, int] | None] = field(default_factory=list)  # for each clause, where in text it is met
+    token_logprobs: list[float] = field(default_factory=list, repr=False)

@@ -33,7 +33,7 @@ class Session:
         banned = [ids[0] for ids in config.bad_words_ids or () if len(ids) == 1]
         self._suppressed = [*(config.suppress_tokens or ()), *banned]
         self._budget = max_memory or default_budget(self.model.device)
-        self.parser = RequestParser(self.model, tokenizer, config, self._suppressed)
+        self.parser = RequestParser(self.model, tokenizer, config, self._suppressed, self._budget)
         graphs = self.backend == "triton" and self.model.device.type == "cuda"
         self.engine = self.new_engine(CudaQueue(self.model.device) if graphs else None)
         self._parsing = threading.RLock()  # a fast tokenizer raises if two threads change its settings at once
@@ -47,7 +47,8 @@ class Session:
     def parse(self, request: Mapping[str, Any], options: Mapping[str, Any]) -> Request:
         with self._parsing, self.meter.phase("compile"):
             parsed = self.parser.parse(request, options)
-            self.engine.scheduler.check([max(parsed.tasks, key=lambda task: len(task.prompt))])
+            for stage in filter(None, (parsed.tasks, parsed.later)):
+                self.engine.scheduler.check([max(stage, key=lambda task: len(task.prompt))])
             return parsed
 
     def run(self, requests: Sequence[Request]) -> list[Result]:

@@ -31,5 +31,7 @@ def random_request(rng):
 def traces(decoder, request, options):
     """The result, and the trace of each step."""
     session, seen = session_of(decoder), []
-    parsed = session.parse(request, options)
-    return session.run([parsed._replace(tasks=[task._replace(observer=seen.append) for task in parsed.tasks])])[0], seen
+    parsed = session.parse(request, {"preset": "fast"} | options)
+    return session.run(
+        [parsed._replace(tasks=[task._replace(observer=lambda _, trace: seen.append(trace)) for task in parsed.tasks])]
+    )[0], seen

@@ -74,7 +74,8 @@ def test_one_prompt(run, tiny):
     expected = tiny.generate(
         "the man", [["dog", "cat"]], "dog", num_beams=2, max_new_tokens=10, preset="paper", lookahead=None
     )
-    assert run(*flags) == (0, expected.text + "\n", "")
+    status, text, note = run(*flags)
+    assert (status, text) == (0, expected.text + "\n") and "--max-new-tokens" in note
     assert json.loads(run(*flags, "--json")[1])["logprob"] == expected.logprob
     status, _, errors = run("--prompt", "a", "--include", "old stone wall", "--max-new-tokens", 1)
     assert status == 1 and "old stone wall" in errors
@@ -149,7 +150,7 @@ def test_a_job_with_a_glossary_a_ban_list_and_bad_lines(run, bpe, tmp_path):
     status, _, summary = run("--input", tmp_path / "in.csv", "--output", tmp_path / "out.jsonl", *files)
     ok, clash, nan, ban, long, last = read(tmp_path / "out.jsonl")
     assert (
-        list(ok) == ["id", "text", "logprob", "satisfied", "unmet"]
+        list(ok) == ["id", "text", "logprob", "satisfied", "unmet", "finish_reason", "matches", "token_logprobs"]
         and has("café", ok["text"])
         and has("ho", ok["text"])
     )

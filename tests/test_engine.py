@@ -208,10 +208,10 @@ def test_a_scorer_may_call_the_same_decoder(tiny):
     same(tiny.generate("a", scorer=scorer(tiny), **options), tiny.generate("a", scorer=scorer(other), **options))
 
 
-@pytest.mark.parametrize("late", [False, True])
+@pytest.mark.parametrize(("preset", "late"), [("fast", False), ("fast", True), ("auto", True)])
 @pytest.mark.parametrize("options", [{"num_beams": 1}, {"num_beams": 3}, {"do_sample": True}], ids=str)
-def test_the_pieces_of_a_stream_join_to_the_text(tokenizer, options, late):
-    decoder, pieces = decoder_for("gpt2", tokenizer, late), 0
+def test_the_pieces_of_a_stream_join_to_the_text(tokenizer, options, preset, late):
+    decoder, pieces, options = decoder_for("gpt2", tokenizer, late), 0, options | {"preset": preset}
     extras = [
         {"include": ["🦊", "京都 é"]},
         {"include": [], "exclude": [BanList(["the", "a"]), "man"]},
@@ -227,7 +227,7 @@ def test_the_pieces_of_a_stream_join_to_the_text(tokenizer, options, late):
         streamed = list(decoder.stream(**request))
         assert "".join(streamed) == decoder.generate(**request).text and all(streamed), request
         pieces += len(streamed)
-    assert pieces >= len(extras) * (1 if options.get("num_beams") == 3 else 2)
+    assert pieces >= len(extras) * (1 if options.get("num_beams") == 3 or preset == "auto" else 2)
 
 
 def test_a_stream_gives_text_before_the_end_and_aborts_when_dropped(bpe):
@@ -235,7 +235,7 @@ def test_a_stream_gives_text_before_the_end_and_aborts_when_dropped(bpe):
     with pytest.raises(InputError, match="num_beams"):
         decoder.stream("a", num_beams=0)
     with decoder.profile() as profile:
-        stream = decoder.stream("a", "dog", "cat", num_beams=1, min_new_tokens=90)
+        stream = decoder.stream("a", "dog", "cat", num_beams=1, min_new_tokens=90, preset="fast")
         assert next(stream)
         del stream
         gc.collect()

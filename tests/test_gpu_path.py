@@ -55,7 +55,7 @@ def test_a_step_without_lookahead_never_waits_for_the_device(bpe, device):
     kernels, _, queue = pair("gpt2", bpe, device)
     session = session_of(kernels)
     for request in (REQUEST, {"prompt": "a", "exclude": "the"}):
-        session.engine.add(session.parse(request, SMALL | {"min_new_tokens": 5}))
+        session.engine.add(session.parse(request, SMALL | {"min_new_tokens": 5, "preset": "fast"}))
     for _ in range(2):  # the requests join, and their buckets are captured
         session.engine.step()
     late = queue.late_reads
@@ -84,9 +84,8 @@ def test_graphs_serve_requests_of_any_shape(bpe, device):
     ]
     for request in requests:
         replays = queue.replays
-        assert (
-            kernels.generate(**request, num_beams=2).token_ids == reference.generate(**request, num_beams=2).token_ids
-        )
+        ours, theirs = (one.generate(**request, num_beams=2, preset="fast") for one in (kernels, reference))
+        assert ours.token_ids == theirs.token_ids
         assert queue.replays > replays
     assert queue.captures == 3  # one row, two rows and the prefill
 

@@ -45,6 +45,7 @@ def test_alpha_one_is_ordinary_decoding(tiny, search):
     ordinary = tiny.generate("the", **options)
     assert tiny.generate("the", scorer=scorer, alpha=1, **options).nbest == ordinary.nbest and not scorer.calls
     # The same through the scorer's own path, and not so with some weight on it.
+    ordinary = tiny.generate("the", preset="fast", **options)
     assert tiny.generate("the", scorer=scorer, alpha=1 - 1e-7, **options).token_ids == ordinary.token_ids
     steered = tiny.generate("the", scorer=scorer, alpha=0.1, **options)
     assert steered.token_ids != ordinary.token_ids and all(has(p, steered.text) for p in search.get("include", ()))

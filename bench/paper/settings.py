@@ -113,5 +113,6 @@ def methods(task: Task, wide: int = 0) -> dict[str, Method]:
         "gbs": Method(banked, rules.GridBeamSearch),
         "dba": Method(bare, rules.DynamicBeamAllocation),
         "neurologic": Method(logic),
-        "fast": Method(task.output | task.fast),
+        "fast": Method(task.output | {"preset": "fast"} | task.fast),
+        "auto": Method(task.output),
     }

@@ -83,7 +83,7 @@ def custom_generate(tokenizer: Any, include: Any = None, exclude: Any = None, **
                 Task(prompt, source, constraints, resolved, sample_seed(seed, row), processors=callers, row=row)
                 for row in range(index * samples, (index + 1) * samples)
             ]
-            requests.append(Request(tasks, [None], resolved))
+            requests.append(Request(tasks, [None], resolved, constraints))
         everything = [task for request in requests for task in request.tasks]
         session.engine.scheduler.check(everything if callers else [max(everything, key=lambda task: len(task.prompt))])
         results = session.run(requests)

@@ -18,6 +18,7 @@ _HELP = {
     "num_return_sequences": "how many outputs to give",
     "length_penalty": "outputs compete by logprob / length ** this",
     "no_repeat_ngram_size": "no run of so many tokens occurs twice; 0 allows repeats",
+    "repetition_penalty": "as in transformers",
     "early_stopping": "as in transformers",
     "eos_token_id": "a token that ends the output; may be repeated",
     "do_sample": "sample, in place of taking the best",
@@ -45,6 +46,7 @@ _SWITCHES = {
     "inflect": "English inflections of a phrase count as the phrase",
     "ignore_case": "match in any case (the default)",
     "whole_words": "match whole words only (the default)",
+    "hint": "let preset auto add to the prompt for its search (the default)",
 }
 OPTIONS = (*_HELP, *_SWITCHES, "preset", "seed", "stop", "openers")
 
@@ -143,7 +145,7 @@ def _add_model(command: argparse.ArgumentParser, required: bool) -> None:
     add("--verifier-label", metavar="LABEL", help="the class that means support, where its name does not show it")
 
     add = command.add_argument_group("search (a preset supplies what is not given)").add_argument
-    add("--preset", choices=PRESETS, help="fast by default")
+    add("--preset", choices=PRESETS, help="auto by default")
     add("--seed", type=int, metavar="N")
     for field in dataclasses.fields(Options):
         kind: dict[str, Any] = {"type": field.type, "metavar": "N" if field.type is int else "X"}

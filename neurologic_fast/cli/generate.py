@@ -65,6 +65,8 @@ def _one(arguments: argparse.Namespace, settings: Settings) -> int:
             print(*((one.opener or "") + one.text for one in result.nbest), sep="\n")
     if not result.satisfied:
         say(f"unmet clauses: {result.unmet}. Try a higher --max-new-tokens")
+    elif result.finish_reason == "length":
+        say(f"note: the text was cut off after {len(result.token_ids)} tokens. --max-new-tokens gives it more room")
     return status.SATISFIED if result.satisfied else status.INCOMPLETE
 
 
@@ -88,6 +90,8 @@ def _job(arguments: argparse.Namespace, settings: Settings, identity: dict[str, 
         runner = functools.partial(runners.on_ray, settings, arguments.workers, arguments.ray_address)
     identity = {"input": requests.file.digest} | identity
     with contextlib.closing(Output(arguments.output, identity, arguments.overwrite)) as output:
+        if output.first_default and not arguments.preset:
+            settings.options["preset"] = "fast"
         job = Job(requests, output)
         try:
             job.run(runner, max(WINDOW, 2 * (arguments.batch_size or 0)))

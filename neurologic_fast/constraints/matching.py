@@ -190,7 +190,10 @@ class BatchMatcher:
         allowed = ~dead & (~pending | excused) & (~hit_stop | satisfied | guided)
         sink = torch.zeros_like(carry)
         nodes = torch.stack([walks[at].node if at in walks else sink for at in range(state.nodes.shape[2])], 2)
-        after = MatchState(nodes, carry, seen, met, progress, nothing)
+        opening = nothing
+        if self.programs[0].opens_anywhere:
+            opening = self.vocabulary.openers(tokens.device)[tokens.flatten(1)]
+        after = MatchState(nodes, carry, seen, met, progress, opening)
         return Match(after, allowed, can_end, satisfied, hit_stop & satisfied, need, partial, guided)
 
     def walk(self, column: int, node: Tensor, carry: Tensor, tokens: Tensor) -> TrieMatch:

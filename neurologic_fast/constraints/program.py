@@ -1,5 +1,6 @@
 """The constraint compiler: one request's formula, as automata and spellings."""
 
+import copy
 import functools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from .automaton import Automaton
 from .banlist import BanList, Bans
 from .formula import Clause, Not, checked_clauses, checked_phrase, checked_text, conflict, listed, negated, required
 from .inflect import inflections
-from .symbols import Normalization, pattern, unspaced
+from .symbols import Normalization, find, pattern, unspaced
 from .vocabulary import Vocabulary
 
 STOP_NORMALIZATION = Normalization(ignore_case=False)
@@ -22,7 +23,7 @@ class Spelling(NamedTuple):
 
     tokens: tuple[int, ...]
     clause: int
-    opening: bool  # it has no leading space, so it can only open an output
+    opening: bool  # it has no leading space, so it can only follow a place that needs none
 
 
 class Program:
@@ -68,10 +69,10 @@ class Program:
         flagged += [(phrase, len(self.clauses) + index) for index, phrase in enumerate(self.negated)]
         patterns = [self.pattern(phrase) for phrase, _ in flagged]
         self.automaton = Automaton(patterns, [flag for _, flag in flagged]) if flagged else None
-        stops = [
-            pattern(checked_text(text, "a stop string"), STOP_NORMALIZATION, False) for text in listed(stop, "stop")
-        ]
+        self.stops = [checked_text(text, "a stop string") for text in listed(stop, "stop")]
+        stops = [pattern(text, STOP_NORMALIZATION, False) for text in self.stops]
         self.stop_automaton = Automaton(stops) if stops else None
+        self.opens_anywhere = False
 
         self._bans_in = {phrase: ban for phrase, _ in flagged if (ban := self._ban_in(phrase))}
         self._check_consistent()
@@ -88,12 +89,38 @@ class Program:
             "negated_flags": flags if self.negated else 0,
             "spellings": max(1, len(self.spellings)),
             "longest": max((len(spelling.tokens) for spelling in self.spellings), default=1),
-            "constraint_tokens": _count_constraint_tokens(self.spellings),
+            "constraint_tokens": _count_constraint_tokens(self.spellings, self.opens_anywhere),
         }
 
     @property
     def unconstrained(self) -> bool:
         return not self.clauses and not self.ban_lists
+
+    @property
+    def tokens_needed(self) -> int:
+        """To write the shortest spelling of each clause."""
+        shortest: dict[int, int] = {}
+        for tokens, clause, _ in self.spellings:
+            shortest[clause] = min(len(tokens), shortest.get(clause, len(tokens)))
+        return sum(shortest.values())
+
+    def stops_only(self) -> "Program":
+        return self if self.unconstrained else Program(self.tokenizer, stop=self.stops)
+
+    def anywhere(self) -> "Program":
+        """The same formula, with spellings for the start of a sentence, and for after a line break or markup."""
+        other = copy.copy(self)
+        vars(other).pop("widths", None)
+        other.opens_anywhere = True
+        if self.normalization.ignore_case:
+            capitals = [one for index in range(len(self.clauses)) for one in self._spell(index, capital=True)]
+            other.spellings = list(dict.fromkeys(self.spellings + capitals))
+        return other
+
+    def matches(self, text: str, before: str) -> list[tuple[int, int] | None]:
+        """For each clause, the span of ``text`` that first meets it. ``before`` is the prompt's last character."""
+        patterns = [[self.pattern(phrase) for phrase in required(clause)] for clause in self.clauses]
+        return find(patterns, text, before, self.normalization)
 
     def pattern(self, phrase: str) -> bytes:
         return pattern(phrase, self.normalization, self._whole_words)
@@ -130,10 +157,10 @@ class Program:
                         f"{self.clauses[later]!r} cannot first appear after {self.clauses[earlier]!r}, which holds it"
                     )
 
-    def _spell(self, index: int) -> list[Spelling]:
+    def _spell(self, index: int, capital: bool = False) -> list[Spelling]:
         spellings: dict[tuple[int, ...], bool] = {}
         phrases = [phrase for phrase in required(self.clauses[index]) if phrase not in self._bans_in]
-        for phrase in phrases:
+        for phrase in [phrase[0].upper() + phrase[1:] for phrase in phrases] if capital else phrases:
             for form in (phrase, phrase.lower()) if self.normalization.ignore_case else (phrase,):
                 spaced, bare = self.vocabulary.spell(" " + form), self.vocabulary.spell(form)
                 if spaced:
@@ -147,9 +174,9 @@ class Program:
         return [Spelling(tokens, index, opening) for tokens, opening in spellings.items()]
 
 
-def _count_constraint_tokens(spellings: list[Spelling]) -> int:
+def _count_constraint_tokens(spellings: list[Spelling], opens_anywhere: bool) -> int:
     """At the first token every spelling can start. Later the regular ones can, and those under way can go on."""
-    starts = {s.tokens[0] for s in spellings if not s.opening}
+    starts = {s.tokens[0] for s in spellings if opens_anywhere or not s.opening}
     # Two spellings are under way together only if the last token lies inside both.
     following: dict[int, set[int]] = {}
     for spelling in spellings:

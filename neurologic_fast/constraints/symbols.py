@@ -1,6 +1,8 @@
 """Text as the automaton reads it: UTF-8, case-folded on request, with a mark on each side of a word boundary."""
 
+import bisect
 import functools
+import itertools
 import re
 from typing import NamedTuple
 
@@ -101,3 +103,21 @@ def pattern(phrase: str, normalization: Normalization, whole_words: bool) -> byt
     left = bytes([AFTER]) if whole_words and not unspaced(phrase[0]) else b""
     right = bytes([BEFORE]) if whole_words and not unspaced(phrase[-1]) else b""
     return left + symbols(phrase, normalization) + right
+
+
+def find(
+    groups: list[list[bytes]], text: str, before: str, normalization: Normalization
+) -> list[tuple[int, int] | None]:
+    """For each group of patterns, the span of ``text`` that ends first among those that hold one."""
+    parts = [symbols(char, normalization) for char in text]
+    lead = bytes([AFTER]) if not before or is_boundary(before, normalization.loose) else b""
+    data, starts = (
+        b"".join([lead, *parts, bytes([BEFORE])]),
+        list(itertools.accumulate(map(len, parts), initial=len(lead))),
+    )
+    spans = []
+    for group in groups:
+        found = [(at + len(one), at) for one in group if (at := data.find(one)) >= 0]
+        end, start = min(found, default=(0, 0))
+        spans.append((bisect.bisect_left(starts, start), bisect.bisect_right(starts, end) - 1) if found else None)
+    return spans

@@ -16,6 +16,7 @@ from .symbols import Normalization, char_table, symbols
 
 _PROBE = "the quick brown fox jumps"
 _OPENERS = "\"'([{“‘«„¿¡"  # a word follows these without a space
+_MARKUP = " \n\t*`#>/-—"
 _CONTINUATION = bytes(range(0x80, 0xC0))
 _known: "weakref.WeakKeyDictionary[Any, Vocabulary]" = weakref.WeakKeyDictionary()
 
@@ -35,6 +36,7 @@ class Vocabulary:
         self._tokenizer = weakref.proxy(tokenizer)  # a strong reference would keep the entry in _known for ever
         self.entries = len(tokenizer)
         self._texts: dict[tuple[Normalization, torch.device], TokenText] = {}
+        self._openers: dict[torch.device, torch.Tensor] = {}
         names = {index: name for name, index in tokenizer.get_vocab().items()}
         added = tokenizer.added_tokens_decoder
         self.special = {*tokenizer.all_special_ids, *(index for index, token in added.items() if token.special)}
@@ -76,6 +78,13 @@ class Vocabulary:
         """Whether a word after ``ids`` goes without a leading space."""
         char = self.last_character(ids)
         return char.isspace() or char in _OPENERS if char else not self.drops_first_space
+
+    def openers(self, device: torch.device) -> torch.Tensor:
+        """[vocab] bool: the tokens after which a word may go without a leading space."""
+        if device not in self._openers:
+            marks = tuple(char.encode() for char in _OPENERS + _MARKUP)
+            self._openers[device] = torch.tensor([piece.endswith(marks) for piece in self.pieces], device=device)
+        return self._openers[device]
 
     def spell(self, text: str) -> list[int] | None:
         """Tokens whose bytes are exactly ``text``: the tokenizer's own choice if it fits, or else the fewest."""

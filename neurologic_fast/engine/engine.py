@@ -51,13 +51,13 @@ class Engine:
         # Which opener wins is not known before the end.
         first = request.tasks[0]
         final = FinalText(first, self._unusable(first)) if stream and len(request.openers) == 1 else None
-        ticket = Ticket(next(self._ids), request, final)
+        ticket = Ticket(next(self._ids), request, list(request.tasks), final)
         self._tickets[ticket.id] = ticket
         return ticket
 
     def add_all(self, requests: Sequence[Request]) -> list[Ticket]:
         """No step comes between them."""
-        tickets = [Ticket(next(self._ids), request) for request in requests]
+        tickets = [Ticket(next(self._ids), request, list(request.tasks)) for request in requests]
         self._tickets |= {ticket.id: ticket for ticket in tickets}
         return tickets
 
@@ -93,7 +93,7 @@ class Engine:
     def release(self) -> None:
         """Free the rows, the cache and the constraints of the tasks that have ended or been aborted."""
         with self.runner.active():
-            self._keep(lambda seat: seat.ticket.id in self._tickets and seat.place not in seat.ticket.found)
+            self._keep(lambda seat: seat.ticket.id in self._tickets and not seat.ended)
             if self.idle:
                 self.scheduler.reset()
 
@@ -116,9 +116,7 @@ class Engine:
     def _start(self, seats: list[Seat]) -> None:
         runner, tasks = self.runner, [seat.task for seat in seats]
         with runner.meter.phase("prepare"):
-            prompts = {
-                seat.prompt: Prompt(tuple(seat.task.prompt[:-1]), tuple(seat.task.source or ())) for seat in seats
-            }
+            prompts = {seat.prompt: _stored(seat.task) for seat in seats}
             slots = self.scheduler.footprint([*self._seats(), *seats]).slots
             runner.prefill(prompts, slots, max(task.options.max_new_tokens for task in tasks), self._held())
             self.arena.add([task.program for task in tasks])
@@ -168,17 +166,31 @@ class Engine:
         found = outputs.finished(task, state)
         if not found or not all(found[0].met):
             with runner.meter.phase("repair"):
-                runner.pool.retain(*self._held())
-                score = functools.partial(runner.score, seat.prompt, task.prompt[-1])
-                found = outputs.repaired(task, state, found, self._unusable(task), score)
+                found = outputs.repaired(task, state, found, self._unusable(task), self._score)
         if task.rescorer:
             with runner.meter.phase("judge"):
                 found = task.rescorer.conclude(found)
+        if task.then:
+            following = task.then(found, self._score)
+            if isinstance(following, Task):
+                if ticket.stream and not seat.place:
+                    ticket.stream = FinalText(following, self._unusable(following))
+                ticket.tasks[seat.place] = following._replace(observer=task.observer)
+                return
+            found = following
         everything = ticket.found | {seat.place: found}
         if len(everything) < len(ticket.request.tasks):
             ticket.found = everything
         else:
             self._end(ticket, outputs.result(ticket.request, [everything[place] for place in sorted(everything)]))
+
+    def _score(self, task: Task, tokens: list[int]) -> list[float]:
+        """It uses the slots of the task that has just ended, and a prompt number that the next release frees."""
+        runner, held = self.runner, self._held()
+        number = 1 + max(seat.prompt for seat in self._seats())
+        runner.prefill({number: _stored(task)}, 0, len(tokens), held)
+        runner.pool.retain(*held)
+        return runner.score(number, task.prompt[-1], tokens)
 
     def _end(self, ticket: Ticket, outcome: Result | Exception) -> None:
         if ticket.outcome is None:
@@ -214,6 +226,10 @@ class Engine:
         else:
             for seat in seats:
                 self._end(seat.ticket, error)
+
+
+def _stored(task: Task) -> Prompt:
+    return Prompt(tuple(task.prompt[:-1]), tuple(task.source or ()))
 
 
 def _narrowed(tables: Sequence[Table], stays: Callable[[Seat], bool]) -> list[Table]:

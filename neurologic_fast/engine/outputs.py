@@ -1,13 +1,13 @@
 """From the last state of a task to its hypotheses, and from those of a request to its result."""
 
 import dataclasses
-from collections.abc import Callable
 
+from ..constraints.program import Program
 from ..errors import ModelError
-from ..result import Result
+from ..result import FinishReason, Result
 from ..search.repair import Replay
 from ..search.state import EMPTY, State
-from ..search.task import Hypothesis, Task
+from ..search.task import Hypothesis, Score, Task
 from .request import Request
 
 
@@ -15,8 +15,8 @@ def finished(task: Task, state: State) -> list[Hypothesis]:
     """Best first. ``state`` is the task's own row, on the host."""
     rows = zip(*(part[0].tolist() for part in state.finished), strict=True)
     found = [
-        Hypothesis(tokens[:length], logprob, score, met[: len(task.program.clauses)])
-        for unmet, score, logprob, length, tokens, met in rows
+        Hypothesis(tokens[:n], logprobs[:n], score, met[: len(task.program.clauses)], _reason(task, tokens[:n], True))
+        for unmet, score, n, tokens, logprobs, met in rows
         if unmet < EMPTY
     ]
     if task.token_filter and not found:  # the repair knows nothing of filters
@@ -24,9 +24,7 @@ def finished(task: Task, state: State) -> list[Hypothesis]:
     return found
 
 
-def repaired(
-    task: Task, state: State, found: list[Hypothesis], unusable: set[int], score: Callable[[list[int]], float]
-) -> list[Hypothesis]:
+def repaired(task: Task, state: State, found: list[Hypothesis], unusable: set[int], score: Score) -> list[Hypothesis]:
     """One that meets every clause if it can be made; else those found; else the text up to the dead end."""
     replay = Replay(task, unusable)
     replay.extend(found[0].tokens if found else state.beams.tokens[0, 0, : int(state.length)].tolist())
@@ -35,8 +33,19 @@ def repaired(
     if found and better is None:
         return found
     tokens = better or replay.tokens[: replay.clean]
-    met, logprob = [True] * len(task.program.clauses) if better else replay.met(replay.clean), score(tokens)
-    return [Hypothesis(tokens, logprob, logprob / max(1, len(tokens)) ** task.options.length_penalty, met)]
+    met = [True] * len(task.program.clauses) if better else replay.met(replay.clean)
+    one = Hypothesis(tokens, score(task, tokens), 0.0, met, _reason(task, tokens, False))
+    return [one.normalized(one.logprob, task.options.length_penalty)]
+
+
+def _reason(task: Task, tokens: list[int], finished: bool) -> FinishReason:
+    """``finished`` says that the search ended it, and no repair."""
+    at_limit = len(tokens) == task.options.max_new_tokens
+    if tokens and tokens[-1] in task.options.eos_token_id:
+        return "length" if at_limit and task.forced_end is not None else "stop"
+    text, before = task.text(tokens), task.text(tokens[:-1], final=False)
+    stopped = any(stop in text[max(0, len(before) - len(stop) + 1) :] for stop in task.program.stops)
+    return "stop" if stopped or (finished and not at_limit) else "length"
 
 
 def result(request: Request, found: list[list[Hypothesis]]) -> Result:
@@ -45,9 +54,9 @@ def result(request: Request, found: list[list[Hypothesis]]) -> Result:
     best: list[Result] = []
     for at in range(0, len(found), n):  # each sample, or the one search
         searches = zip(request.tasks[at : at + n], request.openers, found[at : at + n], strict=True)
-        results = [_output(task, opener, one) for task, opener, several in searches for one in several]
+        results = [_output(request.program, task, opener, one) for task, opener, several in searches for one in several]
         results.sort(key=lambda result: (len(result.unmet), -result.score))
-        if first.token_filter or not first.program.unconstrained:
+        if first.token_filter or not request.program.unconstrained:
             distinct: dict[tuple[str | None, str], Result] = {}
             for one in results:
                 distinct.setdefault((one.opener, one.text), one)
@@ -56,7 +65,11 @@ def result(request: Request, found: list[list[Hypothesis]]) -> Result:
     return dataclasses.replace(best[0], nbest=best)
 
 
-def _output(task: Task, opener: str | None, found: Hypothesis) -> Result:
-    unmet = [list(clause) for clause, met in zip(task.program.clauses, found.met, strict=True) if not met]
+def _output(program: Program, task: Task, opener: str | None, found: Hypothesis) -> Result:
+    unmet = [list(clause) for clause, met in zip(program.clauses, found.met, strict=False) if not met]
     text = task.text(found.tokens)
-    return Result(text, found.tokens, found.logprob, not unmet, unmet, found.score, opener, verdict=found.verdict)
+    return Result(
+        text, found.tokens, found.logprob, not unmet, unmet, found.score, opener, verdict=found.verdict,
+        finish_reason=found.finish_reason, token_logprobs=found.token_logprobs,
+        matches=program.matches(text, program.vocabulary.last_character(task.prompt)),
+    )  # fmt: skip

@@ -1,8 +1,10 @@
 """A request on its way through the engine."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ..constraints.program import Program
 from ..result import Result
 from ..search.options import Options
 from ..search.task import Hypothesis, Task
@@ -13,6 +15,8 @@ class Request(NamedTuple):
     tasks: list[Task]  # for each sample, one for each opener
     openers: list[str | None]
     options: Options
+    program: Program
+    later: Sequence[Task] = ()  # stages that may follow, for their size
 
 
 @dataclass(eq=False)
@@ -21,6 +25,7 @@ class Ticket:
 
     id: int
     request: Request
+    tasks: list[Task]  # the stage that each of the request's has reached
     stream: FinalText | None = None
     found: dict[int, list[Hypothesis]] = field(default_factory=dict)  # by task, for those that have ended
     outcome: Result | Exception | None = None
@@ -37,13 +42,15 @@ class Ticket:
         return self.outcome
 
 
-class Seat(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Seat:
     """A task that runs."""
 
     ticket: Ticket
     place: int  # among the request's tasks
+    task: Task
     prompt: int  # its prompt's number in the KV pool
 
     @property
-    def task(self) -> Task:
-        return self.ticket.request.tasks[self.place]
+    def ended(self) -> bool:
+        return self.place in self.ticket.found or self.ticket.tasks[self.place] is not self.task

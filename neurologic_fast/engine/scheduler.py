@@ -38,12 +38,12 @@ class Scheduler:
 
     def admit(self, tickets: Iterable[Ticket], running: Sequence[Seat]) -> list[Seat]:
         """Seats for the waiting tasks whose turn it is."""
-        seated, taken = {seat[:2] for seat in running}, {seat.prompt for seat in running}
+        seated, taken = {(seat.ticket, seat.place) for seat in running}, {seat.prompt for seat in running}
         numbers = itertools.filterfalse(taken.__contains__, itertools.count())
         waiting = (
-            Seat(ticket, place, next(numbers))
+            Seat(ticket, place, task, next(numbers))
             for ticket in tickets
-            for place in range(len(ticket.request.tasks))
+            for place, task in enumerate(ticket.tasks)
             if place not in ticket.found and (ticket, place) not in seated
         )
         admitted: list[Seat] = []

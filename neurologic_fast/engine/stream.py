@@ -13,7 +13,7 @@ class FinalText:
     def __init__(self, task: Task, unusable: set[int]) -> None:
         self._task, self._replay = task, None if task.program.unconstrained else Replay(task, unusable)
         self._kept = 0
-        self.text = ""
+        self.text = task.text([], final=False)
 
     def update(self, state: State) -> bool:
         """Whether the text grew. ``state`` is the task's own row, on the host."""
@@ -23,6 +23,8 @@ class FinalText:
             if finished.unmet[0, place] < EMPTY:
                 rivals.append(finished.tokens[0, place, : finished.length[0, place]].tolist())
         shared = [same[0] for same in itertools.takewhile(lambda same: len(set(same)) == 1, zip(*rivals, strict=False))]
+        if self._task.kept:
+            shared = shared[: self._task.kept(shared)]
         if self._replay and len(shared) > len(self._replay.tokens):
             known = len(self._replay.tokens)
             self._replay.extend(shared[known:])

@@ -24,6 +24,7 @@ class Job:
         self.total = sum(1 for _ in requests)
         self.counts: Counter[str] = Counter()
         self.first_error: str | None = None
+        self._cut = 0
         self._count(output.written(entry.id for entry in requests))
         self.resumed = self.counts.total()
 
@@ -48,6 +49,7 @@ class Job:
         counts = self.counts
         text = f"{counts.total():,} of {self.total:,} requests are in {self._output.path}: "
         text += ", ".join(f"{counts[kind]:,} {kind}" for kind in ("satisfied", "unsatisfied", "failed")) + "."
+        text += f" The token limit cut {self._cut:,} of the texts." if self._cut else ""
         text += f" {self.resumed:,} came from an earlier run." if self.resumed else ""
         return text + (f"\nThe first failure: {self.first_error}" if self.first_error else "")
 
@@ -59,4 +61,5 @@ class Job:
     def _count(self, records: Iterable[dict[str, Any]]) -> None:
         for record in records:
             self.counts["failed" if "error" in record else "satisfied" if record["satisfied"] else "unsatisfied"] += 1
+            self._cut += record.get("finish_reason") == "length"
             self.first_error = self.first_error or record.get("error")

@@ -20,6 +20,7 @@ class Output:
         self.path, self._identity, self._overwrite = path, json.loads(json.dumps(identity)), overwrite
         self._note = path.with_name(path.name + ".job")
         self._begun = False
+        self.first_default = False  # the job names no preset, so it began when "fast" was the default
         if path.exists() and not path.is_file():
             raise InputError(f"{path} is not a regular file, so a job could not resume from it")
         try:
@@ -63,7 +64,7 @@ class Output:
             self._file.truncate(0)
             os.fsync(self._file.fileno())
             with self._note.open("w", encoding="utf-8") as note:
-                json.dump({"format": FORMAT, **self._identity}, note, indent=1)
+                json.dump({"format": FORMAT, "preset": "auto", **self._identity}, note, indent=1)
                 note.flush()
                 os.fsync(note.fileno())
             self._begun = True
@@ -95,6 +96,11 @@ class Output:
             ) from None
         if stored.pop("format", None) != FORMAT:
             raise InputError(f"{self._note} was written by a newer release of neurologic-fast. Upgrade to resume")
+        if "preset" not in stored:
+            self.first_default = True
+            stored["preset"] = "fast"
+        # Without --preset a job goes on under the default that it began with.
+        self._identity.setdefault("preset", "fast" if self.first_default else "auto")
         changed = sorted(key for key in {*stored, *self._identity} if stored.get(key) != self._identity.get(key))
         if changed:
             raise InputError(

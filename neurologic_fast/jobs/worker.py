@@ -108,6 +108,9 @@ def record(result: Result) -> dict[str, Any]:
         "logprob": result.logprob,
         "satisfied": result.satisfied,
         "unmet": unmet,
+        "finish_reason": result.finish_reason,
+        "matches": result.matches,
+        "token_logprobs": result.token_logprobs,
     }
     if result.opener is not None:
         fields["opener"] = result.opener

@@ -6,7 +6,6 @@ from collections import Counter
 import torch
 
 from ..constraints.formula import Clause, negated, required
-from ..constraints.symbols import symbols
 from ..engine.request import Request
 from ..result import Result
 from ..search.plugins import Trace
@@ -14,6 +13,7 @@ from ..search.state import written
 from ..search.task import Task
 
 _TEXT_WIDTH = 34
+_ABSENT = "met, since a negated phrase is absent"
 _LEGEND = (
     "rank = logprob / length + reward + ahead. A group is the candidates that meet the same clauses; the beam takes\n"
     "every group's best, then every group's second, and so on. + kept, * complete, - dropped."
@@ -29,19 +29,19 @@ class Explanation:
         self._steps: list[list[str]] = [[] for _ in tasks]
 
     def report(self, result: Result) -> str:
-        row = self.request.openers.index(result.opener)
-        task = self.request.tasks[row]
-        lines = [f"Clause {n}: {_name(clause)}" for n, clause in enumerate(task.program.clauses, 1)]
-        lines += [_LEGEND, *self._steps[row], "", f"Output: {result.text!r}, logprob {result.logprob:.2f}"]
-        for number, clause in enumerate(task.program.clauses, 1):
-            lines.append(
-                f"Clause {number}: {'not met' if clause in result.unmet else _witness(task, clause, result.text)}"
-            )
+        lines = [f"Clause {n}: {_name(clause)}" for n, clause in enumerate(self.request.program.clauses, 1)]
+        lines += [_LEGEND, *self._steps[self.request.openers.index(result.opener)]]
+        lines += ["", f"Output: {result.text!r}, logprob {result.logprob:.2f}"]
+        for number, (clause, span) in enumerate(zip(self.request.program.clauses, result.matches, strict=True), 1):
+            how = f"met by {result.text[slice(*span)]!r} at character {span[0] + 1}" if span else _ABSENT
+            lines.append(f"Clause {number}: {'not met' if clause in result.unmet else how}")
         return "\n".join(lines)
 
-    def _observe(self, place: int, trace: Trace) -> None:
+    def _observe(self, place: int, task: Task, trace: Trace) -> None:
+        if not trace.state.length:
+            self._steps[place] += _introduction(task)
         if trace.candidates.valid.any():
-            self._steps[place] += self._step(self.request.tasks[place], trace)
+            self._steps[place] += self._step(task, trace)
 
     def _step(self, task: Task, trace: Trace) -> list[str]:
         state, candidates, base_rank, (rank, _, rollout), columns = trace
@@ -60,9 +60,9 @@ class Explanation:
 
         lines = ["", f"Step {length}: {len(order)} candidates in {len(sizes)} groups, {len(kept)} kept"]
         lines.append(f"  {'text':>{_TEXT_WIDTH}} {'rank':>7} {'logprob':>8} {'reward':>7} {'ahead':>7}  meets, and why")
-        tokens = written(state, candidates, torch.tensor([shown], device=rank.device))[0, :, :length]
+        tokens = written(state, candidates, torch.tensor([shown], device=rank.device))[0][0, :, :length]
         for column, ids in zip(shown, tokens.tolist(), strict=True):
-            total, base, logprob = (float(part[0, column]) for part in (rank, base_rank, candidates.logprob))
+            total, base, logprob = (float(part[0, column]) for part in (rank, base_rank, candidates.total))
             met = candidates.match.state.met[0, column, : len(task.program.clauses)].nonzero()[:, 0] + 1
             if ends[column]:
                 mark, why = "*", "ends here"
@@ -86,14 +86,12 @@ def _name(clause: Clause) -> str:
     return " or ".join([*map(repr, required(clause)), *(f"not {phrase!r}" for phrase in negated(clause))])
 
 
-def _witness(task: Task, clause: Clause, text: str) -> str:
-    """The first words of ``text`` that meet the clause, by the matcher's own reading."""
-    program = task.program
-    padded = (program.vocabulary.last_character(task.prompt) or " ") + text + " "
-    for start in range(len(text)):
-        for phrase in required(clause):
-            if program.pattern(phrase) in symbols(padded[start : start + len(phrase) + 2], program.normalization):
-                words = text[start : start + len(phrase)]
-                if symbols(words, program.normalization) == symbols(phrase, program.normalization):
-                    return f"met by {words!r} at character {start + 1}"
-    return "met, since a negated phrase is absent"
+def _introduction(task: Task) -> list[str]:
+    if not task.then:
+        return []
+    if task.program.unconstrained:
+        return ["", "The draft: the model's own text, without constraints."]
+    lines = ["", "The draft does not keep the constraints, so a search follows."]
+    lines += [f"It adds to the prompt: {task.hint!r}"] if task.hint else []
+    lines += [f"It goes on from {task.text([])!r}"] if task.written else []
+    return lines + ["Its logprob is how far the text falls short of the model's first choices."] * bool(task.regret)

@@ -42,19 +42,15 @@ class CachedScorer:
     def conclude(self, found: list[Hypothesis]) -> list[Hypothesis]:
         """Every output gets a verdict of its own, in one call for those that have none yet."""
         options = self._task.options
-
-        def normalized(one: Hypothesis, score: float) -> Hypothesis:
-            return one._replace(score=score / max(1, len(one.tokens)) ** options.length_penalty)
-
         if options.scorer_margin:
-            found = [normalized(one, one.logprob) for one in found]
+            found = [one.normalized(one.logprob, options.length_penalty) for one in found]
             needed = min(one.score for one in found[: outputs_needed(self._task)]) - options.scorer_margin
             found = [one for one in found if one.score >= needed]
             if len(found) == 1 and not self._opener:  # it has no rival, here or under another opener
                 return found
         verdicts = self.rescore([one.tokens for one in found], [True] * len(found))
         return [
-            normalized(one._replace(verdict=verdict), mixed(options.alpha, one.logprob, verdict))
+            one._replace(verdict=verdict).normalized(mixed(options.alpha, one.logprob, verdict), options.length_penalty)
             for one, verdict in zip(found, verdicts, strict=True)
         ]
 

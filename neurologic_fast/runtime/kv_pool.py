@@ -65,7 +65,7 @@ class KVPool:
         numbers, prefixes, sources = self.placement
         prefixes = prefixes | place(prefixes, {prompt: len(prompt.prefix) for prompt in prompts.values()})
         sources = sources | place(sources, {source: len(source) for _, source in prompts.values()})
-        needed, storage = (slots, extent(prefixes), extent(sources)), self.storage
+        needed, storage = (max(slots, self._reserved), extent(prefixes), extent(sources)), self.storage
         if any(
             need > size for need, size in zip(needed, (storage.tree, storage.prompts, storage.sources), strict=True)
         ):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from neurologic_kernels import Context
+from neurologic_kernels import Context, vocab_scan
 
 from .. import limits
 from ..profiling import Meter
@@ -121,20 +121,21 @@ class ModelRunner:
         vectors = inputs if inputs.is_floating_point() else self.model.embedding(inputs)
         return self._run(Inputs(vectors, spans.T.contiguous(), branches.path, branches.length), head=True)
 
-    def score(self, prompt: int, last: int, tokens: list[int]) -> float:
-        """The log-probability of ``tokens`` after a prompt whose last token is ``last``. It takes a slot for each."""
+    def score(self, prompt: int, last: int, tokens: list[int]) -> list[float]:
+        """The log-probability of each token after a prompt whose last token is ``last``. It takes a slot for each."""
         if not tokens:
-            return 0.0
+            return []
         ids = upload(torch.tensor([last, *tokens]), self.model.device)
         index = torch.arange(len(tokens), device=ids.device)
         with self.pool.scratch():
             # A row sees what the others write in its pass, so all of them can run at once.
             singles = self.pool.append(Branches(index, index[:, None], index * 0), index >= 0)
             branches = Branches(torch.full_like(index, prompt), singles.path.T.expand(len(index), -1), index + 1)
-            total = 0.0
-            for rows, logits in self.forward(Rows(index, branches, ids[:-1])):
-                total += float(logits.float().log_softmax(1).gather(1, ids[rows + 1, None]).sum())
-        return total
+
+            def read(rows: Tensor, logits: Tensor) -> Tensor:
+                return vocab_scan(logits, 0, pick=ids[rows + 1, None], backend=self.backend).picked[:, 0]
+
+            return reduce_chunks(read, self.forward(Rows(index, branches, ids[:-1])), len(tokens)).tolist()
 
     def _store_sources(self, sources: Mapping[tuple[int, ...], range]) -> None:
         if not sources:

@@ -5,14 +5,16 @@ from torch import Tensor
 
 from ..constraints.matching import unstarted
 from ..tensors import take, tree_where
+from .regret import ageing
 from .selection import mixed
-from .settings import Settings
+from .settings import Layout, Settings
 from .state import EMPTY, Beams, Candidates, Expansion, Finished, LookaheadResult, State, parents, written
 
 _FREE_TOKENS = 6  # a longer output can win by its length, if the tokens that lengthen it are nearly certain
 
 
 def fork(
+    layout: Layout,
     settings: Settings,
     state: State,
     expansion: Expansion,
@@ -22,29 +24,32 @@ def fork(
     columns: Tensor,
 ) -> State:
     alive, columns = columns >= 0, columns.clamp(min=0)
-    parts = candidates.token, candidates.logprob, candidates.verdict, candidates.match.state, candidates.match.partial
-    token, logprob, verdict, match, partial = take(parts, columns)
+    parts = candidates.token, candidates.total, candidates.verdict, candidates.match.state, candidates.match.partial
+    token, total, verdict, match, partial = take(parts, columns)
+    if layout.regret:
+        total = total - ageing(settings, candidates.group.gather(1, columns))
     branches = take(expansion.branches, parents(state.beams, candidates, columns))
     rollout = take(ahead.rollout, columns) if state.beams.rollout else None
     moved = alive[:, :1]
     # A search with nowhere to go keeps its last tokens, for the repair.
-    tokens = tree_where(moved, written(state, candidates, columns), state.beams.tokens)
+    tokens = tree_where(moved, written(state, candidates, columns), (state.beams.tokens, state.beams.token_logprobs))
     length = state.length + moved
     faulty = state.faulty | expansion.faulty | (candidates.valid & ahead.rank.isnan()).any(1, keepdim=True)
 
-    score = mixed(settings.alpha, logprob, verdict)
+    score = mixed(settings.alpha, total, verdict)
     best = score.masked_fill(~alive, -torch.inf).amax(1, keepdim=True)
     to_beat = finished.score.gather(1, settings.outputs_needed - 1)
     hope = score - settings.clause_reward * unstarted(match.met, partial)
-    over = faulty | settled(settings, finished, to_beat, best, length) | _trailing(settings, to_beat, hope, length)
+    counted = length + settings.counted
+    over = faulty | settled(settings, finished, to_beat, best, counted) | _trailing(settings, to_beat, hope, counted)
     return State(
-        Beams(alive & ~over, token, tokens, logprob, verdict, match, branches, rollout), finished, length, faulty
+        Beams(alive & ~over, token, *tokens, total, verdict, match, branches, rollout), finished, length, faulty
     )
 
 
 def settled(settings: Settings, finished: Finished, to_beat: Tensor, best: Tensor, length: Tensor) -> Tensor:
     """[R, 1]: whether to stop, given the ``best`` log-probability among the live beams of ``length`` tokens."""
-    penalty, longest = settings.length_penalty, settings.max_new_tokens
+    penalty, longest = settings.length_penalty, settings.max_new_tokens + settings.counted
     full = finished.unmet[:, -1:] < EMPTY
     hoped = torch.where(settings.never_stop_early & (penalty > 0), longest, length)
     done = full & (best / hoped**penalty <= finished.score[:, -1:])  # transformers' rule

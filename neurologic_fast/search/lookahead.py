@@ -86,7 +86,7 @@ def _roots(
     """A fork of its beam for each candidate, and a key for its samples."""
     match, width = candidates.match.state, expansion.tokens.shape[2]
     branches = tree_map(lambda x: x.repeat_interleave(width, 1), expansion.branches)
-    logprob = torch.zeros_like(candidates.logprob)
+    logprob = torch.zeros_like(candidates.total)
     rollouts = Rollouts(needed, candidates.token, None, logprob, branches, match.nodes[..., STOP], match.carry)
     beam = torch.arange(needed.shape[1], device=needed.device) // width
     keys = hash_combine(seed, state.length + 1, beam, candidates.token)

@@ -10,6 +10,7 @@ from ..constraints.matching import BatchMatcher, MatchState, NextTokens
 from ..constraints.tables import Tables
 from ..tensors import upload
 from .plugins import Plugins
+from .regret import crowding
 from .settings import Layout, Settings
 from .state import Candidates, Expansion, State
 
@@ -28,28 +29,32 @@ def match(
 ) -> Candidates:
     beams, token = state.beams, expansion.tokens.flatten(1)
     outcome = matcher.advance(beams.match, expansion.tokens, wanted)
-    logprob = (beams.logprob[..., None] + expansion.logprobs).flatten(1)
+    total = (beams.total[..., None] + expansion.scores).flatten(1)
     length = state.length + 1
+    if layout.regret:
+        total = total - crowding(settings, matcher, state, wanted, expansion.tokens, outcome.state)
     remaining = settings.max_new_tokens - length
     last = remaining == 0
 
     stops = (token[..., None] == eos_ids).any(2) | plugins.stops(state, expansion.tokens)
-    valid = (logprob > -torch.inf) & outcome.allowed & (outcome.satisfied | ~stops) & (outcome.can_end | ~last)
+    valid = (total > -torch.inf) & outcome.allowed & (outcome.satisfied | ~stops) & (outcome.can_end | ~last)
     valid &= ~(outcome.stopped & (length < settings.min_new_tokens))
     if not layout.unconstrained:
         # Keep those that can still finish in time; if none can, those that come closest.
-        met, room = outcome.state.met.sum(2), remaining - plugins.reserved
+        met, room = outcome.state.met.sum(2), remaining - max(plugins.reserved, layout.forced_end is not None)
         shortfall = torch.where(last, -met, (outcome.need - room).clamp_(min=0)).masked_fill_(~valid, _FAR)
         valid &= shortfall == shortfall.amin(1, keepdim=True)
         valid &= met >= (met * valid).amax(1, keepdim=True) - settings.max_clauses_behind
     if 0 < layout.max_candidates < valid.shape[1]:
         # Tokens of wanted phrases stay, however unlikely: they may be the only way to meet a clause.
-        order = logprob.masked_fill(~valid, -torch.inf).argsort(dim=1, descending=True, stable=True)
+        order = total.masked_fill(~valid, -torch.inf).argsort(dim=1, descending=True, stable=True)
         valid &= (order.argsort(1) < layout.max_candidates) | outcome.guided
 
     verdict = beams.verdict.repeat_interleave(expansion.tokens.shape[2], 1)
     group = _groups(matcher.tables, outcome.state, settings.groups_started)
-    return Candidates(valid, token, logprob, verdict, outcome, stops | outcome.stopped | last, group)
+    return Candidates(
+        valid, token, expansion.logprobs.flatten(1), total, verdict, outcome, stops | outcome.stopped | last, group
+    )
 
 
 def _groups(tables: Tables, state: MatchState, groups_started: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from .. import limits
 from ..errors import InputError
 
 Kind = Literal["unconstrained", "bans", "clauses", "forest"]  # "clauses": there is something to meet
-PRESETS = ("fast", "paper")
+PRESETS = ("auto", "fast", "paper")
 LOOKAHEADS = ("greedy", "soft", "beam", "sample")
 CHOICES: dict[str, tuple[Any, ...]] = {
     "lookahead": (*LOOKAHEADS, None),
@@ -31,6 +31,7 @@ class Options:
     num_return_sequences: int = 1
     length_penalty: float = 0.2
     no_repeat_ngram_size: int = 3
+    repetition_penalty: float = 1.0
     early_stopping: bool | str = False
     eos_token_id: tuple[int, ...] = ()
     do_sample: bool = False
@@ -55,7 +56,7 @@ class Options:
 
 
 _LEAST = {"max_new_tokens": 1, "num_beams": 1, "num_return_sequences": 1, "lookahead_width": 1}
-_POSITIVE = ("temperature", "top_p", "lookahead_temperature")
+_POSITIVE = ("temperature", "top_p", "lookahead_temperature", "repetition_penalty")
 _TYPES = {field.name: field.type for field in dataclasses.fields(Options)}
 _PAPER_TRANSLATION = {
     "num_beams": 5, "max_new_tokens": 128, "length_penalty": 0.6, "no_repeat_ngram_size": 0, "lookahead_steps": 35,
@@ -79,13 +80,8 @@ def check_names(given: Mapping[str, Any], known: Sequence[str], what: str) -> No
             raise InputError(f"unknown {what} {name!r}. {hint}")
 
 
-def resolve(
-    given: Mapping[str, Any], preset: str, *, kind: Kind, encoder_decoder: bool, scored: bool = False
-) -> Options:
-    """The caller's options over a preset's."""
-    if preset not in PRESETS:
-        raise InputError(f"preset must be one of {PRESETS}, not {preset!r}")
-    given = {name: checked(name, value) for name, value in given.items() if value is not None or name == "lookahead"}
+def resolve(given: dict[str, Any], preset: str, *, kind: Kind, encoder_decoder: bool, scored: bool = False) -> Options:
+    """The caller's options, checked, over those of "fast" or "paper"."""
     values = _preset(given, preset, kind, encoder_decoder)
     if scored and given.get("alpha") != 1:
         options = Options(**values | _SCORED | given)
@@ -95,6 +91,8 @@ def resolve(
         raise InputError("scorer_margin needs scorer_every=0 and an alpha above 0")
     if kind == "forest" and options.no_repeat_ngram_size:
         raise InputError("no_repeat_ngram_size does not go with a forest, whose sentences stand as they are written")
+    if kind == "forest" and options.repetition_penalty != 1:
+        raise InputError("repetition_penalty does not go with a forest, whose sentences stand as they are written")
     if not options.lookahead_steps or kind in ("bans", "forest"):  # no phrase to look for
         options = dataclasses.replace(options, lookahead=None)
     if options.lookahead not in ("beam", "sample"):

@@ -69,7 +69,10 @@ class Plugins:
             if task.rescorer and every and (length := int(state.length[row]) + 1) % every == 0:
                 before, own = one_row((state, candidates), row)
                 columns = own.valid.nonzero()[None, :, 1]
-                outputs, complete = written(before, own, columns)[0, :, :length].tolist(), own.ends[own.valid].tolist()
+                outputs, complete = (
+                    written(before, own, columns)[0][0, :, :length].tolist(),
+                    own.ends[own.valid].tolist(),
+                )
                 with self._meter.phase("judge"), self._guard(row):
                     own.verdict[own.valid] = own.verdict.new_tensor(task.rescorer.rescore(outputs, complete))
         return candidates
@@ -78,7 +81,7 @@ class Plugins:
         for row, task in enumerate(self._tasks):
             if task.observer:
                 with self._guard(row):
-                    task.observer(one_row(trace, row))
+                    task.observer(task, one_row(trace, row))
 
     @contextlib.contextmanager
     def _guard(self, *rows: int) -> Iterator[None]:

@@ -14,8 +14,8 @@ from .state import Candidates
 
 def base_rank(layout: Layout, settings: Settings, written: Tensor, candidates: Candidates, vocab: int) -> Tensor:
     """[R, n]: the rank before lookahead, of candidates whose beams have ``written`` [R, 1] tokens."""
-    score, length, match = mixed(settings.alpha, candidates.logprob, candidates.verdict), written + 1, candidates.match
-    if layout.do_sample:
+    score, length, match = mixed(settings.alpha, candidates.total, candidates.verdict), written + 1, candidates.match
+    if layout.do_sample and not layout.regret:
         key = hash_combine(settings.seed, length, torch.arange(layout.num_beams, device=score.device))
         noise = gumbel(key, vocab, candidates.token.unflatten(1, (layout.num_beams, -1)))
         score = score + settings.temperature * noise.flatten(1)

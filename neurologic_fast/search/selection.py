@@ -53,12 +53,16 @@ def finish(settings: Settings, state: State, candidates: Candidates, rank: Tenso
     scores = rank.masked_fill(~rivals, -torch.inf)
     columns, _ = grouped_topk(scores, torch.zeros_like(candidates.group), places, backend=backend)
     found, columns = columns >= 0, columns.clamp(min=0)
-    parts = candidates.ends, candidates.logprob, candidates.verdict, candidates.match.state.met
-    ends, logprob, verdict, met = take(parts, columns)
+    parts = candidates.ends, candidates.total, candidates.verdict, candidates.match.state.met
+    ends, total, verdict, met = take(parts, columns)
     found &= ends
-    score = torch.where(found, mixed(settings.alpha, logprob, verdict) / length**settings.length_penalty, -torch.inf)
+    score = torch.where(
+        found,
+        mixed(settings.alpha, total, verdict) / (length + settings.counted) ** settings.length_penalty,
+        -torch.inf,
+    )
     unmet, tokens = torch.where(found, (~met).sum(2), EMPTY), written(state, candidates, columns)
-    both = tree_cat([state.finished, Finished(unmet, score, logprob, length.expand_as(found), tokens, met)], 1)
+    both = tree_cat([state.finished, Finished(unmet, score, length.expand_as(found), *tokens, met)], 1)
     order = both.score.argsort(dim=1, descending=True, stable=True)
     order = order.gather(1, both.unmet.gather(1, order).argsort(dim=1, stable=True))
     return take(both, order[:, :places])

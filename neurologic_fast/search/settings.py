@@ -12,7 +12,7 @@ from ..constraints.banlist import Bans
 from ..constraints.symbols import Normalization
 from ..constraints.vocabulary import Vocabulary
 from ..tensors import Widths, pad, padded
-from .task import Processors, Task
+from .task import Processors, Regret, Task
 
 
 class Lookahead(NamedTuple):
@@ -43,6 +43,9 @@ class Layout(NamedTuple):
     vocabulary: Vocabulary
     normalization: Normalization
     long_bans: tuple[Bans, ...]
+    regret: bool
+    penalizes_repeats: bool
+    forced_end: int | None
     filtered: bool
     processors: Processors | None
 
@@ -68,10 +71,22 @@ class Settings(NamedTuple):
     stop_when_full: Tensor
     never_stop_early: Tensor
     scores_only_fall: Tensor  # no processor or scorer can raise one
-    history: Tensor  # [R, longest prompt]: the prompt backwards, filled up with -1. Empty without an n-gram rule.
+    counted: Tensor
+    repetition_penalty: Tensor
+    expected_length: Tensor
+    overrun: Tensor
+    repeat_penalty: Tensor
+    stray_penalty: Tensor
+    brevity_penalty: Tensor
+    baseline: Tensor
+    spacing: Tensor
+    draft: Tensor  # [R, longest draft], filled up with -1
+    history: Tensor  # [R, longest prompt]: the prompt backwards, filled up with -1. Empty unless a rule reads it.
 
 
-SETTINGS_PADDING = Settings(*[pad()] * len(Settings._fields))._replace(history=pad(-1, "history"))
+SETTINGS_PADDING = Settings(*[pad()] * len(Settings._fields))._replace(
+    draft=pad(-1, "draft"), history=pad(-1, "history")
+)
 
 
 class SpecialTokens(NamedTuple):
@@ -91,14 +106,19 @@ def layout_of(task: Task, vocab: int) -> Layout:
     return Layout(
         options.num_beams, min(_tokens_per_beam(task), vocab), places, options.do_sample,
         options.no_repeat_ngram_size, options.max_candidates, options.eos_token_id, lookahead, program.unconstrained,
-        program.vocabulary, program.normalization, program.long_bans, bool(task.token_filter), task.processors,
+        program.vocabulary, program.normalization, program.long_bans, task.regret is not None,
+        options.repetition_penalty != 1, task.forced_end, bool(task.token_filter), task.processors,
     )  # fmt: skip
 
 
 def widths_of(task: Task) -> dict[str, int]:
     """The sizes that the task needs of the padded dimensions."""
-    history = len(task.prompt) if task.options.no_repeat_ngram_size else 0
-    return task.program.widths | {"tokens": task.options.max_new_tokens, "history": history}
+    history = len(task.prompt) if task.options.no_repeat_ngram_size or task.options.repetition_penalty != 1 else 0
+    return task.program.widths | {
+        "tokens": task.options.max_new_tokens,
+        "history": history,
+        "draft": max(1, len(task.draft)),
+    }
 
 
 def outputs_needed(task: Task) -> int:
@@ -120,14 +140,17 @@ def build_settings(tasks: Sequence[Task], layout: Layout, widths: Widths) -> Set
             o.alpha, o.alpha * o.lookahead_weight, o.alpha * o.partial_weight, o.alpha * o.clause_reward,
             o.alpha * o.scorer_margin, o.clause_reward > 0, o.drop_trailing,
             o.early_stopping is True or layout.places == 1,  # one beam is greedy search or plain sampling
-            o.early_stopping == "never", not raised,
+            o.early_stopping == "never", not raised and o.repetition_penalty >= 1, task.counted, o.repetition_penalty,
+            *(task.regret or Regret()),
         ))  # fmt: skip
     columns = [
         torch.tensor(column, dtype=torch.float32 if isinstance(column[0], float) else None)[:, None]
         for column in zip(*rows, strict=True)
     ]
     history = [task.prompt[::-1][: widths["history"]] for task in tasks]
-    return Settings(*columns, padded(history, widths["history"], -1))  # type: ignore[call-arg]
+    return Settings(
+        *columns, padded([task.draft for task in tasks], widths["draft"], -1), padded(history, widths["history"], -1)
+    )  # type: ignore[call-arg]
 
 
 def unusable_tokens(layout: Layout, suppressed: Sequence[int]) -> set[int]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..constraints.matching import MATCH_PADDING, Match, MatchState
 from ..runtime.kv_pool import Branches
-from ..tensors import Widths, flat, pad, take
+from ..tensors import Widths, flat, pad, take, tree_map
 from .settings import Layout
 
 EMPTY = 1 << 20  # in Finished.unmet: a place that holds no output
@@ -31,7 +31,8 @@ class Beams(NamedTuple):
     alive: Tensor
     last: Tensor
     tokens: Tensor  # [R, K, T]
-    logprob: Tensor
+    token_logprobs: Tensor  # [R, K, T]: the model's own
+    total: Tensor  # their sum, as penalties, processors or regret have changed it
     verdict: Tensor  # a scorer's last; 0 without one
     match: MatchState
     branches: Branches
@@ -43,9 +44,9 @@ class Finished(NamedTuple):
 
     unmet: Tensor  # how many clauses
     score: Tensor
-    logprob: Tensor
     length: Tensor
     tokens: Tensor
+    token_logprobs: Tensor
     met: Tensor
 
 
@@ -58,11 +59,12 @@ class State(NamedTuple):
 
 STATE_PADDING = State(
     Beams(
-        alive=pad(), last=pad(), tokens=pad(-1, "tokens"), logprob=pad(), verdict=pad(), match=MATCH_PADDING,
+        alive=pad(), last=pad(), tokens=pad(-1, "tokens"), token_logprobs=pad(0, "tokens"), total=pad(),
+        verdict=pad(), match=MATCH_PADDING,
         branches=Branches(pad(), pad(0, "tokens"), pad()),
         rollout=RolloutCache(pad(), pad(), pad(), pad(0, "spellings")),
     ),
-    Finished(pad(), pad(), pad(), pad(), tokens=pad(-1, "tokens"), met=pad(True, "clauses")),
+    Finished(pad(), pad(), pad(), tokens=pad(-1, "tokens"), token_logprobs=pad(0, "tokens"), met=pad(True, "clauses")),
     length=pad(),
     faulty=pad(),
 )  # fmt: skip
@@ -73,7 +75,8 @@ class Expansion(NamedTuple):
 
     branches: Branches
     tokens: Tensor
-    logprobs: Tensor  # -inf for padding
+    scores: Tensor  # what each adds to its beam's total; -inf for padding
+    logprobs: Tensor  # the model's own
     faulty: Tensor  # [R, 1]
 
 
@@ -82,7 +85,8 @@ class Candidates(NamedTuple):
 
     valid: Tensor
     token: Tensor
-    logprob: Tensor
+    token_logprob: Tensor
+    total: Tensor
     verdict: Tensor
     match: Match
     ends: Tensor  # the output is complete with this token
@@ -108,10 +112,10 @@ def first_state(layout: Layout, widths: Widths, match: MatchState, prompt: Tenso
         none = zeros.new_full((*zeros.shape, layout.lookahead.steps), -1)
         rollout = RolloutCache(none, none, none.float(), logprob.new_zeros(*none.shape, widths["spellings"]))
     branches = Branches(zeros + prompt, path, zeros)
-    beams = Beams(alive, zeros + last, path - 1, logprob, logprob, match.select(zeros), branches, rollout)
+    beams = Beams(alive, zeros + last, path - 1, path.float(), logprob, logprob, match.select(zeros), branches, rollout)
     places = last.new_zeros(len(last), layout.places)
-    logprob, tokens, met = take((logprob, beams.tokens, beams.match.met), places)
-    finished = Finished(places + EMPTY, logprob - torch.inf, logprob, places, tokens, met)
+    blank = take((beams.tokens, beams.token_logprobs, beams.match.met), places)
+    finished = Finished(places + EMPTY, places - torch.inf, places, *blank)
     return State(beams, finished, torch.zeros_like(last), torch.zeros_like(last, dtype=torch.bool))
 
 
@@ -128,8 +132,9 @@ def parents(beams: Beams, candidates: Candidates, columns: Tensor) -> Tensor:
     return columns // (candidates.token.shape[1] // beams.alive.shape[1])
 
 
-def written(state: State, candidates: Candidates, columns: Tensor) -> Tensor:
-    """[R, m, T]: all the tokens of the candidates at ``columns`` [R, m]."""
-    tokens = take(state.beams.tokens, parents(state.beams, candidates, columns))
-    at = state.length.clamp(max=tokens.shape[2] - 1)[..., None].expand(*columns.shape, 1)
-    return tokens.scatter_(2, at, candidates.token.gather(1, columns)[..., None])
+def written(state: State, candidates: Candidates, columns: Tensor) -> tuple[Tensor, Tensor]:
+    """[R, m, T]: all the tokens of the candidates at ``columns`` [R, m], and their log-probabilities."""
+    before = take((state.beams.tokens, state.beams.token_logprobs), parents(state.beams, candidates, columns))
+    at = state.length.clamp(max=before[0].shape[2] - 1)[..., None].expand(*columns.shape, 1)
+    last = candidates.token, candidates.token_logprob
+    return tree_map(lambda old, new: old.scatter_(2, at, new.gather(1, columns)[..., None]), before, last)

@@ -36,7 +36,7 @@ class Search:
 
         with phase("expand"):
             wanted = matcher.next_tokens(state.beams.match)
-            expansion = expand(layout, settings, special, matcher, plugins, state, wanted, forward, runner.backend)
+            expansion = expand(layout, settings, special, matcher, plugins, runner, state, wanted, forward)
         with phase("match"):
             candidates = match(layout, settings, special.eos_ids, matcher, plugins, state, wanted, expansion)
             candidates = plugins.rescore(state, candidates)
@@ -48,7 +48,7 @@ class Search:
             columns = self.select(candidates, ahead.rank)
             plugins.observe(Trace(state, candidates, rank, ahead, columns))
         with phase("fork"):
-            return fork(settings, state, expansion, candidates, ahead, finished, columns)
+            return fork(layout, settings, state, expansion, candidates, ahead, finished, columns)
 
     def select(self, candidates: Candidates, rank: Tensor) -> Tensor:
         """[R, K]: the columns of the next beam, filled up with -1."""

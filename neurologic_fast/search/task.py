@@ -1,11 +1,13 @@
 """What a search takes and gives, on the host."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
 from ..constraints.program import Program
+from ..result import FinishReason
 from .options import Options
 
 
@@ -13,10 +15,33 @@ class Hypothesis(NamedTuple):
     """A finished output."""
 
     tokens: list[int]
-    logprob: float
+    token_logprobs: list[float]  # the model's own
     score: float
     met: list[bool]
+    finish_reason: FinishReason
     verdict: float | None = None
+
+    @property
+    def logprob(self) -> float:
+        return math.fsum(self.token_logprobs)
+
+    def normalized(self, total: float, length_penalty: float) -> "Hypothesis":
+        return self._replace(score=total / max(1, len(self.tokens)) ** length_penalty)
+
+
+Score = Callable[["Task", list[int]], list[float]]  # the log-probability of each token after a task's prompt
+
+
+class Regret(NamedTuple):
+    """The settings of search/regret.py."""
+
+    expected_length: int = 0  # beyond it, ending earns a bonus
+    overrun: int = 1  # the tokens over which that bonus grows to its full size
+    repeat_penalty: float = 0.0
+    stray_penalty: float = 0.0  # for each token that does not go on as the draft does
+    brevity_penalty: float = 0.0  # for each token by which it ends sooner than the draft
+    baseline: float = 1.0  # the share of the first choice's score that is taken off; at 0 the likelihood counts
+    spacing: float = 0.0  # tokens for each clause, before which it is early
 
 
 class TokenFilter(Protocol):
@@ -56,9 +81,18 @@ class Task(NamedTuple):
     seed: int
     token_filter: TokenFilter | None = None
     rescorer: Rescorer | None = None
-    observer: Callable[[Any], None] | None = None  # takes the Trace of each step
+    observer: Callable[["Task", Any], None] | None = None  # takes the Trace of each step
     processors: Processors | None = None
     row: int = 0  # its place in the batch that the processors see
+    regret: Regret | None = None
+    draft: Sequence[int] = ()
+    forced_end: int | None = None  # the end id that takes the last place within max_new_tokens
+    counted: int = 0  # tokens of the prompt that the length penalty counts, as transformers does a forced start id
+    hint: str = ""  # what was added to the caller's prompt
+    written: int = 0  # tokens at the end of the prompt that an earlier stage wrote
+    # A stage of a longer plan: from its outputs, the next stage or the final ones.
+    then: Callable[[list[Hypothesis], Score], "Task | list[Hypothesis]"] | None = None
+    kept: Callable[[list[int]], int] | None = None  # how many of these first tokens the later stages will keep
 
     @property
     def reads_back(self) -> bool:
@@ -66,4 +100,5 @@ class Task(NamedTuple):
         return any((self.options.lookahead, self.token_filter, self.rescorer, self.observer, self.processors))
 
     def text(self, tokens: list[int], *, final: bool = True) -> str:
-        return self.program.vocabulary.continuation(self.prompt, tokens, final=final)
+        cut = len(self.prompt) - self.written
+        return self.program.vocabulary.continuation(self.prompt[:cut], self.prompt[cut:] + tokens, final=final)

@@ -1,0 +1,111 @@
+"""Preset "auto": the model's own text where that will do, and text of its length where it will not."""
+
+import re
+
+import pytest
+import torch
+from samples import wordy_model
+from test_real_models import exact
+
+from bench.judge import has, rescore
+from bench.natural import repeats
+from neurologic_fast import Decoder
+
+WEATHER = (
+    "translate English to German: The weather is nice. We will send the invoice tomorrow, after the meeting has ended. "
+    "Thank you for your patience."
+)
+
+
+def chat(text):
+    return [{"role": "user", "content": text}]
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("gpt2", {"max_new_tokens": 9}),
+        ("gpt2", {"max_length": 14, "repetition_penalty": 1.7, "min_new_tokens": 6}),
+        ("llama", {"max_new_tokens": 9, "num_beams": 3, "repetition_penalty": 1.3, "no_repeat_ngram_size": 2}),
+        ("bart", {"max_length": 9, "min_length": 5, "num_beams": 3, "length_penalty": 2.0, "forced_eos_token_id": 0}),
+        ("bart", {"max_length": 8, "num_beams": 2, "early_stopping": True, "forced_bos_token_id": 5}),
+    ],
+    ids=str,
+)
+def test_the_models_generation_settings_count_as_in_transformers(bpe, kind, settings):
+    model = wordy_model(kind, bpe, 1)
+    model.generation_config.update(**{"forced_eos_token_id": None} | settings)
+    ids = bpe("the man", return_tensors="pt")["input_ids"]
+    stock = model.generate(ids)[0].tolist()
+    start = 1 + ("forced_bos_token_id" in settings) if kind == "bart" else ids.shape[1]
+    assert Decoder(model, bpe).generate("the man").token_ids == stock[start:]
+
+
+@pytest.mark.parametrize("options", [{}, {"do_sample": True, "seed": 3}, {"num_beams": 3}], ids=str)
+def test_constraints_that_the_draft_obeys_cost_and_change_nothing(bpe, options):
+    decoder, options = Decoder(wordy_model("gpt2", bpe, 0), bpe), options | {"min_new_tokens": 12}
+    with decoder.profile() as alone:
+        own = decoder.generate("the man", **options)
+    word = max(re.findall(r"[a-z]+", own.text), key=len)[:4]
+    with decoder.profile() as constrained:
+        out = decoder.generate("the man", word, "zebra", whole_words=False, **options)
+    assert (out.token_ids, out.satisfied, constrained.rows) == (own.token_ids, True, alone.rows)
+
+
+@pytest.mark.parametrize("options", [{}, {"do_sample": True, "seed": 0}], ids=str)
+@pytest.mark.parametrize("kind", ["gpt2", "t5"])
+def test_the_search_after_a_draft_is_the_same_alone_in_a_batch_and_in_a_stream(bpe, kind, options):
+    model, options = wordy_model(kind, bpe, 0), options | {"max_new_tokens": 56}
+    decoder = Decoder(model, bpe)
+    requests = [{"prompt": "the man", "include": ["red wine", "🦊"]}, {"prompt": "a", "exclude": ["the", "a", "man"]}]
+    for request, out in zip(requests, decoder.generate_batch(requests, **options), strict=True):
+        assert out.satisfied and out.token_ids == decoder.generate(**request, **options).token_ids
+        assert "".join(decoder.stream(**request, **options)) == out.text
+        assert out.logprob == pytest.approx(
+            rescore(model, bpe(request["prompt"])["input_ids"], out.token_ids), abs=0.01
+        )
+
+
+def test_the_search_after_a_draft_runs_on_the_kernels(bpe, device):
+    model = wordy_model("t5", bpe, 0).to(device)
+    request = {"prompt": "the man", "include": "red wine", "max_new_tokens": 6, "num_beams": 2}
+    ours, theirs = (Decoder(model, bpe, backend).generate(**request) for backend in ("triton", "torch"))
+    assert ours.satisfied and ours.token_ids == theirs.token_ids
+
+
+def test_results_say_why_they_end_where_they_match_and_what_each_token_cost(gpt2):
+    out = gpt2.generate("The man", ["kite", ["beach", "sea"]], stop=".", num_beams=6)
+    assert out.finish_reason == "stop"
+    assert out.text[slice(*out.matches[0])] == "kite" and out.text[slice(*out.matches[1])] in ("beach", "sea")
+    ids = torch.tensor(gpt2.tokenizer("The man")["input_ids"] + out.token_ids)
+    expected = gpt2.model(ids[None]).logits[0].log_softmax(1)[1:-1].gather(1, ids[2:, None])[:, 0]
+    assert out.token_logprobs == pytest.approx(expected.tolist(), abs=1e-3)
+    cut = gpt2.generate("The man", ["dog", "an old stone wall"], max_new_tokens=1, num_beams=4)
+    assert cut.finish_reason == "length" and cut.matches[1] is None
+
+
+def test_a_hint_changes_the_text_but_not_the_meaning_of_logprob(gpt2):
+    request = {"prompt": "She", "include": ["umbrella", "rain"], "stop": ".", "num_beams": 12}
+    hinted, plain = gpt2.generate(**request), gpt2.generate(**request, hint=False)
+    assert plain.token_ids == gpt2.generate(**request, preset="fast").token_ids != hinted.token_ids
+    assert exact(gpt2, "She", hinted)
+
+
+def test_a_translation_keeps_its_sentences(t5):
+    own, term = t5.generate(WEATHER), t5.generate(WEATHER, "Faktura")
+    assert t5.generate(WEATHER, exclude="Banane").text == own.text
+    assert all(has(word, term.text) for word in ("Wetter", "Faktura", "Geduld")) and not has("Rechnung", term.text)
+
+
+def test_a_ban_leaves_a_copy_alone(smol):
+    prompt = chat("Repeat exactly: The Bank of New York Mellon sued the Bank of New York Trust.")
+    assert (
+        smol.generate(prompt, exclude="delve", max_new_tokens=60).text == smol.generate(prompt, max_new_tokens=60).text
+    )
+
+
+def test_a_reply_is_whole(smol):
+    prompt, phrases = chat("Write a short reply to a customer whose order is late."), ["Tuesday", "refund"]
+    own, out = smol.generate(prompt), smol.generate(prompt, phrases)
+    assert all(has(phrase, out.text) for phrase in phrases) and out.token_ids[-1] == smol.tokenizer.eos_token_id
+    assert len(out.token_ids) >= 0.6 * len(own.token_ids) and repeats(out.text) <= repeats(own.text)
