@@ -41,7 +41,7 @@ def match(
     valid &= ~(outcome.stopped & (length < settings.min_new_tokens))
     if not layout.unconstrained:
         # Keep those that can still finish in time; if none can, those that come closest.
-        met, room = outcome.state.met.sum(2), remaining - max(plugins.reserved, layout.forced_end is not None)
+        met, room = outcome.state.met.sum(2), remaining - max(plugins.reserved, int(layout.forced_end is not None))
         shortfall = torch.where(last, -met, (outcome.need - room).clamp_(min=0)).masked_fill_(~valid, _FAR)
         valid &= shortfall == shortfall.amin(1, keepdim=True)
         valid &= met >= (met * valid).amax(1, keepdim=True) - settings.max_clauses_behind
