@@ -11,17 +11,19 @@ if TYPE_CHECKING:
     from .cache import ForkedCache
     from .constraints.banlist import BanList
     from .constraints.compiled import Constraints
-    from .constraints.formula import Not
+    from .constraints.formula import AtLeast, Not, Pattern
     from .constraints.inflect import inflections
     from .constraints.matcher import Matcher
     from .decoder import Decoder
     from .forest.graph import Forest
+    from .glossary import Glossary
     from .plugins.scorer import Scorer
     from .result import Result
     from .verifier import Verifier
 
 __version__ = "0.1.0"
 __all__ = [
+    "AtLeast",
     "BanList",
     "ConstraintError",
     "ConstraintProcessor",
@@ -30,11 +32,13 @@ __all__ = [
     "Forest",
     "ForestError",
     "ForkedCache",
+    "Glossary",
     "InputError",
     "LimitError",
     "Matcher",
     "ModelError",
     "Not",
+    "Pattern",
     "Result",
     "Scorer",
     "Verifier",
@@ -44,14 +48,17 @@ __all__ = [
 
 # torch and transformers take seconds to import, which --help and a mistyped flag should not have to wait for.
 _HOMES = {
+    "AtLeast": "constraints.formula",
     "BanList": "constraints.banlist",
     "ConstraintProcessor": "adapters.processor",
     "Constraints": "constraints.compiled",
     "Decoder": "decoder",
     "Forest": "forest.graph",
     "ForkedCache": "cache",
+    "Glossary": "glossary",
     "Matcher": "constraints.matcher",
     "Not": "constraints.formula",
+    "Pattern": "constraints.formula",
     "Result": "result",
     "Scorer": "plugins.scorer",
     "Verifier": "verifier",

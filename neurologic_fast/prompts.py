@@ -1,6 +1,6 @@
 """A prompt, as text or as chat messages, turned into a model's tokens."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .errors import InputError
@@ -56,3 +56,11 @@ class Prompts:
             return str(self._tokenizer.apply_chat_template(list(messages), tokenize=False, add_generation_prompt=True))
         except Exception as error:  # a template is a program, and can raise anything
             raise InputError(f"the chat template refused the messages: {error}") from error
+
+
+def own_words(prompt: Any, prefixes: Sequence[str]) -> str:
+    """The user's text in a prompt, without an instruction that opens it."""
+    texts = [prompt]
+    if isinstance(prompt, list | tuple):
+        texts = [one.get("content") for one in prompt if isinstance(one, Mapping) and one.get("role") == "user"]
+    return " . ".join(min(map(text.removeprefix, ["", *prefixes]), key=len) for text in texts if isinstance(text, str))

@@ -8,21 +8,24 @@ from typing import Any
 import torch
 
 from . import limits
-from .auto.defaults import SEARCH_OPTIONS
+from .auto.defaults import SEARCH_OPTIONS, task_prefixes
 from .auto.planner import Planner
 from .constraints.formula import listed
 from .constraints.program import Program
 from .engine.request import Request
 from .errors import InputError, LimitError
+from .glossary import Glossary, term_clauses
 from .plugins.forest import ForestFilter, ForestTokens
 from .plugins.scorer import CachedScorer
-from .prompts import Prompts, Start
+from .prompts import Prompts, Start, own_words
+from .result import Term
 from .runtime.families import Family
 from .search.options import PRESETS, Kind, Options, check_names, checked, flag, resolve, whole_number
 from .search.task import Task
 
 REQUEST_FIELDS = (
     "prompt", "include", "exclude", "clauses", "ordered", "inflect", "openers", "stop", "seed", "forest", "scorer",
+    "bias", "glossary",
 )  # fmt: skip
 MATCH_OPTIONS = ("ignore_case", "whole_words")
 
@@ -35,8 +38,8 @@ class RequestParser:
         self._prompts = Prompts(tokenizer, config, model.encoder_decoder)
         self._planner = Planner(model, config, self._prompts, budget)
 
-    def parse(self, request: Mapping[str, Any], options: Mapping[str, Any]) -> Request:
-        """``options`` may hold request fields too, as defaults."""
+    def parse(self, request: Mapping[str, Any], options: Mapping[str, Any], prefix: str = "") -> Request:
+        """``options`` may hold request fields too, as defaults. No term is sought in a ``prefix`` of the prompt."""
         if not isinstance(request, Mapping):
             raise InputError(f"a request must be a dict with a prompt, not {request!r}")
         check_names(request, REQUEST_FIELDS, "request field")
@@ -44,26 +47,40 @@ class RequestParser:
         if "prompt" not in fields:
             raise InputError("the request has no prompt")
         given = {**options, **fields}
-        program, openers = self.constraints(given), listed(fields.get("openers"), "openers") or [None]
+        terms = self.terms(given, fields["prompt"], prefix)
+        return self._request(given, self.constraints(given, terms))._replace(terms=terms)
+
+    def terms(self, given: Mapping[str, Any], prompt: Any, prefix: str = "") -> list[Term]:
+        glossary = given.get("glossary")
+        if glossary is None:
+            return []
+        if not isinstance(glossary, Glossary):
+            raise InputError(f"glossary must be a Glossary, not {glossary!r:.60}. See Glossary.load")
+        prefixes = [prefix] if prefix else task_prefixes(self._model.config)
+        return glossary.terms(own_words(prompt, prefixes), inflect=bool(given.get("inflect")))
+
+    def _request(self, given: Mapping[str, Any], program: Program) -> Request:
+        openers = listed(given.get("openers"), "openers") or [None]
         own, preset = self._checked(given)
         chosen = [name for name in (*SEARCH_OPTIONS, "forest", "scorer") if given.get(name) is not None]
         if preset == "auto" and chosen in ([], ["scorer"] * (own.get("alpha") == 1)):
             return self._planned(given, own, program, openers)
 
         resolved = self.options(given, program)
-        starts = [self._prompts.tokens(fields["prompt"], opener) for opener in openers]
+        starts = [self._prompts.tokens(given["prompt"], opener) for opener in openers]
         filters: Sequence[ForestFilter | None] = [None] * len(starts)
         searched = program
-        if fields.get("forest") is not None:
-            filters, resolved = self._filters(fields["forest"], program, starts, resolved, given)
-            searched = Program(self._tokenizer)  # the filters allow only sentences that keep the constraints
+        if given.get("forest") is not None:
+            filters, resolved = self._filters(given["forest"], program, starts, resolved, given)
+            # The filters allow only sentences that keep the constraints.
+            searched = self.constraints({name: given.get(name) for name in ("bias", "inflect", *MATCH_OPTIONS)})
         for prompt, source in starts:
             self.check_fit(prompt, source, searched, resolved)
         tasks = []
-        for seed in _seeds(fields.get("seed"), resolved):
+        for seed in _seeds(given.get("seed"), resolved):
             for start, token_filter, opener in zip(starts, filters, openers, strict=True):
                 task = Task(*start, searched, resolved, seed, token_filter)
-                scorer = CachedScorer(fields["scorer"], task, opener) if resolved.alpha < 1 else None
+                scorer = CachedScorer(given["scorer"], task, opener) if resolved.alpha < 1 else None
                 tasks.append(task._replace(rescorer=scorer))
         return Request(tasks, openers, resolved, program)
 
@@ -90,12 +107,12 @@ class RequestParser:
             tokens.check_fit(options.min_new_tokens, options.max_new_tokens)
         return [ForestFilter(tokens, options.min_new_tokens, options.max_new_tokens) for tokens in forests], options
 
-    def constraints(self, given: Mapping[str, Any]) -> Program:
+    def constraints(self, given: Mapping[str, Any], terms: Sequence[Term] = ()) -> Program:
         switches: dict[str, Any] = {
             n: flag(n, given[n]) for n in ("ordered", "inflect", *MATCH_OPTIONS) if given.get(n) is not None
         }
-        phrases: dict[str, Any] = {name: given.get(name) for name in ("include", "exclude", "clauses", "stop")}
-        return Program(self._tokenizer, **phrases, **switches)
+        phrases: dict[str, Any] = {name: given.get(name) for name in ("include", "exclude", "clauses", "stop", "bias")}
+        return Program(self._tokenizer, **phrases, **switches, terms=term_clauses(terms))
 
     def options(self, given: Mapping[str, Any], constraints: Program | None = None) -> Options:
         """Those of a single search: "auto" is "fast" here."""
@@ -129,7 +146,7 @@ class RequestParser:
     def check_fit(self, prompt: list[int], source: list[int] | None, constraints: Program, options: Options) -> None:
         self._check_ids("the prompt", prompt)
         for spelling in constraints.spellings:
-            self._check_ids(f"clause {constraints.clauses[spelling.clause]!r}", spelling.tokens)
+            self._check_ids(f"the phrase {constraints.vocabulary.decode(list(spelling.tokens))!r}", spelling.tokens)
         context = self._model.context_length
         if context and len(prompt) + options.max_new_tokens > context:
             raise LimitError(

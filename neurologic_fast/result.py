@@ -1,11 +1,19 @@
 """What a decode returns."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from .constraints.formula import Clause
+from .constraints.formula import Clause, Phrase
 
 FinishReason = Literal["stop", "length"]
+
+
+class Term(NamedTuple):
+    """An entry of a glossary that applied."""
+
+    source: str
+    targets: list[Phrase]
+    occurrences: int  # in the prompt
 
 
 @dataclass(frozen=True)
@@ -22,3 +30,4 @@ class Result:
     finish_reason: FinishReason = "stop"
     matches: list[tuple[int, int] | None] = field(default_factory=list)  # for each clause, where in text it is met
     token_logprobs: list[float] = field(default_factory=list, repr=False)
+    terms: list[Term] = field(default_factory=list)

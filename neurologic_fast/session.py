@@ -44,9 +44,9 @@ class Session:
         runner = ModelRunner(self.model, self.backend, self.meter, self._budget, queue)
         return Engine(runner, self._budget, self._suppressed)
 
-    def parse(self, request: Mapping[str, Any], options: Mapping[str, Any]) -> Request:
+    def parse(self, request: Mapping[str, Any], options: Mapping[str, Any], prefix: str = "") -> Request:
         with self._parsing, self.meter.phase("compile"):
-            parsed = self.parser.parse(request, options)
+            parsed = self.parser.parse(request, options, prefix)
             for stage in filter(None, (parsed.tasks, parsed.later)):
                 self.engine.scheduler.check([max(stage, key=lambda task: len(task.prompt))])
             return parsed

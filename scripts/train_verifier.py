@@ -20,7 +20,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTok
 
 from bench import training
 from neurologic_fast import InputError
-from neurologic_fast.textfile import TextFile
+from neurologic_fast.files.text import TextFile
 from neurologic_fast.verifier import Classifier, claim, passages
 
 _NAMES = re.compile(r"[A-Z\d][\w'-]*(?: (?:of |the |and )?[A-Z\d][\w'-]*)*")

@@ -3,15 +3,20 @@
 import csv
 import io
 import json
+import subprocess
+import sys
 import unicodedata
+import warnings
+import zipfile
 
+import openpyxl
 import pytest
 
-from neurologic_fast import InputError, limits
-from neurologic_fast.jobs import cells
-from neurologic_fast.jobs.glossary import Glossary
-from neurologic_fast.jobs.inputs import RequestFile, banned_phrases
-from neurologic_fast.textfile import TextFile
+from neurologic_fast import Glossary, InputError, Pattern, limits
+from neurologic_fast.files import cells
+from neurologic_fast.files.requests import RequestFile
+from neurologic_fast.files.terms import banned_phrases
+from neurologic_fast.files.text import TextFile
 
 REQUESTS = [
     ["id", "prompt", "include", "exclude"],
@@ -80,10 +85,11 @@ def test_tables_of_requests(save, layout, encoding):
 
 @pytest.mark.parametrize(("layout", "encoding"), FORMS)
 def test_glossaries(save, layout, encoding):
-    glossary = Glossary(save(ENCODINGS[encoding](LAYOUTS[layout](TERMS))))
-    assert glossary.clauses("Red  wine at the CAFÉ, or a, b") == [["Rotwein"], ["Café", "Kaffeehaus"], ["c"]]
-    assert glossary.clauses("wine, red wine and more wine") == [["Wein"], ["Rotwein"]]
-    assert glossary.clauses("swine in cafés") == []
+    glossary = Glossary.load(save(ENCODINGS[encoding](LAYOUTS[layout](TERMS))).path)
+    found = glossary.terms("Red  wine at the CAFÉ, or a, b")
+    assert [term.targets for term in found] == [["Rotwein"], ["Café", "Kaffeehaus"], ["c"]]
+    assert glossary.terms("wine, red wine and more wine") == [("wine", ["Wein"], 2), ("red wine", ["Rotwein"], 1)]
+    assert glossary.terms("swine in cafés") == []
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS)
@@ -131,7 +137,7 @@ def test_cells(cell, expected):
         ("Title\nprompt,include,Include\n", "line 2: 2 columns are named 'include'"),
         ("prompt,exlude\n", "line 1: 'exlude' is not a field. Did you mean 'exclude'"),
         ('{\n "prompt": "a"\n}\n', "line 1: this is one JSON document"),
-        (b"PK\x03\x04...", "is a workbook"),
+        (b"PK\x03\x04...", "is not a workbook that can be read"),
     ],
 )
 def test_an_ambiguous_file_is_refused(save, data, message):
@@ -149,7 +155,7 @@ def test_an_ambiguous_file_is_refused(save, data, message):
 )
 def test_an_ambiguous_glossary_is_refused(save, data, message):
     with pytest.raises(InputError, match=message):
-        Glossary(save(data))
+        Glossary.load(save(data).path)
 
 
 @pytest.mark.parametrize(
@@ -158,7 +164,7 @@ def test_an_ambiguous_glossary_is_refused(save, data, message):
         ("a.csv", b"x,Well, then,dog", "under no column name"),
         ("a.csv", b'x,"never closed,dog', "quote is not closed"),
         ("a.csv", b"x,caf\xe9,dog", "character 6 is not utf-8"),
-        ("a.csv", b"x,a,['dog']", "straight double quotes"),
+        ("a.csv", b"x,a,['dog'", "starts like a list"),
         ("a.csv", b"x" * (limits.LINE_CHARACTERS + 1), "longer than the limit"),
         ("a.jsonl", b"x" * (3 * limits.LINE_CHARACTERS), "longer than the limit"),
         ("a.jsonl", b'{"prompt": "a"', "not JSON"),
@@ -174,7 +180,7 @@ def test_an_ambiguous_glossary_is_refused(save, data, message):
 )
 def test_a_bad_line_costs_only_itself(save, name, bad, message):
     head, good = ("id,prompt,include\n", "x,é,dog\n") if name == "a.csv" else ("\n", '{"prompt": "é"}\n')
-    entries = list(RequestFile(save((head + good).encode() + bad + ("\n" + good * 2).encode(), name)))
+    entries = list(RequestFile(save((head + good).encode() + bad + ("\n" + good * 2).encode(), name, "utf-8")))
     assert [(entry.line, entry.request.get("prompt")) for entry in entries] == [(2, "é"), (3, None), (4, "é"), (5, "é")]
     assert message in entries[1].fault
 
@@ -182,4 +188,125 @@ def test_a_bad_line_costs_only_itself(save, name, bad, message):
 def test_another_encoding_can_be_named(save):
     assert banned_phrases(save("Łódź\n".encode("cp1250"), encoding="cp1250")) == ["Łódź"]
     with pytest.raises(InputError, match="line 2: character 1 is not cp1252"):
-        banned_phrases(save(b"a\n\x81\n"))
+        banned_phrases(save(b"a\n\x81\n", encoding="cp1252"))
+
+
+def read(file):
+    """The ids and requests, and what was said about the file."""
+    with warnings.catch_warnings(record=True, action="always") as notes:
+        entries = list(RequestFile(file))
+    assert not [entry.fault for entry in entries if entry.fault]
+    return [(entry.id, entry.request) for entry in entries], " ".join(str(note.message) for note in notes)
+
+
+def request(prompt, include=(), **more):
+    return {"prompt": prompt, "include": list(include), "exclude": [], "clauses": [], **more}
+
+
+@pytest.mark.parametrize(
+    ("data", "named"),
+    [
+        (",prompt,include\n0,The man,dog\n", ""),
+        (",,prompt,include\n0,4,The man,dog\n", ""),
+        ('"","prompt","include"\n"1","The man","dog"\n', ""),
+        ('"prompt"\t"include"\n"1"\t"The man"\t"dog"\n', ""),
+        ("Unnamed: 0,prompt,include\n0,The man,dog\n", "'Unnamed: 0'"),
+        ("prompt_id,prompt,include\n7,The man,dog\n", "'prompt_id'"),
+        ("id,prompt,uid,include\n1,The man,x,dog\n", "'uid'"),
+        ("prompt,include,exclude\nThe man,dog,NA\n", "NA is read as an empty cell"),
+        ('{"prompt": "The man", "include": "dog", "include_words": ["cat"]}\n', "'include_words' is ignored"),
+    ],
+)
+def test_index_and_extra_columns(save, data, named):
+    entries, said = read(save(data))
+    assert entries == [(1, request("The man", [["dog"]]))]
+    assert named in said if named else not said
+
+
+def test_a_quotation_across_the_rows_of_a_tsv_is_only_text(save):
+    entries, _ = read(save('prompt\tinclude\n"Well\tdog\nThe man\tcat\nthat is all"\tpark\n', "a.tsv"))
+    assert [one["prompt"] for _, one in entries] == ['"Well', "The man", 'that is all"']
+
+
+def test_windows_1252_with_bytes_that_begin_utf_8(save):
+    glossary = Glossary.load(save("source,target\ngreeting,„Gruß“\ncoffee,Café\n".encode("cp1252")).path)
+    assert [term.targets for term in glossary.terms("a greeting and a coffee")] == [["„Gruß“"], ["Café"]]
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        '{"prompt": "a", "stop": ["."], "ordered": true, "num_beams": 3, "bias": {"kite": 2}}\n',
+        "prompt,stop,ordered,num_beams,bias\na,.,TRUE,3.0,kite=2\n",
+    ],
+)
+def test_options_in_a_line_or_a_column(save, data):
+    options = {"stop": ["."], "ordered": True, "num_beams": 3, "bias": {"kite": 2}}
+    assert read(save(data)) == ([(1, request("a", options=options))], "")
+
+
+@pytest.mark.parametrize(
+    "cell", ["[dog, cat]", "['dog', 'cat']", "['dog' 'cat']", 'c("dog", "cat")', "[“dog”, “cat”]", "dog、cat", "dog，cat"]
+)
+def test_lists_inside_cells(cell):
+    assert [clause if isinstance(clause, str) else clause[0] for clause in cells.clauses(cell)] == ["dog", "cat"]
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("police,", ["police"]),
+        ('"police"', ["police"]),
+        ("- “police”;", ["police"]),
+        ("pol\u200bice\u200b", ["police"]),
+        ("dog|dogs", ["dog", "dogs"]),
+        ("[dog, cat]", ["dog", "cat"]),
+        ("警察、小偷", ["警察", "小偷"]),
+        ("pattern:polic*", [Pattern("polic*")]),
+        ("!", ["!"]),
+    ],
+)
+def test_ban_lists_as_people_type_them(save, line, expected):
+    with warnings.catch_warnings(action="ignore"):
+        assert banned_phrases(save(f"first\n{line}\n", "bans.txt")) == ["first", *expected]
+
+
+@pytest.mark.parametrize("line", ["dog, cat", "# animals", "polic*"])
+def test_a_doubtful_ban_is_named_by_its_line(save, line):
+    with pytest.warns(UserWarning, match="line 2"):
+        assert banned_phrases(save(f"first\n{line}\n", "bans.txt")) == ["first", line]
+
+
+def workbook(rows):
+    book, data = openpyxl.Workbook(), io.BytesIO()
+    for row in rows:
+        book.active.append(row)
+    book.save(data)
+    return data.getvalue()
+
+
+def test_workbooks(save):
+    assert read(save(workbook([["Autumn"], [], *REQUESTS]), "a.xlsx")) == (EXPECTED, "")
+    assert Glossary.load(save(workbook(TERMS), "a.xlsx").path).terms("red wine") == [("red wine", ["Rotwein"], 1)]
+    assert banned_phrases(save(workbook([["dog", 1999], ["cat"]]), "a.xlsx")) == ["dog", "1999", "cat"]
+    assert "formula in cell 1 has no value" in next(iter(RequestFile(save(workbook([["prompt"], ["=A1"]]))))).fault
+
+
+def test_a_huge_workbook_is_refused_under_a_cap_on_memory(tmp_path):
+    path = tmp_path / "huge.xlsx"
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive, archive.open("sheet", "w") as part:
+        for _ in range(256):
+            part.write(bytes(1 << 20))
+    code = """import resource, sys, openpyxl
+from neurologic_fast import Glossary
+held = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (held + (128 << 20),) * 2)
+Glossary.load(sys.argv[1])"""
+    done = subprocess.run([sys.executable, "-c", code, path], capture_output=True, text=True, check=False)
+    assert "LimitError: the unpacked size" in done.stderr
+
+
+@pytest.mark.parametrize(("encoding", "message"), [("hex", "unknown text encoding"), ("utf-16", "is not utf-16 text")])
+def test_an_encoding_that_does_not_fit(save, encoding, message):
+    with pytest.raises(InputError, match=message):
+        save("prompt\nThe man\n".encode("utf-16-le"), encoding=encoding)

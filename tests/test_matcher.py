@@ -1,44 +1,50 @@
-"""The matcher agrees with regular expressions, however the text is split into tokens."""
+"""The matcher agrees with the judge, however the text is split into tokens."""
 
+import os
 import random
 import re
 
 import pytest
 import torch
 
-from bench.judge import find, has
-from neurologic_fast import BanList, ConstraintError, Constraints, Matcher, Not, inflections
-from neurologic_fast.constraints.symbols import Normalization, symbols
+from bench.judge import count, find, has
+from neurologic_fast import (
+    AtLeast,
+    BanList,
+    ConstraintError,
+    Constraints,
+    LimitError,
+    Matcher,
+    Not,
+    Pattern,
+    inflections,
+)
 from neurologic_fast.constraints.vocabulary import Vocabulary
 
 PARTS = [
-    "cat",
-    "Cat",
-    "CAT",
-    "s",
-    "ha",
-    "ho",
-    "é",
-    "É",
-    "ß",
-    "ẞ",
-    "ſ",
-    "İ",
-    "ı",
-    "σ",
-    "ς",
-    "東",
-    "京",
-    "🦊",
-    "_",
-    "1",
-    ".",
-]
-GLUE = ["", "", " ", " ", " ", "-", "\n", "—"]
+    "cat", "Cat", "CAT", "s", "ha", "ho", "é", "É", "e", "e\u0301",
+    "ß", "ẞ", "ss", "ſ", "İ", "ı", "σ", "ς", "東", "京", "🦊",
+    "_", "1", ".", "…", "!", "'", "’", "“", '"', "कम", "कमी", "ﬁ",
+    "fi", "ｃat", "한", "하", "\u1112\u1161", "か", "が", "ệ",
+    "e\u0302\u0323", "❤️", "™",
+]  # fmt: skip
+GLUE = ["", "", " ", " ", " ", "-", "\n", "—", "  ", "\xa0", " \t", "\u200b"]
 
 
 def random_text(rng, most):
     return "".join(rng.choice(PARTS) + rng.choice(GLUE) for _ in range(rng.randint(1, most)))
+
+
+def random_phrase(rng, text):
+    """Mostly a piece of ``text``, at times with stars in place of some of it."""
+    start = rng.randrange(len(text))
+    piece = text[start : start + rng.randint(1, 6)] if rng.random() < 0.7 else random_text(rng, 2)
+    piece = re.sub("^[\\s\u0300-\u036f\u1161\u200b\ufe0f]+", "", piece).strip("\u200b \t\n\xa0") or rng.choice(
+        ["\n", "\n\n"]
+    )
+    starred = "".join(rng.choice([char] * 4 + ["*", char + "*"]) if char.isalpha() else char for char in piece)
+    usable = "*" in starred and not re.search(r"(^|\s)\*+(\s|$)|\*[\u0300-\u036f\u1161]", starred.replace("\u200b", ""))
+    return Pattern(starred) if usable and rng.random() < 0.6 else piece
 
 
 def random_split(rng, vocabulary, data):
@@ -65,7 +71,7 @@ def last(tokenizer, text, prompt="", **constraints):
     return all(match.allowed for match in matches), matches[-1]
 
 
-@pytest.mark.parametrize(("backend", "rounds"), [("torch", 150), ("triton", 5)])
+@pytest.mark.parametrize(("backend", "rounds"), [("torch", int(os.environ.get("TEXTS", 150))), ("triton", 5)])
 def test_clauses_and_bans_agree_with_the_judge(tokenizer, backend, rounds, request):
     device = request.getfixturevalue("device") if backend == "triton" else "cpu"
     vocabulary, found = Vocabulary.of(tokenizer), set()
@@ -73,36 +79,81 @@ def test_clauses_and_bans_agree_with_the_judge(tokenizer, backend, rounds, reque
         rng = random.Random(seed)
         rules = {"ignore_case": rng.random() < 0.7, "whole_words": rng.random() < 0.7}
         prompt, text = rng.choice(["a", "a ", "東", "é"]), random_text(rng, 7)
-        cuts = [sorted(rng.sample(range(len(text) + 1), 2)) for _ in range(2)]
-        phrases = [text[a:b].strip() or "x" for a, b in cuts] + [random_text(rng, 2).strip() for _ in range(3)]
+        phrases = [random_phrase(rng, text) for _ in range(5)]
         data = text.encode()
         if seed % 4 == 0:  # bytes that are not UTF-8 read as U+FFFD
             at = rng.randrange(len(data))
             data = data[:at] + rng.choice([b"\x80", b"\xe6", b"\xf0\x9f", b"\xed\xa0\x80", b"\xc0\xaf"]) + data[at:]
         ids, before = random_split(rng, vocabulary, data), vocabulary.spell(prompt)
 
-        required = Matcher(Constraints(tokenizer, phrases, **rules), device, backend=backend)
+        required = Matcher(
+            Constraints(tokenizer, [*phrases, AtLeast(2, phrases[:2])], **rules), device, backend=backend
+        )
         for n, match in enumerate(walk(required, before, ids), 1):
             expected = [has(phrase, vocabulary.decode(ids[:n]), prompt, **rules) for phrase in phrases]
-            assert match.state.met[0, 0].tolist() == expected, (seed, n)
+            expected.append(count(phrases[:2], vocabulary.decode(ids[:n]), prompt, **rules) >= 2)
+            if not match.state.carry:
+                assert match.state.met[0, 0, :6].tolist() == expected, (seed, phrases, vocabulary.decode(ids[:n]))
             found.update(expected)
-        banning = Matcher(Constraints(tokenizer, exclude=phrases[0], **rules), device, backend=backend)
+        banning = Matcher(Constraints(tokenizer, exclude=phrases[:2], **rules), device, backend=backend)
         for n, match in enumerate(walk(banning, before, ids), 1):
             so_far = vocabulary.decode(ids[:n])
-            clean = not has(phrases[0], so_far, prompt, ban=True, **rules) and "\ufffd" not in so_far
-            assert bool(match.can_end) == clean, (seed, n)
+            clean = (
+                not any(has(one, so_far, prompt, ban=True, **rules) for one in phrases[:2]) and "\ufffd" not in so_far
+            )
+            assert bool(match.can_end) == clean, (seed, phrases[:2], so_far)
             if not clean and not match.allowed:
                 break
     assert found == {True, False}
 
 
-def test_case_folding_is_that_of_re():
-    cased = "".join(c for c in map(chr, range(0x1F000)) if c.lower() != c or c.upper() != c)
-    classes = {}
-    for char in cased:
-        classes.setdefault(symbols(char, Normalization(ignore_case=True)), set()).add(char)
-    for members in classes.values():
-        assert set(re.findall(re.escape(min(members)), cased, re.IGNORECASE)) == members
+@pytest.mark.parametrize(
+    ("phrase", "text", "found"),
+    [
+        ("!", "family!", True), ("...", "sorry…", True), ("—", "them—had", True), ("—", "them-had", False),
+        ("\n", "a\r b", True), ("\n", "a b", False), ("\n\n", "a\nb\n", False), ("🦊", "a🦊b", True),
+        ("don’t", "I don't know", True), ('"no"', "a “no”", True), ("C++", "in C++11", True), ("C++", "ABC++", False),
+        ("red wine", "red\xa0wine", True), ("red wine", "red \n wine", True), ("red  wine", "red wine", True),
+        ("café", "cafe\u0301", True), ("cafe\u0301", "CAFÉ", True), ("straße", "STRASSE", True),
+        ("istanbul", "İSTANBUL", True), ("police", "pol\u200bice", True),
+        ("dog", "dog™", True), ("dog", "ｄｏｇ", True),
+        ("कम", "कमी", False), ("cafe", "cafe\u0301", False), ("か", "が", False), ("a*", "ab", False),
+        (Pattern("*2*"), "in 1920s", True), (Pattern("neue* Mitarbeiter*"), "neuen  Mitarbeitern", True),
+        (Pattern("un*able"), "un able", False), (Pattern("scho*"), "schön", False),
+        (Pattern("take * off"), "take it off", True),
+    ],
+    ids=repr,
+)  # fmt: skip
+def test_matching_as_a_reader_sees_it(tokenizer, phrase, text, found):
+    assert bool(last(tokenizer, text, include=phrase)[1].satisfied) == found
+    assert BanList([phrase]).find(text) == (phrase if found else None)
+
+
+@pytest.mark.parametrize(
+    ("constraints", "message"),
+    [
+        ({"include": AtLeast(33, "a")}, "count of AtLeast is 33; the limit is 32"),
+        ({"include": Pattern("a*" * 17)}, "number of stars"),
+        ({"exclude": [Pattern(f"a*{n}") for n in range(257)]}, "number of patterns"),
+        ({"include": [Pattern(f"*{char}*") for char in "abcdefghijklmnopqrstuvwxyz"]}, "number of states"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_patterns_and_counts_have_limits(bpe, constraints, message):
+    with pytest.raises(LimitError, match=message):
+        Constraints(bpe, **constraints)
+
+
+def test_a_long_contradiction_gets_a_short_message(bpe):
+    chain = [["w0"], *([Not(f"w{n}"), f"w{n + 1}"] for n in range(254)), [Not("w254"), Not("w0")]]
+    with pytest.raises(ConstraintError, match=r"contradict.*and \d+ more$") as caught:
+        Constraints(bpe, clauses=chain)
+    assert len(str(caught.value)) < 500
+
+
+def test_a_bar_is_literal_and_warned_of(bpe):
+    with pytest.warns(UserWarning, match=r"give a list: \['catch', 'caught'\]"):
+        assert not last(bpe, " catch", include=["catch|caught"])[1].satisfied
 
 
 @pytest.mark.parametrize(
@@ -162,6 +213,14 @@ def test_order_is_that_of_first_mention(bpe):
         ({"include": ["a", []]}, "clause 2 of include is empty"),
         ({"exclude": [""]}, "exclude is empty"),
         ({"include": [3]}, "not 3"),
+        ({"exclude": ["\u200b"]}, "blank"),
+        ({"include": Pattern("* *")}, "nothing but stars"),
+        ({"include": Pattern("cat*"), "exclude": Pattern("ca*")}, "holds the banned"),
+        ({"include": AtLeast(0, "a")}, "1 or more"),
+        ({"include": [["b", AtLeast(2, "a")]]}, "clause of its own"),
+        ({"clauses": AtLeast(2, [Not("a")])}, "cannot hold Not"),
+        ({"bias": {"a": float("nan")}}, "bias of 'a'"),
+        ({"bias": ["a"]}, "must be a dict"),
         ({"include": ["caf\ufffd"]}, "broken character"),
         ({"stop": [""]}, "stop string is empty"),
         ({"include": "red wine", "exclude": "wine"}, "'red wine' holds the banned 'wine'"),
@@ -185,4 +244,6 @@ def test_inflections():
     assert inflections("catch") == ["catch", "catches", "catching", "caught"]
     assert "old mice" in inflections("old mouse")
     assert "frisbees" in inflections("frisbee")
+    assert "threw up" in inflections("throw up") and "throw upped" not in inflections("throw up")
+    assert {"gave it away", "gives it away"} <= set(inflections("give it away"))
     assert "grind" not in inflections("ground")

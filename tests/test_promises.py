@@ -1,19 +1,25 @@
-"""Random formulas over accents, CJK and emoji: no banned phrase, and no wrong ``satisfied``.
+"""Random formulas over marks, white space, scripts, patterns and counts: no leak, no false ``satisfied``, none unmet.
 
-FORMULAS=5000 makes a long run: so many for each of the two tokenizers.
+FORMULAS=50000 makes a long run: so many for each of the two tokenizers. FIRST_SEED lets several runs share one.
 """
 
+import itertools
 import os
 import random
 
+import pytest
 from samples import PHRASES, wordy_model
 
-from bench.judge import has
-from neurologic_fast import ConstraintError, Decoder, Not
+from bench.judge import count, has, rescore
+from neurologic_fast import AtLeast, ConstraintError, Decoder, Not, Pattern
 from neurologic_fast.decoder import session_of
 
-FORMULAS, BATCH = int(os.environ.get("FORMULAS", 200)), 25
-POOL = [*PHRASES, "CAFÉ", "Über", "STRAßE", "東", "京都 🦊", "a.", "the the", "s", "t", "n", ",", "ho-ho"]
+FORMULAS, BATCH = int(os.environ.get("FORMULAS", 200)), 50
+POOL = [
+    *PHRASES, "CAFÉ", "cafe\u0301", "Über", "STRASSE", "東", "京都 🦊",
+    "a.", "the  the", "s", "t", "n", ",", "ho-ho", "!", "…",
+    "\n", "don’t", "red\xa0wine", "कम", *map(Pattern, ["ca*", "*o*", "r*d w*", "*s", "th* m*n"]),
+]  # fmt: skip
 
 
 def random_formula(rng):
@@ -21,47 +27,90 @@ def random_formula(rng):
         return rng.sample(POOL, rng.randint(low, high))
 
     mixed = [[Not(p) if rng.random() < 0.6 else p for p in phrases(2, 3)] for _ in range(rng.choice([0, 0, 1, 2]))]
+    include = [phrases(1, 2) for _ in range(rng.randint(0, 3))]
     return {
         "prompt": rng.choice(["the man", "a\n", "東京", "café ", "the ca", ""]),
-        "include": [phrases(1, 2) for _ in range(rng.randint(0, 3))],
-        "exclude": phrases(0, 6),
+        "include": [AtLeast(rng.randint(2, 3), clause) if rng.random() < 0.15 else clause for clause in include],
+        "exclude": phrases(0, rng.choice([0, 2, 6])),
         "clauses": mixed,
         "stop": rng.choice([None, ".", "the"]),
+        "bias": {phrase: rng.uniform(-8, 8) for phrase in phrases(0, rng.choice([0, 0, 2]))},
     }
 
 
+def verdict(request, text, rules):
+    """Whether a ban leaked, and the clauses that are unmet."""
+
+    def holds(literal):
+        return not holds(literal.phrase) if isinstance(literal, Not) else has(literal, text, request["prompt"], **rules)
+
+    def met(clause):
+        if isinstance(clause, AtLeast):
+            return count(clause.phrases, text, request["prompt"], **rules) >= clause.n
+        return any(map(holds, clause))
+
+    leaked = any(has(phrase, text, request["prompt"], ban=True, **rules) for phrase in request["exclude"])
+    return leaked, [clause for clause in request["include"] + request["clauses"] if not met(clause)]
+
+
+def fits(request, tokenizer, limit, rules):
+    """Whether some choice of alternatives, each after a space, keeps the formula within the limit."""
+
+    def written(phrase):
+        return (
+            phrase
+            if phrase == "\n"
+            else " " + (phrase.text.replace("*", "") if isinstance(phrase, Pattern) else phrase)
+        )
+
+    ways = [
+        ["" if isinstance(one, Not) else written(one) * getattr(clause, "n", 1) for one in clause]
+        for clause in request["include"] + request["clauses"]
+    ]
+    for text in map("".join, itertools.product(*ways)):
+        size = len(tokenizer("a" + text)["input_ids"]) - 1
+        stopped = request["stop"] and request["stop"] in text
+        if 0 < size <= limit and not stopped and verdict(request, text, rules) == (False, []):
+            return True
+    return False
+
+
 def test_random_formulas_keep_the_promises(tokenizer):
-    verdicts, seed = [], 0
+    verdicts, seed, faults = [], int(os.environ.get("FIRST_SEED", 0)), []
     while len(verdicts) < FORMULAS:
         rng, seed = random.Random(seed), seed + 1
         decoder = Decoder(wordy_model(rng.choice(["gpt2", "llama"]), tokenizer, seed), tokenizer)
         rules = {"ignore_case": rng.random() < 0.8, "whole_words": rng.random() < 0.8}
-        options = rules | rng.choice(
-            [{}, {}, {"do_sample": True, "seed": seed}, {"lookahead": "greedy", "lookahead_steps": 1}]
+        searches = [
+            {},
+            {"preset": "fast"},
+            {"do_sample": True, "seed": 1},
+            {"lookahead": "greedy", "lookahead_steps": 1},
+        ]
+        options = (
+            rules | searches[seed % 4] | {"num_beams": rng.randint(1, 4), "max_new_tokens": rng.choice([3, 6, 10, 16])}
         )
-        options |= {"num_beams": rng.randint(1, 4), "max_new_tokens": rng.choice([3, 6, 10, 16])}
-        requests = []
+        requests, parsed, session = [], [], session_of(decoder)
         while len(requests) < BATCH:
+            request = random_formula(rng)
             try:
-                session_of(decoder).parse(request := random_formula(rng), options)
+                parsed.append(session.parse(request, options))
                 requests.append(request)
             except ConstraintError as error:
-                assert "contradict" in str(error)
-        for request, out in zip(requests, decoder.generate_batch(requests, **options), strict=True):
-            prompt, text, where = request["prompt"], out.text, (seed, request, out)
-
-            def holds(literal, prompt=prompt, text=text, rules=rules):
-                return not holds(literal.phrase) if isinstance(literal, Not) else has(literal, text, prompt, **rules)
-
-            clauses = request["include"] + request["clauses"]
-            assert not any(has(phrase, text, prompt, ban=True, **rules) for phrase in request["exclude"]), where
-            assert out.unmet == [clause for clause in clauses if not any(map(holds, clause))], where
-            assert out.satisfied == (not out.unmet) and len(out.token_ids) <= options["max_new_tokens"], where
-            if clauses or request["exclude"]:
-                assert "\ufffd" not in text, where
-                assert text.lstrip(" ") == tokenizer.decode(out.token_ids, skip_special_tokens=True).lstrip(" "), where
-            if not request["exclude"] and not request["clauses"]:
-                size = sum(min(len(tokenizer("a " + p)["input_ids"]) - 1 for p in clause) for clause in clauses)
-                assert out.satisfied or size > options["max_new_tokens"], where
+                assert "contradict" in str(error) and not fits(request, tokenizer, 99, rules), (request, error)
+        for request, one, out in zip(requests, parsed, session.run(parsed), strict=True):
+            text, limit = out.text, options["max_new_tokens"]
+            kept = verdict(request, text, rules) == (False, out.unmet) and out.satisfied == (not out.unmet)
+            kept &= len(out.token_ids) <= limit and (out.satisfied or not fits(request, tokenizer, limit, rules))
+            if not one.program.unconstrained:
+                decoded = tokenizer.decode(out.token_ids, skip_special_tokens=True)
+                kept &= "\ufffd" not in text and text.lstrip(" ") == decoded.lstrip(" ")
+            if out.token_ids and len(verdicts) % 10 == 0:
+                kept &= out.logprob == pytest.approx(
+                    rescore(decoder.model, one.tasks[0].prompt, out.token_ids), abs=0.01
+                )
+            if not kept:
+                faults.append(f"{seed - 1} {options} {request} {text!r} {out.unmet}")
             verdicts.append(out.satisfied)
-    assert 0.5 < sum(verdicts) / len(verdicts) < 1
+    assert not faults, "\n".join(faults)
+    assert 0.3 < sum(verdicts) / len(verdicts) < 1

@@ -11,7 +11,7 @@ from .attention import Context, forked_attention
 from .embedding import soft_embedding
 from .scan import vocab_scan
 from .select import grouped_topk
-from .trie import PAD, REPLACEMENT_SYMBOLS, TokenText, Trie, ban_mask, trie_match
+from .trie import PAD, REPLACEMENT_SYMBOLS, TokenText, Trie, ban_mask, trie_count
 
 Case = Callable[..., Any]  # takes backend=
 _TOLERANCE = {torch.float32: 2e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
@@ -68,7 +68,7 @@ def cases(device: torch.device, dtype: torch.dtype, sizes: Sizes, seed: int = 0)
     trie, text, state = _random_trie(below, rows, vocab, 18)
     bans = trie._replace(flags=trie.flags[:, :1].contiguous())
     return {
-        "trie_match": functools.partial(trie_match, trie, text, *state, below(vocab, rows, 2 * beam + 1)),
+        "trie_match": functools.partial(trie_count, trie, text, *state, below(vocab, rows, 2 * beam + 1)),
         "ban_mask": functools.partial(ban_mask, bans, text, *(part[:beam] for part in state)),
         "vocab_scan": functools.partial(vocab_scan, logits, 1, blocked=blocked[0], pick=pick),
         "vocab_scan_topk": functools.partial(vocab_scan, logits, beam, blocked=blocked, pick=pick),
@@ -100,16 +100,21 @@ def _random_trie(
     stride = 24  # room for the longest token, so that the size of the table is known without reading it
     lengths = below(stride - REPLACEMENT_SYMBOLS, vocab) ** 3 // 324 + REPLACEMENT_SYMBOLS * (opening > 0)
     offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).to(int32)
-    text = TokenText(below(256, vocab * stride, dtype=torch.uint8), offsets, edges, below(1 << 48, 0x110000))
+    long = ~(below(vocab, 0x110000) << 8 | below(9, 0x110000) + 7)
+    chars = torch.where(below(4, 0x110000) == 0, long, below(1 << 48, 0x110000))
+    text = TokenText(below(256, vocab * stride, dtype=torch.uint8), offsets, edges, chars)
     return trie, text, (below(nodes, rows, dtype=int32), carries(rows))
+
+
+def _tensors(result: Any) -> list[Tensor]:
+    return [result] if isinstance(result, Tensor) else [one for part in result for one in _tensors(part)]
 
 
 def compare(name: str, case: Case, dtype: torch.dtype) -> None:
     """Raises AssertionError, naming the op, unless the kernel's result is the torch reference's."""
     tolerance = _TOLERANCE[dtype]
     results = case(backend="triton"), case(backend="torch")
-    kernel, reference = ([result] if isinstance(result, Tensor) else list(result) for result in results)
-    for ours, theirs in zip(kernel, reference, strict=True):
+    for ours, theirs in zip(*map(_tensors, results), strict=True):
         limit = tolerance if theirs.is_floating_point() else 0
         torch.testing.assert_close(ours, theirs, atol=limit, rtol=limit, msg=lambda text: f"{name} in {dtype}: {text}")
 

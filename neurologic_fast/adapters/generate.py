@@ -20,7 +20,7 @@ from ..search.task import Task
 from ..tensors import padded
 
 _OWN = (
-    "preset", "clauses", "ordered", "inflect", "stop", "seed", "ignore_case", "whole_words", "lookahead",
+    "preset", "clauses", "ordered", "inflect", "stop", "seed", "bias", "ignore_case", "whole_words", "lookahead",
     "lookahead_steps", "lookahead_weight", "lookahead_width", "lookahead_temperature", "lookahead_score",
     "partial_weight", "clause_reward", "max_clauses_behind", "drop_trailing", "tokens_per_beam", "max_candidates",
 )  # fmt: skip

@@ -17,11 +17,13 @@ class Audit:
 
     def obeys(self, tokens: list[int]) -> bool:
         self._follow(tokens)
-        return self._tokens == tokens and self._satisfied
+        # A positive bias is reason to search, whatever the draft holds.
+        indifferent = not self._state.earned and all(weight < 0 for weight in self._program.bias.values())
+        return self._tokens == tokens and self._satisfied and indifferent
 
     def kept(self, tokens: list[int]) -> int:
         """How many tokens stay, whatever follows them. A search can go on from there as from a prompt."""
-        if self._program.clauses:
+        if self._program.clauses or self._program.bias:
             return 0
         self._follow(tokens)
         return max(cut for cut in self._cuts if cut <= max(0, len(self._tokens) - _BACK_UP))
@@ -41,6 +43,6 @@ class Audit:
                 return
             state, self._satisfied = match.state, bool(match.satisfied)
             self._state, self._tokens = state, [*self._tokens, token]
-            if not self._program.clauses and not state.carry:
+            if not self._program.automaton and not state.carry:
                 fresh = self._matcher.start([self._prompt[-4:] + self._tokens[-4:]])
                 self._cuts += [len(self._tokens)] * torch.equal(fresh.nodes, state.nodes)

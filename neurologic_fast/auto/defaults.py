@@ -20,6 +20,11 @@ _TRANSLATION = {"num_beams": 5, "early_stopping": False}
 SENTENCE, PARAGRAPH, REPLY = 32, 256, 1024  # tokens
 
 
+def task_prefixes(model_config: Any) -> list[str]:
+    tasks = getattr(model_config, "task_specific_params", None) or {}
+    return [settings["prefix"] for settings in tasks.values() if settings.get("prefix")]
+
+
 def for_task(config: Any, model_config: Any, prompt: Any) -> Any:
     """``config`` with the settings that a T5 checkpoint keeps for the task whose prefix opens ``prompt``."""
     for settings in (getattr(model_config, "task_specific_params", None) or {}).values():

@@ -2,7 +2,7 @@
 
 import re
 
-from ..constraints.formula import required
+from ..constraints.formula import required, text_of
 from ..constraints.program import Program
 
 CONTEXT = "It was an ordinary day. "
@@ -11,5 +11,5 @@ _BARE = re.compile(r"[A-Z][A-Za-z']*( [A-Za-z']+){0,5}")  # the first words of a
 
 def context(start: str, program: Program) -> str | None:
     """A model is at its worst on a text's first words, so give a bare English ``start`` something to follow."""
-    words = [phrases[0] for clause in program.clauses if (phrases := required(clause))]
+    words = [text_of(phrases[0]) for clause in program.clauses if (phrases := required(clause))]
     return CONTEXT if _BARE.fullmatch(start) and words and all(map(str.isascii, words)) else None

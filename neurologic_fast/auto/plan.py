@@ -84,7 +84,7 @@ def _anchored(search: Task, draft: Hypothesis) -> Task:
         repeat_penalty=_SOFT if repeats and not looped and (search.source or not search.program.clauses) else _STRICT,
         brevity_penalty=regret.brevity_penalty * (draft.finish_reason == "stop"),
         baseline=1.0 if options.do_sample else regret.baseline,
-        spacing=min(regret.spacing, least / (1 + len(search.program.clauses))),
+        spacing=min(regret.spacing, least / (1 + len(search.program.goals))),
     )
     options = dataclasses.replace(options, min_new_tokens=max(options.min_new_tokens, least))
     return search._replace(options=options, regret=regret, draft=draft.tokens)

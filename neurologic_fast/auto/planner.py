@@ -70,7 +70,7 @@ class Planner:
 
 def _narrow(program: Program, own: Options, given: Mapping[str, Any]) -> Options:
     """Room for a beam in most groups of met clauses."""
-    beams = given.get("num_beams", min(4 + 2 * len(program.clauses), 12))
+    beams = given.get("num_beams", min(4 + 2 * (len(program.goals) + bool(program.bias)), 12))
     values = _REGRET | {"num_beams": max(beams, 1 if own.do_sample else own.num_return_sequences)}
     values |= {"max_clauses_behind": limits.CLAUSES, "early_stopping": False}
     values |= {name: given[name] for name in ("length_penalty", "early_stopping") if name in given}

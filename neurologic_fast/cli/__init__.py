@@ -5,8 +5,10 @@ import io
 import sys
 import warnings
 
+from ..constraints.formula import BAR_WARNING
 from ..errors import InputError
 from .arguments import parser
+from .common import say
 from .status import INTERRUPTED, REFUSED
 
 
@@ -18,10 +20,11 @@ def main(argv: list[str] | None = None) -> int:
         # Only now, since torch takes seconds to import.
         command = getattr(importlib.import_module(f".{arguments.command}", __name__), arguments.command)
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+            warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
+            warnings.filterwarnings("ignore", BAR_WARNING)  # here a bar is literal only where it was escaped
             return int(command(arguments))
     except InputError as error:
-        print(f"error: {error}", file=sys.stderr)
+        say(f"error: {error}")
         return REFUSED
     except KeyboardInterrupt:
         return INTERRUPTED

@@ -76,7 +76,7 @@ def _add_generate(commands: Any) -> None:
     add("--explain", type=count, nargs="?", const=8, metavar="N", help="show the search, N candidates a step (8)")
 
     add = command.add_argument_group("files of requests").add_argument
-    add("--input", type=Path, metavar="FILE", help="JSON Lines, CSV or TSV: id, prompt, include, exclude")
+    add("--input", type=Path, metavar="FILE", help="JSON Lines, CSV, TSV or .xlsx: prompt, constraints, options")
     add("--output", type=Path, metavar="FILE", help="JSON Lines; a job that stopped resumes from it")
     add("--overwrite", action="store_true", help="start afresh, discarding the output file")
     add("--encoding", help="of the files that are read; by default it is detected")
@@ -116,6 +116,12 @@ def _add_request(command: argparse.ArgumentParser) -> Callable[..., Any]:
     add("--include", **_repeated("A|B"), help="a clause: one of these phrases must appear")
     add("--exclude", **_repeated("PHRASE"), help="must not appear")
     add("--clause", **_repeated("A|!B"), help="a clause in which ! marks a phrase that does not appear")
+    add("--include-pattern", **_repeated("A*|B*"), help="as --include, where * is any run of word characters")
+    add("--exclude-pattern", **_repeated("A*"), help="as --exclude, likewise. Anywhere else, write pattern:A*")
+    add(
+        "--at-least", nargs=2, type=_text, action="append", default=[], metavar=("N", "A|B"), help="so many must appear"
+    )
+    add("--bias", **_repeated("PHRASE=X"), help="X nats for each occurrence: a preference, and no promise")
     add("--exclude-file", type=Path, action="append", default=[], metavar="FILE", help="a banned phrase on each line")
     add("--glossary", type=Path, metavar="FILE", help="a table with the columns source and target")
     add("--stop", type=_text, action="append", metavar="TEXT", help="ends the output")

@@ -1,10 +1,11 @@
 """What the commands share, and what needs no torch."""
 
 import argparse
+import re
 import sys
 from pathlib import Path
 
-from ..textfile import TextFile
+from ..files.text import TextFile
 
 
 def open_text(path: Path, arguments: argparse.Namespace) -> TextFile:
@@ -15,4 +16,5 @@ def open_text(path: Path, arguments: argparse.Namespace) -> TextFile:
 
 
 def say(text: str) -> None:
-    print(text, file=sys.stderr)
+    """Files and models can hold a terminal's control codes."""
+    print(re.sub(r"[\0-\b\v-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text), file=sys.stderr)

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import sys
 
 from ..errors import InputError, LimitError
 from ..forest.graph import Forest, read_forest
@@ -24,8 +25,13 @@ def forest(arguments: argparse.Namespace) -> int:
         records = [sentence._asdict() for sentence in graph.rank(arguments.arpa, arguments.nbest or 1)]
     else:
         records = _decoded(graph, arguments)
-    for record in records:
-        print(json.dumps(record, ensure_ascii=False))
+    digits = sys.get_int_max_str_digits()
+    try:
+        sys.set_int_max_str_digits(0)  # a count can have thousands
+        for record in records:
+            print(json.dumps(record, ensure_ascii=False))
+    finally:
+        sys.set_int_max_str_digits(digits)
     return status.SATISFIED
 
 

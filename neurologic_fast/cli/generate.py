@@ -9,8 +9,8 @@ from collections.abc import Generator
 from typing import Any
 
 from ..errors import InputError
+from ..files.requests import RequestFile
 from ..jobs import runners
-from ..jobs.inputs import RequestFile
 from ..jobs.job import WINDOW, Job, Runner
 from ..jobs.output import Output
 from ..jobs.worker import Settings, Worker, record
@@ -82,17 +82,15 @@ def _printed(opener: str, pieces: Generator[str, None, Result]) -> Result:
 
 
 def _job(arguments: argparse.Namespace, settings: Settings, identity: dict[str, Any]) -> int:
-    requests = RequestFile(open_text(arguments.input, arguments), verified=bool(settings.verifying))
-    if requests.ignored:
-        say(f"note: these columns are ignored: {', '.join(requests.ignored)}")
+    file = open_text(arguments.input, arguments)
     runner: Runner = functools.partial(runners.here, settings)
     if arguments.workers:
         runner = functools.partial(runners.on_ray, settings, arguments.workers, arguments.ray_address)
-    identity = {"input": requests.file.digest} | identity
+    identity = {"input": file.digest} | identity
     with contextlib.closing(Output(arguments.output, identity, arguments.overwrite)) as output:
         if output.first_default and not arguments.preset:
             settings.options["preset"] = "fast"
-        job = Job(requests, output)
+        job = Job(RequestFile(file, verified=bool(settings.verifying), options=output.line_options), output)
         try:
             job.run(runner, max(WINDOW, 2 * (arguments.batch_size or 0)))
         except (OSError, RuntimeError, KeyboardInterrupt) as error:  # a full disk, a lost GPU or cluster

@@ -6,11 +6,12 @@ from typing import Any
 
 import transformers
 
+from ..constraints.formula import AtLeast, Pattern, as_json
 from ..errors import InputError
+from ..files import cells
+from ..files.terms import banned_phrases, read_terms
 from ..forest.graph import read_forest
-from ..jobs import cells
-from ..jobs.glossary import Glossary
-from ..jobs.inputs import banned_phrases
+from ..glossary import Glossary
 from ..jobs.worker import Settings, Verifying
 from ..verifier import passages
 from .arguments import options
@@ -36,12 +37,13 @@ def read_settings(arguments: argparse.Namespace) -> tuple[Settings, dict[str, An
         loading=loading | ({"revision": arguments.revision} if arguments.revision else {}),
         options=options(arguments),
         shared={
-            "include": list(map(cells.alternatives, arguments.include)),
-            "exclude": list(map(cells.alternatives, arguments.exclude)),
-            "clauses": list(map(cells.mixed_clause, arguments.clause)),
+            "include": [*map(cells.alternatives, arguments.include), *_patterns(arguments.include_pattern)],
+            "exclude": [*map(cells.alternatives, arguments.exclude), *_patterns(arguments.exclude_pattern)],
+            "clauses": [*map(cells.mixed_clause, arguments.clause), *(_at_least(*one) for one in arguments.at_least)],
         },
+        bias=dict(map(_weighted, arguments.bias)),
         banned=[phrase for file in bans for phrase in banned_phrases(file)],
-        glossary=Glossary(glossary) if glossary else None,
+        glossary=Glossary(read_terms(glossary)) if glossary else None,
         prefix=arguments.prefix,
         chat=arguments.chat,
         batch_size=arguments.batch_size,
@@ -52,7 +54,7 @@ def read_settings(arguments: argparse.Namespace) -> tuple[Settings, dict[str, An
             passages(arguments.evidence)  # what is wrong with every request should stop a job before its first line
         loading = {"name": arguments.verifier, "label": arguments.verifier_label, **shared}
         settings.verifying = Verifying(loading, arguments.question, arguments.evidence or [])
-    flags = ("revision", "dtype", "encoding", "prefix", "chat", "verifier_label", "question", "evidence")
+    flags = ("revision", "dtype", "encoding", "prefix", "chat", "verifier_label", "question", "evidence", "bias")
     given = {
         "model": _model_name(arguments.model),
         "verifier": arguments.verifier and _model_name(arguments.verifier),
@@ -60,9 +62,26 @@ def read_settings(arguments: argparse.Namespace) -> tuple[Settings, dict[str, An
         "glossary": glossary and glossary.digest,
         "forest": forest and forest.digest,
         **{name: getattr(arguments, name) for name in flags},
-        **settings.shared,
+        **{name: as_json(clauses) for name, clauses in settings.shared.items()},
     }
     return settings, {name: value for name, value in given.items() if value} | settings.options
+
+
+def _patterns(flags: list[str]) -> list[list[Pattern]]:
+    return [[one if isinstance(one, Pattern) else Pattern(one) for one in cells.alternatives(flag)] for flag in flags]
+
+
+def _at_least(count: str, phrases: str) -> AtLeast:
+    if not count.isdecimal() or len(count) > 9:
+        raise InputError(f"--at-least takes a whole number and then the phrases, not {count!r:.40}")
+    return AtLeast(int(count), cells.alternatives(phrases))
+
+
+def _weighted(flag: str) -> tuple[Any, float]:
+    try:
+        return cells.weighted(flag)
+    except ValueError:
+        raise InputError(f"--bias takes a phrase and its weight, such as delve=-6, not {flag!r:.40}") from None
 
 
 def _model_name(name: str) -> str:

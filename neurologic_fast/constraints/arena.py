@@ -10,10 +10,10 @@ from neurologic_kernels import Trie
 
 from ..ranges import extent, place
 from ..tensors import upload
-from .automaton import Automaton
+from .automaton import Automaton, aho_corasick
 from .program import Program
 
-_SINK = Automaton([])  # at node 0, where a request stays that has no such automaton
+_SINK = aho_corasick([])  # at node 0, where a request stays that has no such automaton
 
 
 class _Table(NamedTuple):
@@ -37,8 +37,8 @@ class TrieArena:
         assert self._table
         return self._table.trie
 
-    def start(self, automaton: Automaton | None, at_boundary: bool) -> int:
-        return self._nodes[automaton].start + automaton.start(at_boundary) if automaton else 0
+    def start(self, automaton: Automaton | None, left_context: int) -> int:
+        return self._nodes[automaton].start + automaton.start(left_context) if automaton else 0
 
     def add(self, automata: Iterable[Automaton]) -> None:
         new = place(self._nodes, {automaton: len(automaton.edges) for automaton in (_SINK, *automata)})

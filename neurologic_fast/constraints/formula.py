@@ -1,31 +1,76 @@
 """Phrases and clauses as users give them, checked and put in one form."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import math
+import numbers
+import re
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from .. import limits
 from ..errors import ConstraintError
+from .characters import plain, visible
 
-_SOLVER_STEPS = 2000  # past these a formula is given the benefit of the doubt, and the search reports what is unmet
+BAR_WARNING = "a bar in a phrase is written as it stands"
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """A phrase in which ``*`` is any run of word characters, or none."""
+
+    text: str
+
+    def __repr__(self) -> str:
+        return f"Pattern({self.text!r})"
+
+
+class Cased:
+    """Marks a phrase whose words with a capital inside match only as they are written."""
+
+
+class CasedText(str, Cased):
+    pass
+
+
+class CasedPattern(Pattern, Cased):
+    pass
+
+
+Phrase = str | Pattern
 
 
 @dataclass(frozen=True)
 class Not:
     """In a clause: this phrase does not appear."""
 
-    phrase: str
+    phrase: Phrase
 
 
-Literal = str | Not
-Clause = list[Literal]
+@dataclass(frozen=True)
+class AtLeast:
+    """A clause that is met by ``n`` occurrences of its phrases, which do not overlap."""
+
+    n: int
+    phrases: Any  # a phrase or a list of alternatives
+
+    def __iter__(self) -> Iterator[Phrase]:
+        return iter(listed(self.phrases, "the phrases of AtLeast"))
+
+
+Literal = Phrase | Not
+Clause = list[Literal] | AtLeast
+
+
+def text_of(phrase: Phrase) -> str:
+    return phrase.text if isinstance(phrase, Pattern) else phrase
 
 
 def listed(value: Any, what: str) -> list[Any]:
     """A lone item stands for a list of one. Sets are sorted, so that a result does not depend on hashing."""
     if value is None:
         return []
-    if isinstance(value, str | Not | Mapping):
+    if isinstance(value, str | Pattern | Not | AtLeast | Mapping):
         return [value]
     if isinstance(value, bytes) or not isinstance(value, Iterable):
         raise ConstraintError(f"{what} must be a string or a list, not {value!r}")
@@ -43,60 +88,87 @@ def checked_text(text: Any, what: str) -> str:
     return text
 
 
-def checked_phrase(phrase: Any, where: str) -> str:
-    if not checked_text(phrase, f"a phrase in {where}").strip():
-        raise ConstraintError(f"a phrase in {where} is blank: {phrase!r}")
-    return phrase.strip()
+def checked_phrase(phrase: Any, where: str) -> Phrase:
+    if isinstance(phrase, Mapping) and set(phrase) == {"pattern"}:  # how JSON writes it
+        phrase = Pattern(phrase["pattern"])
+    given = checked_text(text_of(phrase), f"a phrase in {where}")
+    # A joiner inside an emoji is kept for the spelling, though it does not count in a match.
+    seen = visible(given)
+    text = given.strip() if visible(given.strip()) == seen.strip() != "" else seen.strip() or seen
+    if not text.strip() and not {"\n", "\t"} & set(map(plain, text)):
+        raise ConstraintError(f"a phrase in {where} is blank: {given!r}")
+    if isinstance(phrase, Pattern):
+        if not visible(text).replace("*", "").strip():
+            raise ConstraintError(f"{phrase!r} in {where} has nothing but stars, so any text would match it")
+        limits.check(f"the number of stars in {phrase!r:.50}", text.count("*"), limits.PATTERN_STARS)
+        return type(phrase)(text)
+    return CasedText(text) if isinstance(phrase, Cased) else text
+
+
+def warn_of_bars(phrases: Iterable[Phrase]) -> None:
+    for phrase in phrases:
+        if re.search(r"\w ?\| ?\w", text_of(phrase)):
+            parts = [part.strip() for part in text_of(phrase).split("|")]
+            warnings.warn(f"{BAR_WARNING}: {phrase!r}. For alternatives, give a list: {parts!r}", stacklevel=2)
 
 
 def checked_clauses(clauses: Any, where: str) -> list[Clause]:
-    result = []
+    result: list[Clause] = []
     for number, clause in enumerate(listed(clauses, where), 1):
-        literals = [_literal(literal, where) for literal in listed(clause, f"clause {number} of {where}")]
+        if isinstance(clause, list | tuple) and len(clause) == 1 and isinstance(clause[0], AtLeast | Mapping):
+            clause = clause[0]
+        if isinstance(clause, Mapping) and set(clause) == {"at_least", "phrases"}:
+            clause = AtLeast(clause["at_least"], clause["phrases"])
+        items = clause if isinstance(clause, AtLeast) else listed(clause, f"clause {number} of {where}")
+        literals = list(dict.fromkeys(_literal(literal, where) for literal in items))
         if not literals:
             raise ConstraintError(f"clause {number} of {where} is empty: {clause!r}")
-        result.append(list(dict.fromkeys(literals)))
+        if isinstance(clause, AtLeast):
+            if isinstance(clause.n, bool) or not isinstance(clause.n, numbers.Integral) or clause.n < 1:
+                raise ConstraintError(f"AtLeast needs a whole number of 1 or more, not {clause.n!r}")
+            if negated(literals):
+                raise ConstraintError(f"AtLeast counts phrases, and cannot hold Not(...): {clause!r}")
+            limits.check("the count of AtLeast", clause.n, limits.OCCURRENCES)
+        result.append(AtLeast(int(clause.n), literals) if isinstance(clause, AtLeast) else literals)
     return result
 
 
+def checked_bias(bias: Any) -> dict[Phrase, float]:
+    if bias is not None and not isinstance(bias, Mapping):
+        raise ConstraintError(f"bias must be a dict from phrases to weights, not {bias!r:.60}")
+    limits.check("the number of phrases in bias", len(bias or ()), limits.BIASES)
+    for phrase, weight in (bias or {}).items():
+        if isinstance(weight, bool) or not isinstance(weight, numbers.Real) or not math.fabs(weight) <= 1e4:
+            raise ConstraintError(f"the bias of {phrase!r} must lie between -10,000 and 10,000, not {weight!r}")
+    return {checked_phrase(phrase, "bias"): float(weight) for phrase, weight in (bias or {}).items() if weight}
+
+
 def _literal(literal: Any, where: str) -> Literal:
-    if isinstance(literal, Mapping) and set(literal) == {"not"}:  # how JSON writes it
+    if isinstance(literal, AtLeast):
+        raise ConstraintError(f"AtLeast is a clause of its own, and cannot be an alternative in one: {literal!r}")
+    if isinstance(literal, Mapping) and set(literal) == {"not"}:
         literal = Not(literal["not"])
     return Not(checked_phrase(literal.phrase, where)) if isinstance(literal, Not) else checked_phrase(literal, where)
 
 
-def required(clause: Clause) -> list[str]:
-    return [literal for literal in clause if isinstance(literal, str)]
+def required(clause: Clause) -> list[Phrase]:
+    return [literal for literal in clause if not isinstance(literal, Not)]
 
 
-def negated(clause: Clause) -> list[str]:
+def negated(clause: Clause) -> list[Phrase]:
     return [literal.phrase for literal in clause if isinstance(literal, Not)]
 
 
-def conflict(rules: Sequence[frozenset[int]]) -> list[int]:
-    """Indices of rules that cannot hold together, or none. A rule is a disjunction of signed variable numbers."""
-    if _satisfiable(list(rules)):
-        return []
-    core = list(range(len(rules)))
-    for index in range(len(rules)):
-        rest = [other for other in core if other != index]
-        if not _satisfiable([rules[other] for other in rest]):
-            core = rest
-    return core
+def occurrences(clause: Clause) -> int:
+    return clause.n if isinstance(clause, AtLeast) else 1
 
 
-def _satisfiable(rules: list[frozenset[int]]) -> bool:
-    """DPLL, on the shortest rule first."""
-    stack = [rules]
-    for _ in range(_SOLVER_STEPS):
-        if not stack:
-            return False
-        rules = stack.pop()
-        used = frozenset().union(*rules)
-        rules = [rule for rule in rules if all(-literal in used for literal in rule)]  # the others are easily met
-        if not rules:
-            return True
-        shortest = min(rules, key=len)
-        for literal in shortest:
-            stack.append([rule - {-literal} for rule in rules if literal not in rule])
-    return True
+def as_json(item: Any) -> Any:
+    """What ``checked_clauses`` reads back."""
+    if isinstance(item, AtLeast):
+        return {"at_least": item.n, "phrases": as_json(list(item))}
+    if isinstance(item, list):
+        return list(map(as_json, item))
+    if isinstance(item, Not | dict):
+        return {"not": as_json(item.phrase if isinstance(item, Not) else item["not"])}
+    return {"pattern": item.text} if isinstance(item, Pattern) else item

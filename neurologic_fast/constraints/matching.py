@@ -6,15 +6,19 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from neurologic_kernels import AT_END, NEVER, Trie, TrieMatch, ban_mask, trie_match
+from neurologic_kernels import AT_END, NEVER, Trie, TrieMatch, ban_mask
+from neurologic_kernels.trie import trie_count
 
 from ..tensors import pad, take, tree_map, upload, widest
 from .arena import ConstraintArena
 from .program import STOP_NORMALIZATION, Program
-from .symbols import Normalization, is_boundary
+from .spellings import OFFERED
+from .symbols import Normalization, left_context
 from .tables import UNREACHABLE, Tables, build_tables
+from .vocabulary import ENDING, OPENER
 
 BANS, FORMULA, STOP, _LONG_BANS = range(4)  # the columns of MatchState.nodes; each long ban list has one
+REPEAT_BIAS = 1.0  # the most that a phrase earns after its first occurrence. More would pay for a loop.
 
 
 class Dfa(NamedTuple):
@@ -29,10 +33,12 @@ class MatchState(NamedTuple):
 
     nodes: Tensor  # [R, H, automata] int32
     carry: Tensor  # [R, H] int32: a character that is not yet whole
-    seen: Tensor  # [R, H, flags] bool: matches that no later token can undo
+    seen: Tensor  # [R, H, flags] int16: occurrences that no later token can undo, up to the flag's goal
     met: Tensor  # [R, H, C] bool: the clauses that would hold if the output ended here
     progress: Tensor  # [R, H, S] int16: tokens written of each spelling that is under way
     opening: Tensor  # [R, H] bool: the next word needs no leading space
+    earned: Tensor  # [R, H]: the bias of the whole phrases so far
+    credit: Tensor  # [R, H]: an advance on that of a phrase under way, by the share that is written
 
     def select(self, hypotheses: Tensor) -> "MatchState":
         """Fork, drop or reorder: ``hypotheses`` is [R, new H]."""
@@ -59,7 +65,9 @@ class NextTokens(NamedTuple):
     continues: Tensor
 
 
-MATCH_PADDING = MatchState(pad(), pad(), pad(False, "flags"), pad(True, "clauses"), pad(0, "spellings"), pad())
+MATCH_PADDING = MatchState(
+    pad(), pad(), pad(0, "flags"), pad(True, "clauses"), pad(0, "spellings"), pad(), pad(), pad()
+)
 
 
 class BatchMatcher:
@@ -75,6 +83,8 @@ class BatchMatcher:
         self._ban_columns = [BANS] * any(program.ban_automaton for program in programs)
         self._ban_columns += range(_LONG_BANS, _LONG_BANS + len(self._long_bans))
         self._has_formula = any(program.automaton for program in programs)
+        self.biased = any(program.bias for program in programs)
+        self._gaps = any(spelling.gaps for program in programs for spelling in program.spellings)
         self.has_stop = any(program.stop_automaton for program in programs)
 
     @classmethod
@@ -92,17 +102,20 @@ class BatchMatcher:
         opens = [self.vocabulary.opens_word(tail) for tail in tails]
         on_host = torch.tensor(starts, dtype=torch.int32)[:, None], torch.tensor(opens)[:, None]
         nodes, opening = upload(on_host, self._arena.device)
-        seen = opening.new_zeros(len(tails), 1, self._widths["flags"])
+        seen = opening.new_zeros(len(tails), 1, self._widths["flags"], dtype=torch.int16)
         progress = torch.zeros_like(self.tables.spellings.length[:, None], dtype=torch.int16)
-        return MatchState(nodes, nodes.new_zeros(len(tails), 1), seen, self._met(seen), progress, opening)
+        carry = nodes.new_zeros(len(tails), 1)
+        return MatchState(nodes, carry, seen, self._met(seen), progress, opening, carry.float(), carry.float())
 
     def wanted(self, met: Tensor) -> Tensor:
-        """[R, H, S]: the spellings of the unmet clauses whose turn it is."""
+        """[R, H, S]: the spellings of the unmet clauses whose turn it is, and of the phrases with a bias."""
         spellings, wanted = self.tables.spellings, ~met
         if self._ordered:
             wanted &= met.roll(1, 2) | ~self.tables.follows[:, None]
-        clause = spellings.clause[:, None].expand(-1, met.shape[1], -1)
-        return wanted.gather(2, clause) & (spellings.length > 0)[:, None]
+        if met.shape[2] > OFFERED:  # or a step would cost the square of the clauses
+            wanted &= wanted.cumsum(2) <= OFFERED
+        wanted = wanted.gather(2, spellings.clause[:, None].expand(-1, met.shape[1], -1))
+        return (wanted | (spellings.weight > 0)[:, None] if self.biased else wanted) & (spellings.length > 0)[:, None]
 
     def next_tokens(self, state: MatchState) -> NextTokens:
         spellings = self.tables.spellings
@@ -113,7 +126,9 @@ class BatchMatcher:
 
     def constraint_tokens(self, following: NextTokens) -> Tensor:
         """[R, H, n]: the tokens that start or continue a wanted phrase, each once, filled up with -1."""
-        tokens = torch.cat(following, 2).sort(dim=2, descending=True).values
+        starts = following.starts
+        starts = starts.masked_fill(~self.tables.spellings.offered[:, None], -1) if self.biased else starts
+        tokens = torch.cat([starts, following.continues], 2).sort(dim=2, descending=True).values
         repeated = torch.nn.functional.pad(tokens[..., 1:] == tokens[..., :-1], (1, 0))
         return tokens.masked_fill_(repeated, -1).topk(min(self._widths["constraint_tokens"], tokens.shape[2])).values
 
@@ -149,7 +164,8 @@ class BatchMatcher:
         """
         tables, (requests, hypotheses, width) = self.tables, tokens.shape
         columns = [*self._ban_columns, *[FORMULA] * self._has_formula, *[STOP] * self.has_stop]
-        walks = {column: self.walk(column, state.nodes[..., column], state.carry, tokens) for column in columns}
+        counted = {column: self._count(column, state.nodes[..., column], state.carry, tokens) for column in columns}
+        walks = {column: walk for column, (walk, _) in counted.items()}
         nothing = torch.zeros(requests, hypotheses * width, dtype=torch.bool, device=tokens.device)
         carry = walks[columns[0]].carry if walks else nothing.int()
         dead = walks[columns[0]].broken if self._strict else nothing
@@ -159,23 +175,37 @@ class BatchMatcher:
             dead, pending = dead | (first < AT_END), pending | (first == AT_END)
 
         seen = state.seen.repeat_interleave(width, 1)
-        met = tables.padding[:, None].expand(-1, hypotheses * width, -1)
+        met, earned, credit = tables.padding[:, None].expand(-1, hypotheses * width, -1), *[nothing.float()] * 2
         if self._has_formula:
-            first = walks[FORMULA].first[..., : seen.shape[2]].masked_fill_(seen, -1)
-            seen, met = first < AT_END, self._met(first <= AT_END)
-            breach = self._breach(first, seen, met)
+            goal, (first, counts) = tables.goal[:, None], (walks[FORMULA].first, counted[FORMULA][1])
+            before, counts = seen, counts[..., : seen.shape[2]]
+            seen = torch.minimum(before + (counts >> 1), goal)
+            so_far = seen + (counts & 1)  # if the text ended here
+            met = self._met(so_far)
+            breach = self._breach(first[..., : seen.shape[2]], before, seen, so_far, met)
+            if self.biased:
+                weight = tables.weight[:, None]
+                earned = (weight * so_far.clamp(max=1) + weight.clamp(max=REPEAT_BIAS) * (so_far - 1).relu()).sum(2)
             if breach is not None:
                 dead, pending = dead | (breach < AT_END), pending | (breach == AT_END)
 
-        need = torch.where(met, 0, tables.cost[:, None]).sum(2)
+        unfinished = seen[..., : met.shape[2]] < tables.goal[:, None, : met.shape[2]]
+        need = torch.where(met, unfinished & (tables.ending > 0)[:, None], (tables.cost + tables.ending)[:, None]).sum(
+            2
+        )
         progress, partial, guided = state.progress[:, :1, :0].expand(-1, met.shape[1], -1), nothing.float(), nothing
         if track:
             progress, guided = self._progress(state, following or self.next_tokens(state), tokens, met)
             spellings = tables.spellings
-            partial = (progress / spellings.length.clamp(min=1)[:, None]).amax(2)
+            share, own = progress / spellings.length.clamp(min=1)[:, None], progress
+            if self.biased:
+                weight, again = spellings.weight[:, None], seen.gather(2, spellings.flag[:, None].expand_as(share)) > 0
+                credit = (share * torch.where(again, weight.clamp(max=REPEAT_BIAS), weight)).amax(2)
+                share, own = share * (weight == 0), progress * (weight == 0)
+            partial = share.amax(2)
             # A spelling under way replaces its clause's shortest one, if what is left of it is shorter still.
-            saved = (tables.cost.gather(1, spellings.clause) - spellings.length).int()[:, None] + progress
-            saved = (saved * (progress > 0)).amax(2).clamp_(min=0)
+            saved = (tables.cost.gather(1, spellings.clause) - spellings.length).int()[:, None] + own
+            saved = (saved * (own > 0)).amax(2).clamp_(min=0)
             need = need - saved
         can_end = ~(dead | pending)
         if self._strict:
@@ -192,15 +222,18 @@ class BatchMatcher:
         nodes = torch.stack([walks[at].node if at in walks else sink for at in range(state.nodes.shape[2])], 2)
         opening = nothing
         if self.programs[0].opens_anywhere:
-            opening = self.vocabulary.openers(tokens.device)[tokens.flatten(1)]
-        after = MatchState(nodes, carry, seen, met, progress, opening)
+            opening = self.vocabulary.kinds(tokens.device)[tokens.flatten(1)] == OPENER
+        after = MatchState(nodes, carry, seen, met, progress, opening, earned, credit)
         return Match(after, allowed, can_end, satisfied, hit_stop & satisfied, need, partial, guided)
 
     def walk(self, column: int, node: Tensor, carry: Tensor, tokens: Tensor) -> TrieMatch:
         """[R, H] states of one automaton by [R, H, n] tokens, as [R, H x n]."""
+        return self._count(column, node, carry, tokens)[0]
+
+    def _count(self, column: int, node: Tensor, carry: Tensor, tokens: Tensor) -> tuple[TrieMatch, Tensor]:
         trie, normalization = self._dfa(column)
         text = self.vocabulary.text(normalization, self._arena.device)
-        walk = trie_match(trie, text, node.flatten(), carry.flatten(), tokens.flatten(0, 1), backend=self._backend)
+        walk = trie_count(trie, text, node.flatten(), carry.flatten(), tokens.flatten(0, 1), backend=self._backend)
         return tree_map(lambda x: x.view(len(tokens), -1, *x.shape[2:]), walk)
 
     def _dfa(self, column: int) -> Dfa:
@@ -210,35 +243,35 @@ class BatchMatcher:
             return Dfa(bans.automaton.trie(arena.device), bans.normalization)
         if column == FORMULA:
             return Dfa(arena.formulas.trie, normalization)
-        return Dfa(arena.phrases.trie, STOP_NORMALIZATION if column == STOP else normalization._replace(loose=True))
+        return Dfa(arena.phrases.trie, STOP_NORMALIZATION if column == STOP else normalization)
 
     def _start_nodes(self, program: Program, prompt: list[int]) -> list[int]:
-        arena, char = self._arena, self.vocabulary.last_character(prompt)
-        # For bans, a character of a script without spaces is a boundary too.
-        loose, strict = (not char or is_boundary(char, loose) for loose in (True, False))
+        arena, context = self._arena, left_context(self.vocabulary.last_character(prompt))
         return [
-            arena.phrases.start(program.ban_automaton, loose),
-            arena.formulas.start(program.automaton, strict),
-            arena.phrases.start(program.stop_automaton, strict),
-            *(bans.automaton.start(loose) if bans in program.long_bans else 0 for bans in self._long_bans),
+            arena.phrases.start(program.ban_automaton, context),
+            arena.formulas.start(program.automaton, context),
+            arena.phrases.start(program.stop_automaton, context),
+            *(bans.automaton.start(context) if bans in program.long_bans else 0 for bans in self._long_bans),
         ]
 
-    def _met(self, flags: Tensor) -> Tensor:
-        tables = self.tables
+    def _met(self, counts: Tensor) -> Tensor:
+        tables, flags = self.tables, counts >= self.tables.goal[:, None]
         clauses, negated_flags = tables.negates.shape[1:]
         met = flags[..., :clauses] | tables.padding[:, None]
         if negated_flags:
             met |= (~flags[..., :negated_flags]).float() @ tables.negates.float().mT > 0
         return met
 
-    def _breach(self, first: Tensor, seen: Tensor, met: Tensor) -> Tensor | None:
+    def _breach(self, first: Tensor, before: Tensor, seen: Tensor, so_far: Tensor, met: Tensor) -> Tensor | None:
         """[R, H]: below AT_END if the formula is lost for good, AT_END if it would be at a boundary, else NEVER."""
         tables, breach = self.tables, None
         if tables.negates.shape[2]:
             lost = ((tables.cost == UNREACHABLE) & tables.negates.any(2))[:, None]  # only its negations can meet it
             breach = torch.where((lost & ~self._met(seen)).any(2), 0, torch.where((lost & ~met).any(2), AT_END, NEVER))
         if self._ordered:
-            at = first[..., : met.shape[2]]
+            goal = tables.goal[:, None]  # where in the token each clause came to be met
+            at = torch.where(seen >= goal, first, torch.where(so_far >= goal, AT_END, NEVER))
+            at = at.masked_fill_(before >= goal, -1)[..., : met.shape[2]]
             early = torch.where(tables.follows[:, None] & (at >= 0) & (at <= at.roll(1, 2)), at, NEVER).amin(2)
             breach = early if breach is None else torch.minimum(breach, early)
         return breach
@@ -248,6 +281,10 @@ class BatchMatcher:
         starts, continues = (part.int()[:, :, None] for part in following)
         tokens = tokens.int()[..., None]
         progress = torch.maximum((tokens == continues) * (state.progress + 1)[:, :, None], tokens == starts)
+        if self._gaps:
+            waits = self.tables.spellings.gap.gather(2, state.progress.long().mT).mT * state.progress
+            ending = self.vocabulary.kinds(tokens.device)[tokens] == ENDING
+            progress = torch.maximum(progress, waits[:, :, None] * ending)
         progress = progress.flatten(1, 2)
         unfinished = progress < self.tables.spellings.length.short()[:, None]
         return progress * (unfinished & self.wanted(met)), progress.amax(2) > 0

@@ -1,33 +1,53 @@
 """The constraint compiler: one request's formula, as automata and spellings."""
 
+import bisect
 import copy
 import functools
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from neurologic_kernels.trie import BEFORE
 
 from .. import limits
 from ..errors import ConstraintError
-from .automaton import Automaton
-from .banlist import BanList, Bans
-from .formula import Clause, Not, checked_clauses, checked_phrase, checked_text, conflict, listed, negated, required
+from .automaton import Entry, aho_corasick, compile_phrases
+from .banlist import BanList, Bans, nodes_in
+from .formula import (
+    AtLeast,
+    Clause,
+    Not,
+    Pattern,
+    Phrase,
+    checked_bias,
+    checked_clauses,
+    checked_phrase,
+    checked_text,
+    listed,
+    negated,
+    occurrences,
+    required,
+    warn_of_bars,
+)
 from .inflect import inflections
-from .symbols import Normalization, find, pattern, unspaced
+from .phrases import Rules, sample, word_start
+from .solver import conflict
+from .spellings import OFFERED, Speller, Spelling, count_constraint_tokens
+from .symbols import Normalization, left_context, symbols
 from .vocabulary import Vocabulary
 
-STOP_NORMALIZATION = Normalization(ignore_case=False)
-_ARENA_NODES = 4096  # the largest table of bans that is worth copying into the arena
-
-
-class Spelling(NamedTuple):
-    """Tokens that write a required phrase. They only guide the search: any tokens that give the text meet a clause."""
-
-    tokens: tuple[int, ...]
-    clause: int
-    opening: bool  # it has no leading space, so it can only follow a place that needs none
+STOP_NORMALIZATION = Normalization(ignore_case=False, exact=True)
+_ARENA_NODES = 8192  # the largest table of bans that is worth copying into the arena
+_NAMED_RULES = 6
 
 
 class Program:
-    """One request's formula, which never changes. ``Constraints`` describes the arguments."""
+    """One request's formula, which never changes. ``Constraints`` describes the arguments.
+
+    ``terms`` are a glossary's clauses, which keep no order and are inflected already.
+    """
 
     def __init__(
         self,
@@ -41,6 +61,8 @@ class Program:
         stop: str | Iterable[str] | None = None,
         ignore_case: bool = True,
         whole_words: bool = True,
+        bias: Any = None,
+        terms: Sequence[Clause] = (),
     ) -> None:
         self.tokenizer = tokenizer  # the vocabulary holds it only weakly
         self.vocabulary = Vocabulary.of(tokenizer)
@@ -49,60 +71,70 @@ class Program:
         if any(map(negated, included)):
             raise ConstraintError("Not(...) belongs in clauses, not in include")
         shared, banned = _sorted_bans(exclude)
-        banned += [negated(clause)[0] for clause in general if len(clause) == 1 and negated(clause)]
-        self.clauses = included + [clause for clause in general if len(clause) > 1 or required(clause)]
-        limits.check("the number of clauses", len(self.clauses), limits.CLAUSES)
+        lone = [clause for clause in general if len(negated(clause)) == 1 and not required(clause)]
+        banned += [negated(clause)[0] for clause in lone]
+        self.clauses = included + [clause for clause in general if clause not in lone]
+        self.bias = checked_bias(bias)
+        warn_of_bars([*banned, *self.bias, *(phrase for clause in self.clauses for phrase in required(clause))])
+        limits.check("the number of clauses", sum(map(occurrences, [*self.clauses, *terms])), limits.CLAUSES)
         if inflect:
             self.clauses = [_inflected(clause) for clause in self.clauses]
-            banned = [form for phrase in banned for form in inflections(phrase)]
-        limits.check("the number of phrases in clauses", sum(map(len, self.clauses)), limits.CLAUSE_PHRASES)
+            banned = [form for phrase in banned for form in _forms(phrase)]
+            self.bias = checked_bias({form: w for one, w in self.bias.items() for form in _forms(one)} | self.bias)
+        self.clauses += terms
+        limits.check("the number of phrases in clauses", sum(len([*c]) for c in self.clauses), limits.CLAUSE_PHRASES)
         self.ordered = len(included) if ordered else 0  # how many of the first clauses keep their order
         own = [Bans(banned, ignore_case, whole_words)] if banned else []
         self.ban_lists = own + shared
         short = own and len(own[0].automaton.edges) <= _ARENA_NODES
         self.ban_automaton = own[0].automaton if short else None
         self.long_bans = tuple(shared if short else self.ban_lists)  # each keeps a table of its own
-
-        # The flags are one for each clause (one of its phrases has appeared), then one for each negated phrase.
-        self.negated = list(dict.fromkeys(phrase for clause in self.clauses for phrase in negated(clause)))
-        flagged = [(phrase, index) for index, clause in enumerate(self.clauses) for phrase in required(clause)]
-        flagged += [(phrase, len(self.clauses) + index) for index, phrase in enumerate(self.negated)]
-        patterns = [self.pattern(phrase) for phrase, _ in flagged]
-        self.automaton = Automaton(patterns, [flag for _, flag in flagged]) if flagged else None
         self.stops = [checked_text(text, "a stop string") for text in listed(stop, "stop")]
-        stops = [pattern(text, STOP_NORMALIZATION, False) for text in self.stops]
-        self.stop_automaton = Automaton(stops) if stops else None
+        stops = [(symbols(text, STOP_NORMALIZATION), 0) for text in self.stops]
+        self.stop_automaton = aho_corasick(stops) if stops else None
         self.opens_anywhere = False
 
-        self._bans_in = {phrase: ban for phrase, _ in flagged if (ban := self._ban_in(phrase))}
+        # To the search, each earlier occurrence that an AtLeast needs is a clause too. These follow the caller's.
+        self.goals = [(index, occurrences(clause)) for index, clause in enumerate(self.clauses)]
+        self.goals += [(index, count) for index, most in self.goals for count in range(1, most)]
+        self.negated = list(dict.fromkeys(phrase for clause in self.clauses for phrase in negated(clause)))
+        # A flag counts occurrences: there is one for each goal, each negated phrase and each phrase with a bias.
+        flags: dict[int, tuple[int, ...]] = {}
+        for flag, (index, _) in enumerate(self.goals):
+            flags[index] = (*flags.get(index, ()), flag)
+        entries = [Entry(p, own, len(own) > 1) for index, own in flags.items() for p in required(self.clauses[index])]
+        entries += [Entry(phrase, (flag,)) for flag, phrase in enumerate([*self.negated, *self.bias], len(self.goals))]
+        self.automaton = compile_phrases(entries, Rules(self.normalization, whole_words)) if entries else None
+
+        self._bans_in = {entry.phrase: ban for entry in entries if (ban := self._ban_in(sample(entry.phrase)))}
         self._check_consistent()
         self._check_order()
-        self.spellings = [spelling for index in range(len(self.clauses)) for spelling in self._spell(index)]
+        self.spellings = self._spell()
 
     @functools.cached_property
     def widths(self) -> dict[str, int]:
         """The sizes that it needs of the matcher's tensors."""
-        flags = len(self.clauses) + len(self.negated)
+        flags = len(self.goals) + len(self.negated)
         return {
-            "clauses": max(1, len(self.clauses)),
-            "flags": max(1, flags),
+            "clauses": max(1, len(self.goals)),
+            "flags": max(1, flags + len(self.bias)),
             "negated_flags": flags if self.negated else 0,
             "spellings": max(1, len(self.spellings)),
             "longest": max((len(spelling.tokens) for spelling in self.spellings), default=1),
-            "constraint_tokens": _count_constraint_tokens(self.spellings, self.opens_anywhere),
+            "constraint_tokens": count_constraint_tokens(self.spellings, len(self.goals), self.opens_anywhere),
         }
 
     @property
     def unconstrained(self) -> bool:
-        return not self.clauses and not self.ban_lists
+        return not self.clauses and not self.ban_lists and not self.bias
 
     @property
     def tokens_needed(self) -> int:
         """To write the shortest spelling of each clause."""
         shortest: dict[int, int] = {}
-        for tokens, clause, _ in self.spellings:
-            shortest[clause] = min(len(tokens), shortest.get(clause, len(tokens)))
-        return sum(shortest.values())
+        for one in self.spellings:
+            shortest[one.clause] = min(len(one.tokens), shortest.get(one.clause, len(one.tokens)))
+        return sum(shortest.get(flag, 0) for flag in range(len(self.goals)))
 
     def stops_only(self) -> "Program":
         return self if self.unconstrained else Program(self.tokenizer, stop=self.stops)
@@ -113,86 +145,98 @@ class Program:
         vars(other).pop("widths", None)
         other.opens_anywhere = True
         if self.normalization.ignore_case:
-            capitals = [one for index in range(len(self.clauses)) for one in self._spell(index, capital=True)]
-            other.spellings = list(dict.fromkeys(self.spellings + capitals))
+            other.spellings = list(dict.fromkeys(self.spellings + self._spell(capital=True)))
         return other
+
+    def raised(self, text: str) -> set[int]:
+        """The flags that are up wherever ``text`` stands as a phrase."""
+        assert self.automaton
+        nodes = nodes_in(self.automaton, text, self.normalization, self._whole_words)
+        return set(np.flatnonzero(self.automaton.flags[nodes].any(0)).tolist())
 
     def matches(self, text: str, before: str) -> list[tuple[int, int] | None]:
         """For each clause, the span of ``text`` that first meets it. ``before`` is the prompt's last character."""
-        patterns = [[self.pattern(phrase) for phrase in required(clause)] for clause in self.clauses]
-        return find(patterns, text, before, self.normalization)
+        if not self.automaton:
+            return []
+        automaton, parts = self.automaton, [symbols(char, self.normalization) for char in text]
+        data, starts = b"".join([*parts, bytes([BEFORE])]), list(itertools.accumulate(map(len, parts), initial=0))
 
-    def pattern(self, phrase: str) -> bytes:
-        return pattern(phrase, self.normalization, self._whole_words)
+        def flags(start: int, stop: int) -> np.ndarray:  # [symbols, flags], from a character up to a symbol
+            context = left_context(before + text[:start][-4:])
+            return automaton.flags[automaton.path(bytes([context]) + data[starts[start] : stop])[1:]]
 
-    def _ban_in(self, phrase: str) -> str | None:
-        return next(filter(None, (bans.find(phrase, self._whole_words) for bans in self.ban_lists)), None)
+        spans: list[tuple[int, int] | None] = []
+        for flag, (clause, fired) in enumerate(zip(self.clauses, flags(0, len(data)).T, strict=False)):
+            if fired.sum() < occurrences(clause):
+                spans.append(None)
+                continue
+            stop = int(np.flatnonzero(fired)[occurrences(clause) - 1]) + 1
+            end = bisect.bisect_right(starts, stop) - 1
+            start = next((at for at in reversed(range(end)) if flags(at, stop)[-1:, flag].any()), 0)
+            starred = any(isinstance(phrase, Pattern) and phrase.text[0] == "*" for phrase in required(clause))
+            spans.append((word_start(text, start) if starred else start, end))
+        return spans
+
+    def _ban_in(self, text: str) -> Phrase | None:
+        return next(filter(None, (bans.find(text, self._whole_words) for bans in self.ban_lists)), None)
 
     def _check_consistent(self) -> None:
         if not self._bans_in and not self.negated:
             return
-        numbers: dict[bytes, int] = {}
-
-        def number(phrase: str) -> int:
-            return numbers.setdefault(self.pattern(phrase), len(numbers) + 1)
-
-        rules = [({*map(number, required(c)), *(-number(p) for p in negated(c))}, f"{c!r}") for c in self.clauses]
-        rules += [({-number(phrase)}, f"{phrase!r} holds the banned {ban!r}") for phrase, ban in self._bans_in.items()]
-        phrases = {self.pattern(phrase): phrase for clause in self.clauses for phrase in required(clause)}
-        for part in self.negated:
-            inner = self.pattern(part)
-            holders = [phrase for outer, phrase in phrases.items() if inner in outer and inner != outer]
-            rules += [({-number(phrase), number(part)}, f"{phrase!r} holds {part!r}") for phrase in holders]
-        core = conflict([frozenset(rule) for rule, _ in rules])
-        if core:
-            raise ConstraintError("the constraints contradict each other: " + "; ".join(rules[i][1] for i in core))
+        # A variable for each negated phrase, which is its flag plus one, and then for each other phrase.
+        numbers = {phrase: flag for flag, phrase in enumerate(self.negated, 1 + len(self.goals))}
+        phrases = list(dict.fromkeys(phrase for clause in self.clauses for phrase in required(clause)))
+        for phrase in phrases:
+            numbers.setdefault(phrase, 1 + len(self.goals) + len(numbers))
+        rules = [({*map(numbers.get, required(c)), *(-numbers[p] for p in negated(c))}, repr(c)) for c in self.clauses]
+        for phrase in phrases:
+            if ban := self._bans_in.get(phrase):
+                rules.append(({-numbers[phrase]}, f"{phrase!r} holds the banned {ban!r}"))
+            for flag in sorted(self.raised(sample(phrase))) if self.negated else ():
+                if 0 <= (at := flag - len(self.goals)) < len(self.negated) and self.negated[at] != phrase:
+                    rules.append(({-numbers[phrase], flag + 1}, f"{phrase!r} holds {self.negated[at]!r}"))
+        if core := conflict([frozenset(filter(None, rule)) for rule, _ in rules]):
+            named = "; ".join(f"{rules[index][1]:.100}" for index in core[:_NAMED_RULES])
+            more = f"; and {len(core) - _NAMED_RULES} more" if len(core) > _NAMED_RULES else ""
+            raise ConstraintError(f"the constraints contradict each other: {named}{more}")
 
     def _check_order(self) -> None:
         """Order is that of first mention, so a phrase cannot come after one that holds it."""
-        patterns = [[self.pattern(phrase) for phrase in required(clause)] for clause in self.clauses[: self.ordered]]
-        for later, inners in enumerate(patterns):
-            for earlier, outers in enumerate(patterns[:later]):
-                if all(any(inner in outer for inner in inners) for outer in outers):
+        for earlier, clause in enumerate(self.clauses[: self.ordered]):
+            for later in sorted(set.intersection(*(self.raised(sample(phrase)) for phrase in required(clause)))):
+                if earlier < later < self.ordered and occurrences(self.clauses[later]) <= occurrences(clause):
                     raise ConstraintError(
-                        f"{self.clauses[later]!r} cannot first appear after {self.clauses[earlier]!r}, which holds it"
+                        f"{self.clauses[later]!r} cannot first appear after {clause!r}, which holds it"
                     )
 
-    def _spell(self, index: int, capital: bool = False) -> list[Spelling]:
-        spellings: dict[tuple[int, ...], bool] = {}
-        phrases = [phrase for phrase in required(self.clauses[index]) if phrase not in self._bans_in]
-        for phrase in [phrase[0].upper() + phrase[1:] for phrase in phrases] if capital else phrases:
-            for form in (phrase, phrase.lower()) if self.normalization.ignore_case else (phrase,):
-                spaced, bare = self.vocabulary.spell(" " + form), self.vocabulary.spell(form)
-                if spaced:
-                    spellings[tuple(spaced)] = False
-                if bare:
-                    spellings[tuple(bare)] = bool(spaced) and not unspaced(form[0])
-                if spaced or bare:
-                    break
-        if phrases and not spellings:
-            raise ConstraintError(f"the tokenizer cannot spell {' or '.join(map(repr, phrases))}")
-        return [Spelling(tokens, index, opening) for tokens, opening in spellings.items()]
+    def _spell(self, capital: bool = False) -> list[Spelling]:
+        speller, spellings = Speller(self.vocabulary, self.normalization.ignore_case, self._ban_in), []
+        heaviest = set(sorted(self.bias, key=lambda phrase: -self.bias[phrase])[:OFFERED])
+        wanted = [(flag, required(self.clauses[index])) for flag, (index, _) in enumerate(self.goals)]
+        first = len(self.goals) + len(self.negated)
+        wanted += [(flag, [phrase]) for flag, phrase in enumerate(self.bias, first) if self.bias[phrase] > 0]
+        for flag, phrases in wanted:
+            phrases = [phrase for phrase in phrases if phrase not in self._bans_in]
+            found = speller.spellings(phrases, flag, capital)
+            if phrases and not found and not capital:
+                raise ConstraintError(f"the tokenizer cannot spell {' or '.join(map(repr, phrases))}")
+            spellings += [one._replace(offered=flag < first or phrases[0] in heaviest) for one in found]
+        return spellings
 
 
-def _count_constraint_tokens(spellings: list[Spelling], opens_anywhere: bool) -> int:
-    """At the first token every spelling can start. Later the regular ones can, and those under way can go on."""
-    starts = {s.tokens[0] for s in spellings if opens_anywhere or not s.opening}
-    # Two spellings are under way together only if the last token lies inside both.
-    following: dict[int, set[int]] = {}
-    for spelling in spellings:
-        for token, after in zip(spelling.tokens, spelling.tokens[1:], strict=False):
-            following.setdefault(token, set()).add(after)
-    return max(len({s.tokens[0] for s in spellings}), len(starts) + max(map(len, following.values()), default=0))
-
-
-def _sorted_bans(exclude: Any) -> tuple[list[Bans], list[str]]:
+def _sorted_bans(exclude: Any) -> tuple[list[Bans], list[Phrase]]:
     items = [exclude] if isinstance(exclude, BanList) else listed(exclude, "exclude")
     groups = [listed(item, "a phrase in exclude") or [item] for item in items if not isinstance(item, BanList)]
     lists = list(dict.fromkeys(item.__wrapped__ for item in items if isinstance(item, BanList) and item))
     return lists, [checked_phrase(phrase, "exclude") for group in groups for phrase in group]
 
 
+def _forms(phrase: Phrase) -> Sequence[Phrase]:
+    return [phrase] if isinstance(phrase, Pattern) else inflections(phrase)
+
+
 def _inflected(clause: Clause) -> Clause:
     if negated(clause):
         raise ConstraintError(f"inflect cannot expand a clause with {Not.__name__}(...): list the forms in {clause!r}")
-    return list(dict.fromkeys(form for phrase in required(clause) for form in inflections(phrase)))
+    forms: list[Any] = list(dict.fromkeys(form for phrase in required(clause) for form in _forms(phrase)))
+    return AtLeast(clause.n, forms) if isinstance(clause, AtLeast) else forms

@@ -2,6 +2,7 @@
 
 import codecs
 import functools
+import itertools
 import re
 import weakref
 from typing import Any
@@ -17,6 +18,7 @@ from .symbols import Normalization, char_table, symbols
 _PROBE = "the quick brown fox jumps"
 _OPENERS = "\"'([{“‘«„¿¡"  # a word follows these without a space
 _MARKUP = " \n\t*`#>/-—"
+OPENER, ENDING = 1, 2  # kinds of tokens
 _CONTINUATION = bytes(range(0x80, 0xC0))
 _known: "weakref.WeakKeyDictionary[Any, Vocabulary]" = weakref.WeakKeyDictionary()
 
@@ -36,7 +38,7 @@ class Vocabulary:
         self._tokenizer = weakref.proxy(tokenizer)  # a strong reference would keep the entry in _known for ever
         self.entries = len(tokenizer)
         self._texts: dict[tuple[Normalization, torch.device], TokenText] = {}
-        self._openers: dict[torch.device, torch.Tensor] = {}
+        self._kinds: dict[torch.device, torch.Tensor] = {}
         names = {index: name for name, index in tokenizer.get_vocab().items()}
         added = tokenizer.added_tokens_decoder
         self.special = {*tokenizer.all_special_ids, *(index for index, token in added.items() if token.special)}
@@ -79,12 +81,20 @@ class Vocabulary:
         char = self.last_character(ids)
         return char.isspace() or char in _OPENERS if char else not self.drops_first_space
 
-    def openers(self, device: torch.device) -> torch.Tensor:
-        """[vocab] bool: the tokens after which a word may go without a leading space."""
-        if device not in self._openers:
+    def kinds(self, device: torch.device) -> torch.Tensor:
+        """[vocab] int8: OPENER if a word may follow without a leading space, ENDING if it only adds to a word."""
+        if device not in self._kinds:
             marks = tuple(char.encode() for char in _OPENERS + _MARKUP)
-            self._openers[device] = torch.tensor([piece.endswith(marks) for piece in self.pieces], device=device)
-        return self._openers[device]
+            kinds = [
+                OPENER if piece.endswith(marks) else ENDING * piece.decode(errors="replace").isalpha()
+                for piece in self.pieces
+            ]
+            self._kinds[device] = torch.tensor(kinds, dtype=torch.int8, device=device)
+        return self._kinds[device]
+
+    def words(self, expression: str, most: int) -> list[str]:
+        """The first tokens that match a regular expression whole. Tokenizers list the commonest first."""
+        return [found[1] for found in itertools.islice(re.finditer(f"\n({expression})(?=\n)", self._lines), most)]
 
     def spell(self, text: str) -> list[int] | None:
         """Tokens whose bytes are exactly ``text``: the tokenizer's own choice if it fits, or else the fewest."""
@@ -105,13 +115,18 @@ class Vocabulary:
         if (normalization, device) not in self._texts:
             texts, edges = self._split
             streams = [symbols(text, normalization) for text in texts]
-            offsets = np.cumsum([0, *map(len, streams)], dtype=np.int32)
-            parts = np.frombuffer(bytearray(b"".join(streams)), np.uint8), offsets, edges, char_table(normalization)
+            chars, long = char_table(normalization)
+            offsets = np.cumsum([len(long), *map(len, streams)], dtype=np.int32)
+            parts = np.frombuffer(bytearray(long + b"".join(streams)), np.uint8), offsets, edges, chars
             self._texts[normalization, device] = TokenText(*(torch.from_numpy(part).to(device) for part in parts))
         return self._texts[normalization, device]
 
     def _encode(self, text: str) -> list[int]:
         return list(self._tokenizer(text_target=text, add_special_tokens=False)["input_ids"])
+
+    @functools.cached_property
+    def _lines(self) -> str:
+        return "\n".join(text for text in self._split[0] if "\n" not in text) + "\n"
 
     @functools.cached_property
     def _ids(self) -> dict[bytes, int]:

@@ -1,8 +1,8 @@
 """From the last state of a task to its hypotheses, and from those of a request to its result."""
 
+import copy
 import dataclasses
 
-from ..constraints.program import Program
 from ..errors import ModelError
 from ..result import FinishReason, Result
 from ..search.repair import Replay
@@ -54,7 +54,7 @@ def result(request: Request, found: list[list[Hypothesis]]) -> Result:
     best: list[Result] = []
     for at in range(0, len(found), n):  # each sample, or the one search
         searches = zip(request.tasks[at : at + n], request.openers, found[at : at + n], strict=True)
-        results = [_output(request.program, task, opener, one) for task, opener, several in searches for one in several]
+        results = [_output(request, task, opener, one) for task, opener, several in searches for one in several]
         results.sort(key=lambda result: (len(result.unmet), -result.score))
         if first.token_filter or not request.program.unconstrained:
             distinct: dict[tuple[str | None, str], Result] = {}
@@ -65,11 +65,12 @@ def result(request: Request, found: list[list[Hypothesis]]) -> Result:
     return dataclasses.replace(best[0], nbest=best)
 
 
-def _output(program: Program, task: Task, opener: str | None, found: Hypothesis) -> Result:
-    unmet = [list(clause) for clause, met in zip(program.clauses, found.met, strict=False) if not met]
+def _output(request: Request, task: Task, opener: str | None, found: Hypothesis) -> Result:
+    program = request.program
+    unmet = [copy.copy(clause) for clause, met in zip(program.clauses, found.met, strict=False) if not met]
     text = task.text(found.tokens)
     return Result(
         text, found.tokens, found.logprob, not unmet, unmet, found.score, opener, verdict=found.verdict,
-        finish_reason=found.finish_reason, token_logprobs=found.token_logprobs,
+        finish_reason=found.finish_reason, token_logprobs=found.token_logprobs, terms=list(request.terms),
         matches=program.matches(text, program.vocabulary.last_character(task.prompt)),
     )  # fmt: skip

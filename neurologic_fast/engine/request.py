@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..constraints.program import Program
-from ..result import Result
+from ..result import Result, Term
 from ..search.options import Options
 from ..search.task import Hypothesis, Task
 from .stream import FinalText
@@ -17,6 +17,7 @@ class Request(NamedTuple):
     options: Options
     program: Program
     later: Sequence[Task] = ()  # stages that may follow, for their size
+    terms: Sequence[Term] = ()
 
 
 @dataclass(eq=False)

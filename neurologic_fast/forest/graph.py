@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import ForestError
-from ..textfile import TextFile
+from ..files.text import TextFile
 from .language import Languages
 from .lattice import lattice_rules
 from .nodes import Alternative, Node

@@ -1,5 +1,6 @@
 """The AND-OR graph behind a forest."""
 
+from collections import Counter
 from collections.abc import Hashable
 
 from .. import limits
@@ -37,11 +38,30 @@ class Node:
         """This node and all below it, children first."""
         return list(children_first([self], Node.children))
 
+    def flattened(self) -> dict["Node", list[Alternative]]:
+        """Each node's alternatives, children first. A choice that is only ever one choice of another is merged into it.
+
+        A long chain of those, each with all that lies below it, would take memory by the square.
+        """
+        nodes = self.nodes()
+        uses = Counter(child for node in nodes for child in node.children())
+        flat: dict[Node, list[Alternative]] = {}
+        for node in nodes:
+            lists = [
+                flat.pop(parts[0])
+                if len(parts) == 1 and isinstance(parts[0], Node) and uses[parts[0]] == 1
+                else [parts]
+                for parts in node.alternatives
+            ]
+            flat[node] = longest = max(lists, key=len)
+            longest += [parts for some in lists if some is not longest for parts in some]
+        return flat
+
     def language(self, languages: Languages) -> int:
         ids: dict[Node, int] = {}
-        for node in self.nodes():
+        for node, alternatives in self.flattened().items():
             ids[node] = languages.either(
                 languages.sequence([ids[p] if isinstance(p, Node) else languages.symbol(p) for p in parts])
-                for parts in node.alternatives
+                for parts in alternatives
             )
         return ids[self]

@@ -51,15 +51,14 @@ class _Use(NamedTuple):
 
 def _spliced(forest: Node) -> Rules:
     """A plain sequence that is used once joins its parent, where it may be built up from a side with one edge."""
-    nodes = forest.nodes()
-    uses = Counter(child for node in nodes for child in node.children())
+    uses = Counter(child for node in forest.nodes() for child in node.children())
     rules: Rules = {}
 
     def spliced(part: str | Node) -> list[str | Node]:
         return [part] if isinstance(part, str) or uses[part] > 1 or len(rules[part]) > 1 else rules.pop(part)[0]
 
-    for node in nodes:
-        rules[node] = [[inner for part in parts for inner in spliced(part)] for parts in node.alternatives]
+    for node, alternatives in forest.flattened().items():
+        rules[node] = [[inner for part in parts for inner in spliced(part)] for parts in alternatives]
     return rules
 
 

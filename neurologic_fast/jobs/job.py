@@ -8,7 +8,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from .inputs import Entry, RequestFile
+from ..files.requests import Entry, RequestFile
 from .output import Output
 
 WINDOW = 64  # requests that are sorted into batches together, and then written together
@@ -41,6 +41,7 @@ class Job:
             closing(runner(self._windows(start, window), bar.update)) as results,
         ):
             for records in results:
+                self._requests.file.check_unchanged()
                 self._output.append(records[skip:])
                 self._count(records[skip:])
                 skip = 0

@@ -2,10 +2,11 @@
 
 import json
 import os
-import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
+
+import filelock
 
 from ..errors import InputError
 
@@ -21,19 +22,24 @@ class Output:
         self._note = path.with_name(path.name + ".job")
         self._begun = False
         self.first_default = False  # the job names no preset, so it began when "fast" was the default
+        self.line_options = True  # a job that began before lines could hold options goes on without them
         if path.exists() and not path.is_file():
             raise InputError(f"{path} is not a regular file, so a job could not resume from it")
+        real = path.resolve()
+        self._lock = filelock.FileLock(real.with_name(f".{real.name}.lock"), timeout=0, thread_local=False)
         try:
-            self._file = path.open("ab+", buffering=0)
-        except OSError as error:
-            raise InputError(f"cannot write {path}: {error.strerror}") from error
-        try:
-            self._lock()
-            if path.stat().st_size and not overwrite:
+            real.parent.stat()  # the lock would make the folder
+            self._lock.acquire()
+            self._begun = path.exists() and bool(path.stat().st_size) and not overwrite
+            if self._begun:
                 self._check_identity()
-                self._begun = True
-        except BaseException:
-            self._file.close()
+            self._file = path.open("ab+", buffering=0)
+        except filelock.Timeout:
+            raise InputError(f"another job is writing {self.path}") from None
+        except BaseException as error:
+            self._lock.release()
+            if isinstance(error, OSError):
+                raise InputError(f"cannot write {path}: {error.strerror}") from error
             raise
 
     def written(self, ids: Iterable[Any]) -> Iterator[dict[str, Any]]:
@@ -64,7 +70,7 @@ class Output:
             self._file.truncate(0)
             os.fsync(self._file.fileno())
             with self._note.open("w", encoding="utf-8") as note:
-                json.dump({"format": FORMAT, "preset": "auto", **self._identity}, note, indent=1)
+                json.dump({"format": FORMAT, "preset": "auto", "line_options": True, **self._identity}, note, indent=1)
                 note.flush()
                 os.fsync(note.fileno())
             self._begun = True
@@ -77,15 +83,7 @@ class Output:
 
     def close(self) -> None:
         self._file.close()
-
-    def _lock(self) -> None:
-        if sys.platform != "win32":
-            import fcntl
-
-            try:
-                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError(f"another job is writing {self.path}") from None
+        self._lock.release()
 
     def _check_identity(self) -> None:
         try:
@@ -96,6 +94,7 @@ class Output:
             ) from None
         if stored.pop("format", None) != FORMAT:
             raise InputError(f"{self._note} was written by a newer release of neurologic-fast. Upgrade to resume")
+        self.line_options = bool(stored.pop("line_options", False))
         if "preset" not in stored:
             self.first_default = True
             stored["preset"] = "fast"

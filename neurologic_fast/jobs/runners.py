@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 
 from ..errors import InputError
-from .inputs import Entry
+from ..files.requests import Entry
 from .job import Records
 from .worker import Settings, Worker
 

@@ -6,15 +6,16 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..constraints.banlist import BanList
+from ..constraints.formula import Phrase, as_json
 from ..decoder import Decoder, session_of
 from ..engine.request import Request
 from ..errors import InputError
+from ..files.requests import Entry
 from ..forest.graph import Forest
+from ..glossary import Glossary
 from ..requests import MATCH_OPTIONS, sample_seed
 from ..result import Result
 from ..verifier import Verifier
-from .glossary import Glossary
-from .inputs import Entry
 
 
 class Verifying(NamedTuple):
@@ -30,7 +31,8 @@ class Settings:
     loading: dict[str, Any]  # for Decoder.from_pretrained
     options: dict[str, Any]
     shared: dict[str, list[Any]] = field(default_factory=dict)  # include, exclude and clauses, added to each request's
-    banned: list[str] = field(default_factory=list)
+    bias: dict[Phrase, float] = field(default_factory=dict)
+    banned: list[Phrase] = field(default_factory=list)
     glossary: Glossary | None = None
     prefix: str = ""
     chat: bool = False
@@ -52,11 +54,12 @@ class Worker:
 
     def parse(self, own: dict[str, Any], **fields: Any) -> Request:
         """A request's own fields, joined with those of the job."""
-        request, shared = self._joined(own) | {"forest": self._settings.forest}, self._settings.verifying
+        settings, options = self._settings, own.get("options", {})
+        request, shared = self._joined(own) | {"forest": settings.forest}, settings.verifying
         if self._verifier and shared:
             question = own.get("question") or shared.question or own["prompt"]
             request["scorer"] = self._verifier.scorer(question, [*own.get("evidence", ()), *shared.evidence])
-        return self.session.parse(request | fields, self._settings.options)
+        return self.session.parse(request, settings.options | fields | options, settings.prefix)
 
     def _joined(self, own: dict[str, Any]) -> dict[str, Any]:
         settings, prompt = self._settings, own["prompt"]
@@ -64,8 +67,8 @@ class Worker:
             name: [*own.get(name, ()), *settings.shared.get(name, ())] for name in ("include", "exclude", "clauses")
         }
         request["exclude"].append(self._bans)
-        if settings.glossary:  # as clauses, which --ordered leaves free
-            request["clauses"] += settings.glossary.clauses(prompt)
+        bias = own.get("options", {}).get("bias", {})
+        request |= {"glossary": settings.glossary, "bias": settings.bias | bias if isinstance(bias, dict) else bias}
         if isinstance(prompt, str):
             prompt = settings.prefix + prompt
             prompt = [{"role": "user", "content": prompt}] if settings.chat else prompt
@@ -102,16 +105,17 @@ class Worker:
 
 def record(result: Result) -> dict[str, Any]:
     """A result as JSON holds it."""
-    unmet = [[item if isinstance(item, str) else {"not": item.phrase} for item in clause] for clause in result.unmet]
     fields: dict[str, Any] = {
         "text": result.text,
         "logprob": result.logprob,
         "satisfied": result.satisfied,
-        "unmet": unmet,
+        "unmet": list(map(as_json, result.unmet)),
         "finish_reason": result.finish_reason,
         "matches": result.matches,
         "token_logprobs": result.token_logprobs,
     }
+    if result.terms:
+        fields["terms"] = [term._asdict() | {"targets": as_json(list(term.targets))} for term in result.terms]
     if result.opener is not None:
         fields["opener"] = result.opener
     if result.verdict is not None:

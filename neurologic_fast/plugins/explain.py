@@ -5,7 +5,7 @@ from collections import Counter
 
 import torch
 
-from ..constraints.formula import Clause, negated, required
+from ..constraints.formula import Clause, negated, occurrences, required
 from ..engine.request import Request
 from ..result import Result
 from ..search.plugins import Trace
@@ -83,7 +83,8 @@ def _tail(text: str) -> str:
 
 
 def _name(clause: Clause) -> str:
-    return " or ".join([*map(repr, required(clause)), *(f"not {phrase!r}" for phrase in negated(clause))])
+    name = " or ".join([*map(repr, required(clause)), *(f"not {phrase!r}" for phrase in negated(clause))])
+    return name + f", {occurrences(clause)} times" * (occurrences(clause) > 1)
 
 
 def _introduction(task: Task) -> list[str]:

@@ -37,12 +37,18 @@ def match(
     last = remaining == 0
 
     stops = (token[..., None] == eos_ids).any(2) | plugins.stops(state, expansion.tokens)
+    ends = stops | outcome.stopped | last
+    if matcher.biased:
+        before = (beams.match.earned + beams.match.credit).repeat_interleave(expansion.tokens.shape[2], 1)
+        total = total + (outcome.state.earned + outcome.state.credit * ~ends - before)
     valid = (total > -torch.inf) & outcome.allowed & (outcome.satisfied | ~stops) & (outcome.can_end | ~last)
     valid &= ~(outcome.stopped & (length < settings.min_new_tokens))
     if not layout.unconstrained:
         # Keep those that can still finish in time; if none can, those that come closest.
         met, room = outcome.state.met.sum(2), remaining - max(plugins.reserved, int(layout.forced_end is not None))
-        shortfall = torch.where(last, -met, (outcome.need - room).clamp_(min=0)).masked_fill_(~valid, _FAR)
+        unfinished = (outcome.satisfied & (outcome.need > 0)).long()  # the word of a pattern may go on
+        shortfall = torch.where(last, unfinished - 2 * met, (outcome.need - room).clamp_(min=0))
+        shortfall = shortfall.masked_fill_(~valid, _FAR)
         valid &= shortfall == shortfall.amin(1, keepdim=True)
         valid &= met >= (met * valid).amax(1, keepdim=True) - settings.max_clauses_behind
     if 0 < layout.max_candidates < valid.shape[1]:
@@ -52,9 +58,7 @@ def match(
 
     verdict = beams.verdict.repeat_interleave(expansion.tokens.shape[2], 1)
     group = _groups(matcher.tables, outcome.state, settings.groups_started)
-    return Candidates(
-        valid, token, expansion.logprobs.flatten(1), total, verdict, outcome, stops | outcome.stopped | last, group
-    )
+    return Candidates(valid, token, expansion.logprobs.flatten(1), total, verdict, outcome, ends, group)
 
 
 def _groups(tables: Tables, state: MatchState, groups_started: Tensor) -> Tensor:
@@ -64,7 +68,7 @@ def _groups(tables: Tables, state: MatchState, groups_started: Tensor) -> Tensor
     a rare word's first token would lose to common ones until the length limit forced it.
     """
     labels = (state.met * _label_weights(state.met.shape[2], state.met.device)).sum(2)
-    long = (tables.cost.gather(1, tables.spellings.clause) > 1) & groups_started
+    long = ((tables.cost.gather(1, tables.spellings.clause) > 1) & groups_started) | (tables.spellings.weight > 0)
     return labels + ((state.progress * long[:, None]).amax(2) > 0) * (1 << 62)
 
 

@@ -36,11 +36,12 @@ class WantedPhrases:
 
     def __init__(self, matcher: BatchMatcher, candidates: Candidates, remaining: Tensor, as_reward: bool) -> None:
         spellings, match, n = matcher.tables.spellings, candidates.match.state, candidates.valid.shape[1]
+        of_clause = (spellings.weight == 0)[:, None]
         self._as_reward, self._remaining = as_reward, remaining
-        self._wanted = flat(matcher.wanted(match.met) & ~spellings.opening[:, None])
+        self._wanted = flat(matcher.wanted(match.met) & ~spellings.opening[:, None] & of_clause)
         self._length = spellings.length.repeat_interleave(n, 0)
         self._starts = spellings.tokens[..., 0].repeat_interleave(n, 0)
-        self._progress = flat(match.progress)
+        self._progress = flat(match.progress * of_clause)
         self._continues = flat(matcher.next_tokens(match).continues)
 
     def picks(self, depth: int) -> Tensor:

@@ -14,6 +14,8 @@ from ..constraints.vocabulary import Vocabulary
 from ..tensors import Widths, pad, padded
 from .task import Processors, Regret, Task
 
+_BIASED_TOKENS = 8  # so that a beam has others to choose, where its likeliest carry a negative bias
+
 
 class Lookahead(NamedTuple):
     kind: str
@@ -133,6 +135,7 @@ def build_settings(tasks: Sequence[Task], layout: Layout, widths: Widths) -> Set
     for task in tasks:
         o = task.options
         raised = (task.processors and task.processors.changes_scores) or (o.alpha < 1 and not o.scorer_margin)
+        raised = raised or bool(task.program.bias)
         rows.append((
             task.seed, o.max_new_tokens, o.min_new_tokens, min(o.max_clauses_behind, limits.CLAUSES),
             outputs_needed(task), o.length_penalty, o.temperature,
@@ -173,6 +176,8 @@ def _tokens_per_beam(task: Task) -> int:
         return options.tokens_per_beam
     if options.do_sample:
         return options.top_k or sys.maxsize
+    if task.program.bias:
+        return max(options.num_beams, _BIASED_TOKENS)
     # Plain beam search looks at enough tokens to fill the beam even if every end id is among them.
     plain = task.program.unconstrained and not options.lookahead
     return options.num_beams * (max(2, 1 + len(options.eos_token_id)) if plain else 1)

@@ -101,4 +101,5 @@ class Task(NamedTuple):
 
     def text(self, tokens: list[int], *, final: bool = True) -> str:
         cut = len(self.prompt) - self.written
+        final = final and not self.program.stops  # the limit may cut a character that no constraint has guarded
         return self.program.vocabulary.continuation(self.prompt[:cut], self.prompt[cut:] + tokens, final=final)
