@@ -25,7 +25,7 @@ def parent_logits(weight: float) -> Around:
     """A lookahead for nothing: the best wanted first token, as the candidate's *parent* saw it."""
 
     def peek(*arguments: Any) -> LookaheadResult:
-        *_, matcher, _, _, expansion, candidates, rank = arguments
+        *_, matcher, _, _, expansion, candidates, rank, _ = arguments
         starts = matcher.tables.spellings.tokens[:, None, None, :, 0]
         seen = torch.where(expansion.tokens[..., None] == starts, expansion.scores[..., None], -30.0).amax(2)
         wanted = matcher.wanted(candidates.match.state.met)

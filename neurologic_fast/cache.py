@@ -9,7 +9,8 @@ from torch import Tensor
 from .errors import InputError, LimitError
 from .profiling import Meter
 from .runtime.families import adapt
-from .runtime.kv_pool import Branches, Prompt
+from .runtime.kv_pool import Held, Prompt
+from .runtime.rows import Branches
 from .runtime.runner import ModelRunner
 
 
@@ -57,9 +58,9 @@ class ForkedCache:
             raise LimitError(f"a branch already has max_tokens={self._max_tokens} tokens")
         if limit and int((pool.spans()[branches.prompt, 1] + branches.length).max()) >= limit:
             raise LimitError(f"a branch has reached the model's context of {limit} tokens")
-        branches = pool.append(branches, torch.ones_like(tokens, dtype=torch.bool))
-        return branches, self._runner.logits(branches, tokens)
+        branches, rows = pool.extend(branches, torch.ones_like(tokens, dtype=torch.bool), tokens, len(tokens))
+        return branches, self._runner.logits(rows)
 
     def keep(self, *branches: Branches) -> None:
         """Free every slot that is not on one of these rows' paths."""
-        self._runner.pool.retain(*branches)
+        self._runner.pool.retain(*(Held(path, length, length > 0) for _, path, length in branches))

@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import importlib
 import types
 from unittest import mock
 
@@ -49,17 +48,17 @@ class Tape(TorchDispatchMode):
 
     @contextlib.contextmanager
     def recording(self):
-        from neurologic_kernels._triton.common import launch
+        from neurologic_kernels._triton import common
+
+        run = common.run
 
         def recorded(*args, **constants):
             with _disable_current_modes():  # the interpreter's own work is on the host
-                launch(*args, **constants)
-            self.entries.append((launch, args, constants, None))
+                run(*args, **constants)
+            self.entries.append((run, args, constants, None))
 
         with contextlib.ExitStack() as stack:
-            for name in ("attention", "embedding", "scan", "select", "trie"):
-                module = importlib.import_module(f"neurologic_kernels._triton.{name}")
-                stack.enter_context(mock.patch.object(module, "launch", recorded))
+            stack.enter_context(mock.patch.object(common, "run", recorded))
             for method in ("tolist", "numpy"):  # these never reach the dispatcher
                 stack.enter_context(mock.patch.object(torch.Tensor, method, _guarded(getattr(torch.Tensor, method))))
             stack.enter_context(self)

@@ -150,7 +150,8 @@ def test_a_job_with_a_glossary_a_ban_list_and_bad_lines(run, bpe, tmp_path):
     status, _, summary = run("--input", tmp_path / "in.csv", "--output", tmp_path / "out.jsonl", *files)
     ok, clash, nan, ban, long, last = read(tmp_path / "out.jsonl")
     assert (
-        list(ok) == ["id", "text", "logprob", "satisfied", "unmet", "finish_reason", "matches", "token_logprobs"]
+        list(ok)[:-1] == ["id", "text", "logprob", "satisfied", "unmet", "finish_reason", "matches", "token_logprobs"]
+        and ok["terms"] == [{"source": "cat", "targets": ["café"], "occurrences": 1}]
         and has("café", ok["text"])
         and has("ho", ok["text"])
     )

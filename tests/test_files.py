@@ -212,7 +212,7 @@ def request(prompt, include=(), **more):
         ('"prompt"\t"include"\n"1"\t"The man"\t"dog"\n', ""),
         ("Unnamed: 0,prompt,include\n0,The man,dog\n", "'Unnamed: 0'"),
         ("prompt_id,prompt,include\n7,The man,dog\n", "'prompt_id'"),
-        ("id,prompt,uid,include\n1,The man,x,dog\n", "'uid'"),
+        ("id,prompt,uid,include\n,The man,x,dog\n", "'uid'"),
         ("prompt,include,exclude\nThe man,dog,NA\n", "NA is read as an empty cell"),
         ('{"prompt": "The man", "include": "dog", "include_words": ["cat"]}\n', "'include_words' is ignored"),
     ],
@@ -246,7 +246,8 @@ def test_options_in_a_line_or_a_column(save, data):
 
 
 @pytest.mark.parametrize(
-    "cell", ["[dog, cat]", "['dog', 'cat']", "['dog' 'cat']", 'c("dog", "cat")', "[“dog”, “cat”]", "dog、cat", "dog，cat"]
+    "cell",
+    ["[dog, cat]", "['dog', 'cat']", "['dog' 'cat']", 'c("dog", "cat")', "[“dog”, “cat”]", "dog、cat", "dog，cat"],
 )
 def test_lists_inside_cells(cell):
     assert [clause if isinstance(clause, str) else clause[0] for clause in cells.clauses(cell)] == ["dog", "cat"]
@@ -294,7 +295,10 @@ def test_workbooks(save):
 
 def test_a_huge_workbook_is_refused_under_a_cap_on_memory(tmp_path):
     path = tmp_path / "huge.xlsx"
-    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive, archive.open("sheet", "w") as part:
+    with (
+        zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
+        archive.open("sheet", "w") as part,
+    ):
         for _ in range(256):
             part.write(bytes(1 << 20))
     code = """import resource, sys, openpyxl

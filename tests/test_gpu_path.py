@@ -163,7 +163,7 @@ def test_the_package_works_without_triton(tiny_folder):
 
 
 def test_every_kernel_compiles_for_real_gpus(device):
-    run = subprocess.run([sys.executable, SCRIPTS / "compile_check.py"], capture_output=True, text=True)
+    run = subprocess.run([sys.executable, SCRIPTS / "compile_check.py", "--quick"], capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
     assert "sm_80" in run.stdout and "sm_90" in run.stdout
 

@@ -14,6 +14,7 @@ both = pytest.mark.parametrize("backend", ["torch", "triton"])
 SIZES = {
     "awkward": Sizes(),
     "single": Sizes(rows=1, vocab=63, heads=1, kv_heads=1, head_dim=8, prompt=1, depth=1, candidates=3, beam=1),
+    "few rows": Sizes(rows=3, vocab=300, heads=6, kv_heads=2, head_dim=24, prompt=70, depth=70, beam=260),
     "many rows": Sizes(rows=131, vocab=129, heads=2, kv_heads=1, head_dim=80, prompt=150, depth=19, beam=3),
 }
 
@@ -30,7 +31,7 @@ def test_the_comparison_can_fail():
 
 
 def test_the_random_trie_fires_flags_and_joins_characters(device):
-    match = cases(device, torch.float32, Sizes())["trie_match"](backend="torch")
+    match, _ = cases(device, torch.float32, Sizes())["trie_match"](backend="torch")
     assert len(match.first.unique()) > 10 and match.broken.any() and not match.broken.all() and match.carry.any()
 
 

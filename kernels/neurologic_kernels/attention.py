@@ -21,6 +21,13 @@ class _Block(NamedTuple):
     mask: Tensor  # [rows, slots] bool
 
 
+class Spans(NamedTuple):
+    prefix_start: Tensor
+    prefix_length: Tensor
+    path: Tensor
+    path_length: Tensor
+
+
 @dataclass(frozen=True, eq=False)
 class Context:
     """What each row sees: a run of slots (a prompt, shared by many rows), then a path that ends in its own slot.
@@ -33,6 +40,16 @@ class Context:
     prefix_length: Tensor  # [rows]
     path: Tensor  # [rows, any width]
     path_length: Tensor  # [rows]
+    # These two only choose the faster kernels.
+    independent: bool = False  # a promise that no row sees the slot that another writes
+    shares: bool = False  # neighbouring rows have a long start in common, which is worth reading once for 16 of them
+
+    def spans(self) -> Spans:
+        """As the kernels read them."""
+        path = self.path if self.path.stride(1) == 1 else self.path.contiguous()
+        return Spans(
+            self.prefix_start.contiguous(), self.prefix_length.contiguous(), path, self.path_length.contiguous()
+        )
 
 
 class _Plan:

@@ -20,7 +20,7 @@ _TOLERANCE = {torch.float32: 2e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 class Sizes(NamedTuple):
     """By default small, and no multiple of any tile."""
 
-    rows: int = 19
+    rows: int = 43
     vocab: int = 4133
     heads: int = 6
     kv_heads: int = 2
@@ -47,13 +47,14 @@ def cases(device: torch.device, dtype: torch.dtype, sizes: Sizes, seed: int = 0)
     scores, groups = normal(3, candidates, dtype=torch.float32).round(decimals=1), below(7, 3, candidates)
     scores = scores.masked_fill(below(3, 3, candidates) == 0, -torch.inf)
 
-    # Two prompts, then a pool of ancestors, then the rows' own slots.
+    # Two prompts, then a pool of ancestors, then the rows' own slots. The first 16 rows share the start of a path.
     pool = normal(2 * prompt + 4 * depth + rows, 2, kv_heads, dim)
     row = torch.arange(rows, device=device)
-    length = below(depth, rows) + 1
-    path = 2 * prompt + 4 * torch.arange(depth, device=device) + below(4, rows, depth)
+    length = torch.where(row < 16, depth - below(min(2, depth), rows), below(depth, rows) + 1)
+    steps = torch.arange(depth, device=device)
+    path = 2 * prompt + 4 * steps + below(4, rows, depth) * (steps > depth // 2)
     path = path.scatter(1, length[:, None] - 1, (len(pool) - rows + row)[:, None])
-    spans = (2 * row >= rows) * prompt, (prompt - below(3, rows)).clamp(min=0), path, length
+    spans = (row >= 40) * prompt, (prompt - below(3, rows) * (row >= 16)).clamp(min=0), path, length
     qkv = normal(rows, heads, dim), normal(rows, kv_heads, dim), normal(rows, kv_heads, dim)
     extras: dict[str, Any] = {
         "window": prompt // 2 + 1,
@@ -61,9 +62,12 @@ def cases(device: torch.device, dtype: torch.dtype, sizes: Sizes, seed: int = 0)
         "bias": normal(heads, prompt + depth, dtype=torch.float32),
     }
 
-    def attention(backend: str, **options: Any) -> Tensor:
+    def attention(backend: str, fast: bool = False, reads: bool = False, **options: Any) -> Tensor:
         pool[-rows:] = 0  # so that each back end has to write for itself
-        return forked_attention(*qkv, pool, Context(*spans), scale=dim**-0.5, backend=backend, **options)
+        context = Context(*spans, independent=fast, shares=fast)
+        key, value = (None, None) if reads else qkv[1:]
+        out = forked_attention(qkv[0], key, value, pool, context, scale=dim**-0.5, backend=backend, **options)
+        return torch.cat([out.flatten(), pool[-rows:].flatten()])
 
     trie, text, state = _random_trie(below, rows, vocab, 18)
     bans = trie._replace(flags=trie.flags[:, :1].contiguous())
@@ -74,6 +78,9 @@ def cases(device: torch.device, dtype: torch.dtype, sizes: Sizes, seed: int = 0)
         "vocab_scan_topk": functools.partial(vocab_scan, logits, beam, blocked=blocked, pick=pick),
         "forked_attention": attention,
         "forked_attention_extras": functools.partial(attention, **extras),
+        "shared_attention": functools.partial(attention, fast=True),
+        "shared_attention_extras": functools.partial(attention, fast=True, **extras),
+        "shared_attention_reads": functools.partial(attention, fast=True, reads=True),
         "soft_embedding": functools.partial(soft_embedding, logits, table, 0.7),
         "grouped_topk": functools.partial(grouped_topk, scores, groups, 4 * beam),
     }

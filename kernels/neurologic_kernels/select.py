@@ -16,7 +16,8 @@ def grouped_topk(scores: Tensor, groups: Tensor, k: int, *, backend: str = "auto
     if use_triton(backend, scores.device):
         from ._triton import select as kernels
 
-        return kernels.grouped_topk(scores, groups, k)
+        if scores.shape[1] <= kernels.MOST_CANDIDATES:  # for more, the sorts below serve on a GPU too
+            return kernels.grouped_topk(scores, groups, k)
     n = scores.shape[1]
     valid = scores > -torch.inf
     columns = scores.masked_fill(~valid, -torch.inf).argsort(dim=1, descending=True, stable=True)

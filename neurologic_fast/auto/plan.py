@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections import Counter
 from typing import NamedTuple
@@ -85,9 +86,16 @@ def _anchored(search: Task, draft: Hypothesis) -> Task:
         brevity_penalty=regret.brevity_penalty * (draft.finish_reason == "stop"),
         baseline=1.0 if options.do_sample else regret.baseline,
         spacing=min(regret.spacing, least / (1 + len(search.program.goals))),
+        draft_length=len(draft.tokens),
     )
     options = dataclasses.replace(options, min_new_tokens=max(options.min_new_tokens, least))
-    return search._replace(options=options, regret=regret, draft=draft.tokens)
+    return search._replace(options=options, regret=regret, draft=draft.tokens + _quoted(search.source, draft.tokens))
+
+
+def _quoted(source: list[int] | None, draft: list[int]) -> list[int]:
+    """The source, if the draft mostly quotes it. A summary then takes a missing name with the sentence around it."""
+    pairs = set(itertools.pairwise(source or ()))
+    return [-1, *source] if source and 2 * sum(pair in pairs for pair in itertools.pairwise(draft)) > len(draft) else []
 
 
 def _before_loop(tokens: list[int]) -> int:
@@ -106,5 +114,6 @@ def _continued(search: Task, before: list[int]) -> Task:
         written=n,
         draft=search.draft[n:],
         options=dataclasses.replace(options, **limits),  # type: ignore[arg-type]
-        regret=regret and regret._replace(expected_length=regret.expected_length - n),
+        regret=regret
+        and regret._replace(expected_length=regret.expected_length - n, draft_length=regret.draft_length - n),
     )

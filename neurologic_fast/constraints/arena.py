@@ -71,6 +71,9 @@ class TrieArena:
         self._table = None
 
     def _allocate(self, nodes: int, alphabet: np.ndarray, flags: int) -> _Table:
+        # Triton compiles a kernel again for a width that is no multiple of 16. The spare columns serve later phrases.
+        spare = np.setdiff1d(np.roll(np.arange(256), -ord("a")), alphabet, assume_unique=True)
+        alphabet = np.concatenate([alphabet, spare[: -(len(alphabet) + 1) % 16]])
         classes = np.zeros(256, dtype=np.int32)  # column 0: every symbol that no pattern holds
         classes[alphabet] = np.arange(1, len(alphabet) + 1)
         edges = torch.zeros(nodes, len(alphabet) + 1, dtype=torch.int32, device=self._device)

@@ -1,13 +1,35 @@
 """The public face of matching. Shapes: R requests, H hypotheses each."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..errors import ConstraintError
+from ..tensors import take
+from . import matching
 from .compiled import Constraints
-from .matching import BatchMatcher, Match, MatchState
+from .matching import BatchMatcher, Match
+
+
+class MatchState(NamedTuple):
+    """All that the matcher knows of each hypothesis, [R, H, ...]. The search's own state has a bias's accounts too."""
+
+    nodes: Tensor
+    carry: Tensor
+    seen: Tensor
+    met: Tensor  # [R, H, clauses] bool: those that would hold if the output ended here
+    progress: Tensor
+    opening: Tensor
+
+    def select(self, hypotheses: Tensor) -> "MatchState":
+        """Fork, drop or reorder: ``hypotheses`` is [R, new H]."""
+        return take(self, hypotheses)
+
+
+def _own(state: MatchState) -> matching.MatchState:
+    return matching.MatchState(*state, earned=state.carry, credit=state.carry)  # matching reads neither
 
 
 class Matcher:
@@ -27,16 +49,17 @@ class Matcher:
 
     def start(self, prompts: Sequence[Sequence[int]]) -> MatchState:
         """One hypothesis for each request. Of a prompt's token ids only the last character matters."""
-        return self._matcher.start(prompts)
+        return MatchState(*self._matcher.start(prompts)[:-2])
 
     def guides(self, state: MatchState) -> Tensor:
         """[R, H, n]: the tokens that start or continue a wanted phrase, each once, filled up with -1."""
-        return self._matcher.constraint_tokens(self._matcher.next_tokens(state))
+        return self._matcher.constraint_tokens(self._matcher.next_tokens(_own(state)))
 
     def banned(self, state: MatchState, tokens: Tensor | None = None) -> Tensor:
         """Which of ``tokens`` [R, H, n], or of the whole vocabulary, complete a banned phrase or break the UTF-8."""
-        return self._matcher.banned(state, tokens)
+        return self._matcher.banned(_own(state), tokens)
 
     def advance(self, state: MatchState, tokens: Tensor) -> Match:
         """Follow each hypothesis by each of its ``tokens`` [R, H, n]. The result has H x n hypotheses."""
-        return self._matcher.advance(state, tokens)
+        match = self._matcher.advance(_own(state), tokens)
+        return match._replace(state=MatchState(*match.state[:-2]))  # type: ignore[arg-type]

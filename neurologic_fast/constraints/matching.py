@@ -6,14 +6,14 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from neurologic_kernels import AT_END, NEVER, Trie, TrieMatch, ban_mask
+from neurologic_kernels import AT_END, NEVER, TokenText, Trie, TrieMatch, ban_mask
 from neurologic_kernels.trie import trie_count
 
 from ..tensors import pad, take, tree_map, upload, widest
 from .arena import ConstraintArena
 from .program import STOP_NORMALIZATION, Program
 from .spellings import OFFERED
-from .symbols import Normalization, left_context
+from .symbols import left_context
 from .tables import UNREACHABLE, Tables, build_tables
 from .vocabulary import ENDING, OPENER
 
@@ -25,7 +25,7 @@ class Dfa(NamedTuple):
     """The automata that play one part in each request, as one table."""
 
     trie: Trie
-    normalization: Normalization
+    text: TokenText  # the vocabulary as they read it
 
 
 class MatchState(NamedTuple):
@@ -80,11 +80,12 @@ class BatchMatcher:
         self._long_bans = list(dict.fromkeys(bans for program in programs for bans in program.long_bans))
         self._ordered = any(program.ordered > 1 for program in programs)
         self._strict = not all(program.unconstrained for program in programs)  # else the UTF-8 may break, as elsewhere
-        self._ban_columns = [BANS] * any(program.ban_automaton for program in programs)
-        self._ban_columns += range(_LONG_BANS, _LONG_BANS + len(self._long_bans))
-        self._has_formula = any(program.automaton for program in programs)
+        self.ban_columns = [BANS] * any(program.ban_automaton for program in programs)
+        self.ban_columns += range(_LONG_BANS, _LONG_BANS + len(self._long_bans))
+        self.has_formula = any(program.automaton for program in programs)
         self.biased = any(program.bias for program in programs)
         self._gaps = any(spelling.gaps for program in programs for spelling in program.spellings)
+        self.most_constraint_tokens = min(self._widths["constraint_tokens"], 2 * self._widths["spellings"])
         self.has_stop = any(program.stop_automaton for program in programs)
 
     @classmethod
@@ -130,16 +131,15 @@ class BatchMatcher:
         starts = starts.masked_fill(~self.tables.spellings.offered[:, None], -1) if self.biased else starts
         tokens = torch.cat([starts, following.continues], 2).sort(dim=2, descending=True).values
         repeated = torch.nn.functional.pad(tokens[..., 1:] == tokens[..., :-1], (1, 0))
-        return tokens.masked_fill_(repeated, -1).topk(min(self._widths["constraint_tokens"], tokens.shape[2])).values
+        return tokens.masked_fill_(repeated, -1).topk(self.most_constraint_tokens).values
 
     def banned(self, state: MatchState, tokens: Tensor | None = None) -> Tensor:
         """Which of ``tokens`` [R, H, n], or of the whole vocabulary, complete a banned phrase or break the UTF-8."""
         masks = []
-        for column in self._ban_columns or [BANS]:  # without bans, its sink still finds broken UTF-8
+        for column in self.ban_columns or [BANS]:  # without bans, its sink still finds broken UTF-8
             node = state.nodes[..., column]
             if tokens is None:
-                trie, normalization = self._dfa(column)
-                text = self.vocabulary.text(normalization, self._arena.device)
+                trie, text = self.dfa(column)
                 masks.append(ban_mask(trie, text, node.flatten(), state.carry.flatten(), backend=self._backend))
             else:
                 walk = self.walk(column, node, state.carry, tokens)
@@ -163,20 +163,20 @@ class BatchMatcher:
         out. With ``allow_pending``, text may end in a banned word, for a caller that knows what follows it.
         """
         tables, (requests, hypotheses, width) = self.tables, tokens.shape
-        columns = [*self._ban_columns, *[FORMULA] * self._has_formula, *[STOP] * self.has_stop]
+        columns = [*self.ban_columns, *[FORMULA] * self.has_formula, *[STOP] * self.has_stop]
         counted = {column: self._count(column, state.nodes[..., column], state.carry, tokens) for column in columns}
         walks = {column: walk for column, (walk, _) in counted.items()}
         nothing = torch.zeros(requests, hypotheses * width, dtype=torch.bool, device=tokens.device)
         carry = walks[columns[0]].carry if walks else nothing.int()
         dead = walks[columns[0]].broken if self._strict else nothing
         pending = nothing  # a breach that one more letter would undo
-        for column in self._ban_columns:
+        for column in self.ban_columns:
             first = walks[column].first[..., 0]
             dead, pending = dead | (first < AT_END), pending | (first == AT_END)
 
         seen = state.seen.repeat_interleave(width, 1)
         met, earned, credit = tables.padding[:, None].expand(-1, hypotheses * width, -1), *[nothing.float()] * 2
-        if self._has_formula:
+        if self.has_formula:
             goal, (first, counts) = tables.goal[:, None], (walks[FORMULA].first, counted[FORMULA][1])
             before, counts = seen, counts[..., : seen.shape[2]]
             seen = torch.minimum(before + (counts >> 1), goal)
@@ -231,19 +231,22 @@ class BatchMatcher:
         return self._count(column, node, carry, tokens)[0]
 
     def _count(self, column: int, node: Tensor, carry: Tensor, tokens: Tensor) -> tuple[TrieMatch, Tensor]:
-        trie, normalization = self._dfa(column)
-        text = self.vocabulary.text(normalization, self._arena.device)
+        trie, text = self.dfa(column)
         walk = trie_count(trie, text, node.flatten(), carry.flatten(), tokens.flatten(0, 1), backend=self._backend)
         return tree_map(lambda x: x.view(len(tokens), -1, *x.shape[2:]), walk)
 
-    def _dfa(self, column: int) -> Dfa:
-        arena, normalization = self._arena, self.programs[0].normalization
+    def dfa(self, column: int) -> Dfa:
+        arena, normalization = self._arena, STOP_NORMALIZATION if column == STOP else self.programs[0].normalization
         if column >= _LONG_BANS:
             bans = self._long_bans[column - _LONG_BANS]
-            return Dfa(bans.automaton.trie(arena.device), bans.normalization)
-        if column == FORMULA:
-            return Dfa(arena.formulas.trie, normalization)
-        return Dfa(arena.phrases.trie, STOP_NORMALIZATION if column == STOP else normalization)
+            return Dfa(bans.automaton.trie(arena.device), self.vocabulary.text(bans.normalization, arena.device))
+        trie = arena.formulas.trie if column == FORMULA else arena.phrases.trie
+        return Dfa(trie, self.vocabulary.text(normalization, arena.device))
+
+    @property
+    def token_edges(self) -> Tensor:
+        """``TokenText.edges``, which is the same under every normalization."""
+        return self.dfa(BANS).text.edges
 
     def _start_nodes(self, program: Program, prompt: list[int]) -> list[int]:
         arena, context = self._arena, left_context(self.vocabulary.last_character(prompt))

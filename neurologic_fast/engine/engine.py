@@ -16,7 +16,7 @@ from ..constraints.arena import ConstraintArena
 from ..errors import LimitError, ModelError
 from ..result import Result
 from ..runtime.cuda import Read
-from ..runtime.kv_pool import Branches, Prompt
+from ..runtime.kv_pool import Held, Prompt
 from ..runtime.runner import ModelRunner
 from ..search.settings import Layout, layout_of, unusable_tokens
 from ..search.state import State, held_slots
@@ -100,7 +100,7 @@ class Engine:
     def _seats(self) -> list[Seat]:
         return [seat for table in self.tables for seat in table.seats]
 
-    def _held(self) -> list[Branches]:
+    def _held(self) -> list[Held]:
         return [branches for table in self.tables for branches in held_slots(table.state.beams)]
 
     def _unusable(self, task: Task) -> set[int]:

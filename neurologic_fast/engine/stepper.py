@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from ..constraints.arena import ConstraintArena
 from ..constraints.matching import BatchMatcher
-from ..runtime.runner import ModelRunner, compact
+from ..runtime.runner import ModelRunner
 from ..search.expand import Forward
 from ..search.plugins import Plugins
 from ..search.step import Search
-from ..tensors import flat, tree_where
+from ..tensors import flat
 from .request import Seat
 from .table import Table
 
@@ -26,11 +26,16 @@ class Stepper:
     def step(self, tables: Sequence[Table]) -> tuple[list[Table], dict[Seat, Exception]]:
         """The tables one token on, and what their plugins raised."""
         runner, passes, batches = self.runner, [], []
+        runner.expect([
+            max(len(task.prompt) + progress.tokens, len(task.source or ()))
+            for table in tables
+            for task, progress in zip(table.tasks, table.progress, strict=True)
+        ])  # fmt: skip
         for table in tables:
             beams, (active, count) = table.state.beams, table.runnable(runner)
-            branches = runner.pool.append(flat(beams.branches), flat(active))
+            branches, rows = runner.pool.extend(flat(beams.branches), flat(active), flat(beams.last), count)
             passes.append((active, branches))
-            batches.append(compact(branches, flat(beams.last), flat(active), count))
+            batches.append(rows)
 
         stepped: list[Table] = []
         errors: dict[Seat, Exception] = {}
@@ -38,10 +43,15 @@ class Stepper:
             (settings, constraints, before), tasks = table.rows, table.tasks
             matcher = self.matcher_class([task.program for task in tasks], constraints, self.arena, runner.backend)
             plugins = Plugins(tasks, runner.meter)
-            search = self.search_class(table.layout, settings, table.special, matcher, plugins, runner)
-            state = search.step(before, Forward(flat(active), branches, logits))
-            if active is not before.beams.alive:  # a task that sat the step out stays as it was
-                state = state._replace(beams=tree_where(active.any(1), state.beams, before.beams))
+            search = self._search_class()(table.layout, settings, table.special, matcher, plugins, runner)
+            state = search.step(before, Forward(active, branches, logits))
             stepped.append(table.advanced(state))
             errors |= {table.seats[row]: error for row, error in plugins.errors.items()}
         return stepped, errors
+
+    def _search_class(self) -> type[Search]:
+        if self.runner.backend != "triton" or (self.search_class, self.matcher_class) != (Search, BatchMatcher):
+            return self.search_class
+        from ..search.fused.step import FusedSearch  # it imports triton
+
+        return FusedSearch

@@ -42,6 +42,7 @@ class Progress(NamedTuple):
     beams: int = 0  # live at the last read
     rows: int = 1  # expected of the next step
     exact: bool = True  # the last read came after the last step
+    tokens: int = 0  # written at the last read
 
 
 class Table(NamedTuple):
@@ -99,7 +100,7 @@ class Table(NamedTuple):
         if all(progress.exact for progress in self.progress):
             return alive, expected
         count = min(runner.round_up(max(expected, self.layout.num_beams)), alive.numel())
-        return alive & (alive.sum(1, keepdim=True).cumsum(0) <= count), count
+        return alive if count == alive.numel() else runner.pool.fitting(alive, count), count
 
     def advanced(self, state: State) -> "Table":
         progress = tuple(one._replace(exact=False) for one in self.progress)
@@ -109,7 +110,7 @@ class Table(NamedTuple):
         """After a read of the state. A ``late`` one is of the state before the last step."""
         layout, progress = self.layout, []
         for task, known, beams, tokens in zip(
-            self.tasks, self.progress, alive.sum(1).tolist(), length.tolist(), strict=True
+            self.tasks, self.progress, map(sum, alive.tolist()), length.tolist(), strict=True
         ):
             rows = beams
             if late and tokens[0] + 1 >= task.options.max_new_tokens:
@@ -118,7 +119,7 @@ class Table(NamedTuple):
                 rows = min(
                     layout.num_beams, beams * (layout.tokens_per_beam + task.program.widths["constraint_tokens"])
                 )
-            progress.append(Progress(beams, rows, not late))
+            progress.append(Progress(beams, rows, not late, tokens[0]))
         return self._replace(progress=tuple(progress))
 
 

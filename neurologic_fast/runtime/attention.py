@@ -1,9 +1,11 @@
 """The attention function that transformers' layers call in place of their own, and the memory behind it."""
 
+import sys
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention.bias import causal_lower_right
 from transformers import AttentionInterface
 
 from neurologic_kernels import Context, forked_attention
@@ -34,10 +36,12 @@ class ForwardContext(NamedTuple):
 
     storage: KVStorage
     context: Context
-    source: Context | None
+    source: Context
+    positions: Tensor  # [rows, 1]
     bias: Tensor | None  # T5's [heads, distances]
     backend: str
     source_slots: Tensor | None = None  # where to store the sources, in the pass that brings them
+    run: range | None = None  # the slots of one prompt, if the rows are its last tokens
 
 
 def _attention(
@@ -52,20 +56,32 @@ def _attention(
     **options: Any,
 ) -> tuple[Tensor, None]:
     """Takes [rows, heads, 1, dim] and returns [rows, 1, heads, dim], as transformers expects."""
-    pool = forked.storage.of(layer, key)
+    pool, window = forked.storage.of(layer, key), options.get("sliding_window")
     queries = query[:, :, 0].to(pool.dtype)
     if layer.reads_source:
-        assert forked.source is not None
         if forked.source_slots is not None:  # the sources, end to end, as [1, heads, tokens, dim]
             pool[forked.source_slots] = torch.stack([key[0], value[0]]).permute(2, 0, 1, 3).to(pool.dtype)
         out = forked_attention(queries, None, None, pool, forked.source, scale=scaling, backend=forked.backend)
+    elif (
+        forked.run and forked.bias is None and not options.get("softcap") and len(forked.run) <= (window or sys.maxsize)
+    ):
+        out = _causal(queries, key[:, :, 0], value[:, :, 0], pool[forked.run.start : forked.run.stop], scaling)
     else:
         out = forked_attention(
             queries, key[:, :, 0].to(pool.dtype), value[:, :, 0].to(pool.dtype), pool, forked.context, scale=scaling,
-            window=options.get("sliding_window"), softcap=options.get("softcap"), bias=forked.bias,
+            window=window, softcap=options.get("softcap"), bias=forked.bias,
             backend=forked.backend,
         )  # fmt: skip
     return out[:, None].to(value.dtype), None
+
+
+def _causal(query: Tensor, key: Tensor, value: Tensor, slots: Tensor, scale: float) -> Tensor:
+    """torch's own fused attention, for the last tokens [rows, heads, dim] of the prompt in ``slots``."""
+    slots[-len(key) :, 0], slots[-len(key) :, 1] = key, value
+    keys, values = slots.permute(1, 2, 0, 3).repeat_interleave(query.shape[1] // key.shape[1], 1)[:, None]
+    mask = causal_lower_right(len(query), len(slots))
+    out = nn.functional.scaled_dot_product_attention(query.transpose(0, 1)[None], keys, values, mask, scale=scale)
+    return out[0].transpose(0, 1).contiguous()
 
 
 def register_attention() -> None:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from .cuda import CudaQueue
+from .rows import PATH, Rows
 
 # Up to 128 rows the pass waits for the weights, and from 256 on its time grows with the rows.
 _DECODE_BUCKETS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, *range(160, 512, 32), *range(512, 1025, 64))
@@ -18,17 +19,17 @@ MOST_ROWS = _DECODE_BUCKETS[-1]
 _capturing = threading.Lock()  # CUDA allows a process one capture at a time
 
 
-class Inputs(NamedTuple):
-    """Of one forward pass."""
+class Phase(NamedTuple):
+    """What makes one forward pass other work than another of as many rows. The defaults are those of a prefill."""
 
-    vectors: Tensor  # [rows, dim]
-    spans: Tensor  # [4, rows]: the first slot and the length of the prefix, and of the source
-    path: Tensor  # [rows, any width]
-    length: Tensor  # [rows]; 0 for padding
+    head: bool = False  # it gives logits
+    independent: bool = False  # these two are as in Context
+    shares: bool = False
+    soft: bool = False  # it takes embeddings
 
 
-def bucket(rows: int, head: bool = True) -> int:
-    return next((size for size in (_DECODE_BUCKETS if head else _PREFILL_BUCKETS) if size >= rows), rows)
+def bucket(rows: int, decode: bool = True) -> int:
+    return next((size for size in (_DECODE_BUCKETS if decode else _PREFILL_BUCKETS) if size >= rows), rows)
 
 
 class ModelGraphs:
@@ -36,21 +37,22 @@ class ModelGraphs:
 
     def __init__(self, queue: CudaQueue, depth: int) -> None:
         self._queue, self._depth = queue, depth
-        self._inputs: Inputs | None = None
+        self._table: Tensor | None = None
+        self._vectors: Tensor | None = None
         self._logits: Tensor | None = None
-        self.captured: dict[tuple[str, int], Any] = {}
+        self.captured: dict[tuple[Phase, int], Any] = {}
         self.failed = False
 
-    def run(self, forward: Callable[[Inputs, bool], Tensor], inputs: Inputs, head: bool) -> Tensor:
-        """Logits, which hold until the next call. Without ``head`` the result means nothing."""
-        rows, size = len(inputs.length), bucket(len(inputs.length), head)
-        padded, key = self._fill(inputs, size), ("decode" if head else "prefill", size)
+    def run(self, forward: Callable[[Tensor, Tensor | None, Phase], Tensor], rows: Rows, phase: Phase) -> Tensor:
+        """Logits, which hold until the next call. Without a head the result means nothing."""
+        size = bucket(len(rows.places), phase.independent)
+        (table, vectors), key = self._fill(rows, size), (phase, size)
 
         def work() -> None:
-            out = forward(padded, head)
-            if head:
-                if self._logits is None:
-                    self._logits = out.new_empty(MOST_ROWS, out.shape[1])
+            out = forward(table, vectors, phase)
+            if phase.head:
+                if self._logits is None:  # with rows that start at a multiple of 64, for wide loads
+                    self._logits = out.new_empty(MOST_ROWS, -(-out.shape[1] // 64) * 64)[:, : out.shape[1]]
                 self._logits[:size] = out
 
         if key in self.captured:
@@ -60,21 +62,23 @@ class ModelGraphs:
         else:
             self._queue.warm_up(work)  # which compiles the kernels, and gives this call its result
             self._capture(key, work)
-        return inputs.vectors if self._logits is None or not head else self._logits[:rows]
+        return table if self._logits is None or not phase.head else self._logits[: len(rows.places)]
 
-    def _fill(self, inputs: Inputs, size: int) -> Inputs:
-        if self._inputs is None:
-            vectors, zeros = inputs.vectors.new_zeros(MOST_ROWS, inputs.vectors.shape[1]), inputs.length.new_zeros
-            self._inputs = Inputs(vectors, zeros(4, MOST_ROWS), zeros(MOST_ROWS, self._depth), zeros(MOST_ROWS))
-        (vectors, spans, path, length), rows = self._inputs, len(inputs.length)
-        vectors[:rows], spans[:, :rows], length[:rows] = inputs.vectors, inputs.spans, inputs.length
-        path[:rows, : inputs.path.shape[1]] = inputs.path
-        if rows < size:
-            spans[:, rows:size].zero_()
-            length[rows:size].zero_()
-        return Inputs(vectors[:size], spans[:, :size], path[:size], length[:size])
+    def _fill(self, rows: Rows, size: int) -> tuple[Tensor, Tensor | None]:
+        count, width = rows.table.shape
+        if self._table is None:
+            self._table = rows.table.new_zeros(MOST_ROWS, PATH + self._depth)
+        self._table[:count, :width] = rows.table
+        if count < size:
+            self._table[count:size, :PATH].zero_()
+        if rows.vectors is None:
+            return self._table[:size], None
+        if self._vectors is None:
+            self._vectors = rows.vectors.new_zeros(MOST_ROWS, rows.vectors.shape[1])
+        self._vectors[:count] = rows.vectors
+        return self._table[:size], self._vectors[:size]
 
-    def _capture(self, key: tuple[str, int], work: Callable[[], None]) -> None:
+    def _capture(self, key: tuple[Phase, int], work: Callable[[], None]) -> None:
         try:
             with _capturing, _no_garbage_collection():
                 self.captured[key] = self._queue.capture(work, next(iter(self.captured.values()), None))

@@ -1,30 +1,31 @@
 """The KV pool: one slot for each token of a search tree. A fork copies slot numbers, never keys or values."""
 
 import contextlib
+import importlib
+import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from neurologic_kernels.backend import use_triton
+
 from ..ranges import extent, place
 from ..tensors import rows_of, upload
 from .attention import KVStorage
 from .families import Family
+from .rows import Branches, Rows, tabled
 
 Ids = tuple[int, ...]
 
 
-class Branches(NamedTuple):
-    """Rows of the tree, each a prompt and the slots of the tokens after it."""
+class Held(NamedTuple):
+    """Slots that are still needed."""
 
-    prompt: Tensor  # [rows]: its number
-    path: Tensor  # [rows, max_tokens]
-    length: Tensor  # [rows]: how much of the path is in use
-
-    def select(self, rows: Tensor) -> "Branches":
-        """Fork, drop or reorder."""
-        return rows_of(self, rows)
+    path: Tensor  # [..., any]; -1 is none
+    length: Tensor | None  # [...]: how much of the path is in use, if not all
+    alive: Tensor  # [...]
 
 
 class Prompt(NamedTuple):
@@ -48,16 +49,21 @@ class KVPool:
     The pool keeps what it has grown to. ``initial`` is its first size, and ``most`` bounds what it takes in advance.
     """
 
-    def __init__(self, model: Family, initial: int = 0, most: int = 0) -> None:
+    def __init__(self, model: Family, backend: str, initial: int = 0, most: int = 0) -> None:
         self._model, self._initial, self._most = model, initial, most
+        self._kernels = (
+            importlib.import_module(f"{__package__}.pool_kernels") if use_triton(backend, model.device) else None
+        )
         self.storage = KVStorage(0, 0, 0, model.dtype)
         self.placement = Placement({}, {}, {})
         self._spans: tuple[Placement, int, Tensor] | None = None
         self._reserved = 0  # the tree's slots in use are all below this
         self.used = torch.zeros(1, dtype=torch.int64, device=model.device)
         self._free = torch.zeros_like(self.used)  # what follows ``used`` is the free list
+        # For the kernels: the number of the last sweep in which each slot was held, and where a sweep counts them.
+        self._marks, self._sweeps, self._swept = torch.zeros_like(self.used), itertools.count(1), self.used.clone()
 
-    def reserve(self, prompts: Mapping[int, Prompt], slots: int, live: Sequence[Branches] = ()) -> Placement:
+    def reserve(self, prompts: Mapping[int, Prompt], slots: int, live: Sequence[Held] = ()) -> Placement:
         """Make room for more ``prompts``, and for ``slots`` tokens in all trees together. ``live`` rows survive.
 
         The caller fills the new ranges and then sets ``placement``, so that a prefill that fails leaves no trace.
@@ -99,10 +105,19 @@ class KVPool:
             self._spans = placement, self.storage.tree, upload(torch.tensor(rows), self._model.device)
         return self._spans[2]
 
-    def retain(self, *branches: Branches) -> None:
+    def retain(self, *held: Held) -> None:
         """Free every slot of the tree that is not on one of these rows' paths."""
         slots, device = self._reserved, self._model.device
-        vacant = ~self._taken(branches)
+        if self._kernels:
+            if len(self._marks) <= slots:
+                self._marks, self._free = self.used.new_zeros(2, 2 * slots + 2)
+            sweep = next(self._sweeps)
+            for some in held:
+                self._kernels.mark(self._marks, sweep, *some)
+            self._kernels.sweep(self._marks, sweep, self._free, self._swept, slots)
+            self.used = self._swept
+            return
+        vacant = ~self._taken(held)
         self.used = (slots - vacant.sum()).view(1)
         places = torch.where(vacant, self.used + vacant.cumsum(0) - 1, slots)
         self._free = places.new_zeros(slots + 1).scatter_(0, places, torch.arange(slots, device=device))
@@ -117,6 +132,29 @@ class KVPool:
         path = branches.path.scatter(1, at, torch.where(active[:, None], slots[:, None], branches.path.gather(1, at)))
         return Branches(branches.prompt, path, branches.length + active)
 
+    def extend(
+        self, branches: Branches, active: Tensor, inputs: Tensor, count: int, known: Tensor | None = None
+    ) -> tuple[Branches, Rows]:
+        """``append``, and the pass of the rows with a new slot. There are at most ``count``; idle rows fill it up."""
+        if self._kernels:
+            parts = self.spans(), self._free, self.used
+            branches, rows, self.used = self._kernels.append(branches, active, known, inputs, count, *parts)
+            return branches, rows
+        branches, fresh = self.append(branches, active, known), active if known is None else active & (known < 0)
+        places = (~fresh).argsort(stable=True)[:count]
+        return branches, self.rows(
+            places, *rows_of((branches._replace(length=branches.length * fresh), inputs), places)
+        )
+
+    def rows(self, places: Tensor, branches: Branches, inputs: Tensor) -> Rows:
+        return tabled(places, self.spans().index_select(0, branches.prompt), branches, inputs)
+
+    def fitting(self, alive: Tensor, count: int) -> Tensor:
+        """``alive`` [tasks, beams], without the last tasks that would take it beyond ``count`` rows."""
+        if self._kernels:
+            return self._kernels.fitting(alive, count)
+        return alive & (alive.sum(1, keepdim=True).cumsum(0) <= count)
+
     @contextlib.contextmanager
     def scratch(self) -> Iterator[None]:
         """The slots that are appended inside the block are free again after it."""
@@ -124,15 +162,16 @@ class KVPool:
         yield
         self.used = used
 
-    def _taken(self, branches: Sequence[Branches]) -> Tensor:
+    def _taken(self, held: Sequence[Held]) -> Tensor:
         slots, device = self._reserved, self._model.device
         taken = torch.zeros(slots + 1, dtype=torch.bool, device=device)  # the last takes unwanted writes
-        for _, path, length in branches:
-            on_path = torch.arange(path.shape[1], device=device) < length[:, None]
+        for path, length, alive in held:
+            on_path = path >= 0 if length is None else torch.arange(path.shape[-1], device=device) < length[..., None]
+            on_path &= alive[..., None]
             taken.index_fill_(0, torch.where(on_path, path, slots).flatten(), True)
         return taken[:slots]
 
-    def _grow(self, needed: tuple[int, int, int], live: Sequence[Branches]) -> None:
+    def _grow(self, needed: tuple[int, int, int], live: Sequence[Held]) -> None:
         """Double what is too small, as far as ``most`` allows. Slots keep their numbers within their regions."""
         old, busy = self.storage, bool(self.placement.numbers)
         sizes = old.tree, old.prompts, old.sources

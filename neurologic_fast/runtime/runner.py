@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,34 +13,23 @@ from neurologic_kernels import Context, vocab_scan
 
 from .. import limits
 from ..profiling import Meter
-from ..tensors import Tree, rows_of, scatter_rows, tree_cat, tree_map, upload
+from ..tensors import Tree, scatter_rows, tree_cat, tree_map, upload
 from . import graphs
 from .attention import ForwardContext
 from .cuda import CudaQueue, Read, to_host
 from .families import Family
-from .graphs import Inputs, ModelGraphs
-from .kv_pool import Branches, KVPool, Placement, Prompt
+from .graphs import ModelGraphs, Phase
+from .kv_pool import Held, KVPool, Placement, Prompt
+from .rows import LENGTH, PATH, POSITION, SOURCE_LENGTH, SOURCE_START, TOKEN, ZERO, Branches, Rows, tabled
 
 CHUNK_ROWS = {"cpu": 128, "cuda": graphs.MOST_ROWS}  # the most rows whose logits exist at one time
 _PREFILL_ROWS = {"cpu": 256, "cuda": 4096}
 _FIRST_SLOTS = 1 << 15  # a pool that grows takes the graphs with it, so with graphs it starts large
-
-
-class Rows(NamedTuple):
-    """The rows of a batch that go through the model."""
-
-    places: Tensor  # [n]: in the batch
-    branches: Branches  # each ends in the slot of its input. One of length 0 is padding.
-    inputs: Tensor  # token ids [n], or embeddings [n, dim]
+_SHARED_TOKENS = 128  # from here on it pays to read a common start once for a block of rows
+_LONG_PREFILL = {"cpu": 128, "cuda": graphs.MOST_ROWS}  # beyond it, torch's fused attention is the faster
 
 
 Chunks = Iterator[tuple[Tensor, Tensor]]  # places [rows] and logits [rows, vocab], which hold until the next pass
-
-
-def compact(branches: Branches, inputs: Tensor, active: Tensor, count: int) -> Rows:
-    """The ``active`` rows, of which there are at most ``count``, and idle ones as padding. It reads nothing back."""
-    index = (~active).argsort(stable=True)[:count]
-    return Rows(index, *rows_of((branches._replace(length=branches.length * active), inputs), index))
 
 
 def reduce_chunks(read: Callable[[Tensor, Tensor], Tree], chunks: Chunks, total: int) -> Tree:
@@ -59,11 +48,12 @@ class ModelRunner:
         self.model, self.backend, self.meter, self.queue = model, backend, meter, queue
         self.chunk_rows = CHUNK_ROWS.get(model.device.type, CHUNK_ROWS["cpu"])
         most = budget // model.slot_bytes
-        self.pool = KVPool(model, min(_FIRST_SLOTS, most // 2) if queue else 0, most * 3 // 4)
+        self.pool = KVPool(model, backend, min(_FIRST_SLOTS, most // 2) if queue else 0, most * 3 // 4)
         depth = min(model.context_length or limits.NEW_TOKENS, limits.NEW_TOKENS)
         self.graphs = ModelGraphs(queue, depth) if queue else None
         self._bias: Tensor | None = None
         self._distances = 0
+        self._lengths: Sequence[int] = ()
         self._captured_with: Any = None  # the storage and the bias that the graphs point into
 
     @contextlib.contextmanager
@@ -79,7 +69,7 @@ class ModelRunner:
         """So many rows run for the price of ``rows``."""
         return graphs.bucket(rows) if self.graphs and rows else rows
 
-    def prefill(self, prompts: Mapping[int, Prompt], slots: int, depth: int, live: Sequence[Branches] = ()) -> None:
+    def prefill(self, prompts: Mapping[int, Prompt], slots: int, depth: int, live: Sequence[Held] = ()) -> None:
         """Store ``prompts`` under their numbers, for trees of up to ``depth`` tokens. See ``KVPool.reserve``."""
         held, placement = self.pool.placement, self.pool.reserve(prompts, slots, live)
         distances = depth + 1 + max(len(prompt.prefix) for prompt in prompts.values())
@@ -90,12 +80,17 @@ class ModelRunner:
         self._store_prefixes([prompt for prompt in placement.prefixes if prompt not in held.prefixes], placement)
         self.pool.placement = placement
 
-    def forward(self, rows: Rows) -> Chunks:
+    def expect(self, lengths: Sequence[int]) -> None:
+        """The positions that each running task has behind it. They only choose the faster attention."""
+        self._lengths = lengths
+
+    def forward(self, rows: Rows, independent: bool = True) -> Chunks:
+        """Unless ``independent``, a row may see the slots that others write in its pass."""
         total = len(rows.places)
         size = -(-total // -(-total // self.chunk_rows)) if total else 1
         for at in range(0, max(1, total), size):
-            index, branches, inputs = tree_map(lambda x: x[at : at + size], rows)  # noqa: B023
-            yield index, self.logits(branches, inputs)
+            chunk = rows if size >= total else tree_map(lambda x: x[at : at + size], rows)  # noqa: B023
+            yield chunk.places, self.logits(chunk, independent)
 
     def forward_together(self, batches: Sequence[Rows]) -> Iterator[Chunks]:
         """``forward`` for each batch, in one pass for as many as fit in a chunk."""
@@ -107,19 +102,21 @@ class ModelRunner:
             if len(group) == 1:
                 yield self.forward(group[0])
                 continue
-            depth = max(rows.branches.path.shape[1] for rows in group)
-            branches, inputs = tree_cat([(_deepened(rows.branches, depth), rows.inputs) for rows in group])
-            logits = self.logits(branches, inputs)
+            width, pad = max(rows.table.shape[1] for rows in group), torch.nn.functional.pad
+            logits = self.logits(
+                tree_cat([Rows(at, pad(table, (0, width - table.shape[1]))) for at, table, _ in group])
+            )
             logits = logits.clone() if self.graphs else logits  # the first batch's lookahead would overwrite them
             for rows, own in zip(group, logits.split([len(rows.places) for rows in group]), strict=True):
                 yield iter([(rows.places, own)])
 
-    def logits(self, branches: Branches, inputs: Tensor) -> Tensor:
-        if not len(inputs):
-            return torch.zeros(0, self.model.vocab, dtype=self.model.dtype, device=inputs.device)
-        spans = self.pool.spans().index_select(0, branches.prompt) * (branches.length > 0)[:, None]
-        vectors = inputs if inputs.is_floating_point() else self.model.embedding(inputs)
-        return self._run(Inputs(vectors, spans.T.contiguous(), branches.path, branches.length), head=True)
+    def logits(self, rows: Rows, independent: bool = True) -> Tensor:
+        count, tasks = len(rows.places), len(self._lengths)
+        if not count:
+            return torch.zeros(0, self.model.vocab, dtype=self.model.dtype, device=rows.places.device)
+        # A block of rows from several tasks has nothing in common.
+        shares = max(self._lengths, default=0) >= _SHARED_TOKENS and (tasks == 1 or count >= 16 * tasks)
+        return self._run(rows, Phase(True, independent, shares, soft=rows.vectors is not None))
 
     def score(self, prompt: int, last: int, tokens: list[int]) -> list[float]:
         """The log-probability of each token after a prompt whose last token is ``last``. It takes a slot for each."""
@@ -135,58 +132,65 @@ class ModelRunner:
             def read(rows: Tensor, logits: Tensor) -> Tensor:
                 return vocab_scan(logits, 0, pick=ids[rows + 1, None], backend=self.backend).picked[:, 0]
 
-            return reduce_chunks(read, self.forward(Rows(index, branches, ids[:-1])), len(tokens)).tolist()
+            chunks = self.forward(self.pool.rows(index, branches, ids[:-1]), independent=False)
+            return reduce_chunks(read, chunks, len(tokens)).tolist()
 
     def _store_sources(self, sources: Mapping[tuple[int, ...], range]) -> None:
         if not sources:
             return
         device = self.model.device
         slots = upload(torch.tensor([slot for at in sources.values() for slot in at]), device)
-        padding = slots.new_zeros(4, 1)  # a row that sees and writes nothing
+        padding = slots.new_zeros(1, PATH + 1)  # a row that sees and writes nothing
         with self.meter.phase("forward"):
             states = torch.cat([self.model.encode(upload(torch.tensor(ids), device)) for ids in sources])
-            forked = self._context(Inputs(states[:1], padding, padding[:1], padding[0]))
+            forked = self._context(padding, Phase())
             self.model.run(states[:1], forked._replace(source_slots=slots), head=False, source=states)
         self.meter.count(rows=1)
 
     def _store_prefixes(self, prompts: list[Prompt], placement: Placement) -> None:
-        """Each token is a row whose prefix is the tokens before it."""
-        first, device = self.pool.storage.tree, self.model.device
-        table = [
-            (first + placement.prefixes[prompt].start, at, source.start, len(source), token)
-            for prompt in prompts
-            for source in [placement.sources[prompt.source]]
-            for at, token in enumerate(prompt.prefix)
-        ]
-        size = _PREFILL_ROWS.get(device.type, _PREFILL_ROWS["cpu"])
-        for part in upload(torch.tensor(table), device).split(size) if table else ():
-            columns = part.T.contiguous()
-            path, length = (columns[0] + columns[1])[:, None], torch.ones_like(columns[0])
-            self._run(Inputs(self.model.embedding(columns[4]), columns[:4], path, length), head=False)
+        """Each token is a row whose prefix is the tokens before it. Short prompts share their passes."""
+        device = self.model.device
+        size, long = (sizes.get(device.type, sizes["cpu"]) for sizes in (_PREFILL_ROWS, _LONG_PREFILL))
+        short = []
+        for prompt in prompts:
+            first, source = self.pool.storage.tree + placement.prefixes[prompt].start, placement.sources[prompt.source]
+            own = [(first, at, source.start, len(source), token) for at, token in enumerate(prompt.prefix)]
+            if len(own) <= long:
+                short += own
+                continue
+            for at in range(0, len(own), size):
+                self._prefill(own[at : at + size], range(first, first + min(len(own), at + size)))
+        for at in range(0, len(short), min(size, graphs.MOST_ROWS)):
+            self._prefill(short[at : at + min(size, graphs.MOST_ROWS)])
 
-    def _run(self, inputs: Inputs, head: bool) -> Tensor:
-        rows = len(inputs.length)
+    def _prefill(self, tokens: list[tuple[int, int, int, int, int]], run: range | None = None) -> None:
+        """Each has its spans, and then its id. With a ``run`` of slots, they are the last of it."""
+        columns = torch.tensor(tokens)
+        ones = torch.ones_like(columns[:, 0])
+        rows = tabled(ones, columns[:, :4], Branches(ones, columns[:, :2].sum(1, keepdim=True), ones), columns[:, 4])
+        shares = max(token[1] for token in tokens) >= _SHARED_TOKENS
+        self._run(upload(rows, self.model.device), Phase(shares=shares), run)
+
+    def _run(self, rows: Rows, phase: Phase, run: range | None = None) -> Tensor:
+        count = len(rows.places)
         with self.meter.phase("forward"):
             # Under autocast a graph would keep the addresses of weights that were cast for one call.
-            if not self.graphs or rows > graphs.MOST_ROWS or torch.is_autocast_enabled(self.model.device.type):
-                self.meter.count(rows=rows)
-                return self._call_model(inputs, head)
+            if not self.graphs or run or count > graphs.MOST_ROWS or torch.is_autocast_enabled(self.model.device.type):
+                self.meter.count(rows=count)
+                return self._call_model(rows.table, rows.vectors, phase, run)
             addresses = weakref.ref(self.pool.storage), self._distances
             if addresses != self._captured_with:
                 self.graphs.captured.clear()
                 self._captured_with = addresses
-            self.meter.count(rows=graphs.bucket(rows, head))
-            return self.graphs.run(self._call_model, inputs, head)
+            self.meter.count(rows=graphs.bucket(count, phase.independent))
+            return self.graphs.run(self._call_model, rows, phase)
 
-    def _call_model(self, inputs: Inputs, head: bool) -> Tensor:
-        return self.model.run(inputs.vectors, self._context(inputs), head)
+    def _call_model(self, table: Tensor, vectors: Tensor | None, phase: Phase, run: range | None = None) -> Tensor:
+        vectors = self.model.embedding(table[:, TOKEN]) if vectors is None else vectors
+        return self.model.run(vectors, self._context(table, phase)._replace(run=run), phase.head)
 
-    def _context(self, inputs: Inputs) -> ForwardContext:
-        _, spans, path, length = inputs
-        source = Context(spans[2], spans[3], path, torch.zeros_like(length)) if self.model.encoder_decoder else None
-        context = Context(spans[0], spans[1], path, length)
-        return ForwardContext(self.pool.storage, context, source, self._bias, self.backend)
-
-
-def _deepened(branches: Branches, depth: int) -> Branches:
-    return branches._replace(path=torch.nn.functional.pad(branches.path, (0, depth - branches.path.shape[1])))
+    def _context(self, table: Tensor, phase: Phase) -> ForwardContext:
+        header, path, hints = table[:, :PATH].T.contiguous(), table[:, PATH:], (phase.independent, phase.shares)
+        source = Context(header[SOURCE_START], header[SOURCE_LENGTH], path, header[ZERO], *hints)
+        context, positions = Context(header[0], header[1], path, header[LENGTH], *hints), header[POSITION, :, None]
+        return ForwardContext(self.pool.storage, context, source, positions, self._bias, self.backend)

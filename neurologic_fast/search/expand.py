@@ -1,5 +1,7 @@
 """Expand: offer each beam its likeliest legal tokens, and those of the phrases that it wants."""
 
+import itertools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -8,9 +10,9 @@ from torch import Tensor
 from neurologic_kernels import Scan, vocab_scan
 
 from ..constraints.matching import BatchMatcher, NextTokens
-from ..runtime.kv_pool import Branches
-from ..runtime.runner import Chunks, ModelRunner, reduce_chunks
-from ..tensors import flat, rows_of, unflat
+from ..runtime.rows import Branches
+from ..runtime.runner import Chunks, reduce_chunks
+from ..tensors import flat, rows_of, scatter_rows, tree_cat, unflat
 from .ops import among, legal_topk, trim_padding
 from .penalties import forbidden_tokens, history, penalize_repeats
 from .plugins import Plugins
@@ -22,15 +24,14 @@ from .state import Expansion, State
 class Forward(NamedTuple):
     """The beams' pass through the model, with R x K rows."""
 
-    active: Tensor  # the beams that ran
+    active: Tensor  # [R, K]: the beams that ran
     branches: Branches  # with the slots of their last tokens
     logits: Chunks
 
 
-class _Offer(NamedTuple):
+class Offer(NamedTuple):
     """[rows, tokens]: the likeliest, then the required, then under regret the model's first choice."""
 
-    lse: Tensor  # [rows]
     tokens: Tensor
     scores: Tensor
     logprobs: Tensor
@@ -42,51 +43,42 @@ def expand(
     special: SpecialTokens,
     matcher: BatchMatcher,
     plugins: Plugins,
-    runner: ModelRunner,
+    backend: str,
     state: State,
-    wanted: NextTokens,
     forward: Forward,
 ) -> Expansion:
-    shape, active, backend = state.beams.alive.shape, forward.active, runner.backend
+    shape, active, k = state.beams.alive.shape, forward.active.flatten(), layout.tokens_per_beam
+    wanted = matcher.next_tokens(state.beams.match)
     required = trim_padding(flat(matcher.constraint_tokens(wanted)), active, backend)
     if layout.forced_end is not None:
         last = (state.length + 1 == settings.max_new_tokens).expand(shape).reshape(-1, 1)
         required = torch.cat([required.masked_fill(last, -1), torch.where(last, layout.forced_end, -1)], 1)
     forbidden = trim_padding(flat(forbidden_tokens(layout, settings, special.eos_ids, state)), active, backend)
     match, bans = flat(state.beams.match), None if layout.unconstrained else matcher
-    seen = flat(history(settings, state)) if layout.penalizes_repeats else None
 
-    def offer(rows: Tensor, logits: Tensor, changed: Tensor | None = None) -> _Offer:
-        """``changed`` scores count as they are, in place of the log-probabilities."""
+    def offer(rows: Tensor, logits: Tensor, changed: Tensor) -> tuple[Tensor, tuple[Tensor, Offer]]:
         own_forbidden, pick, own_match = rows_of((forbidden, required, match), rows)
-        if seen is not None:
-            penalty = settings.repetition_penalty[rows // shape[1]]
-            changed = penalize_repeats(logits, seen[rows], penalty, on_logits=shape[1] == 1 or layout.regret)
-        scores, k = logits if changed is None else changed, layout.tokens_per_beam
-        scan = legal_topk(scores, k, special.blocked, own_forbidden, pick, bans, own_match, backend)
-        tokens, values = [scan.top_ids, pick], [scan.top_logprobs, scan.picked]
+        scan = legal_topk(changed, k, special.blocked, own_forbidden, pick, bans, own_match, backend)
+        ids, scores = torch.cat([scan.top_ids, pick], 1), torch.cat([scan.top_logprobs, scan.picked], 1)
+        lse, logprobs = scan.lse, scores
+        if changed is not logits:
+            own, shift = vocab_scan(logits, 0, pick=ids, backend=backend), lse.nan_to_num(neginf=0.0, nan=torch.nan)
+            lse, scores, logprobs = own.lse + shift * 0, scores + shift[:, None], own.picked
+        offered = Offer(ids, scores, logprobs)
         if layout.regret:
-            first = vocab_scan(scores, 1, blocked=special.blocked, backend=backend)
-            tokens, values = [*tokens, first.top_ids], [*values, first.top_logprobs]
-        ids, normalized = torch.cat(tokens, 1), torch.cat(values, 1)
-        if changed is None:
-            return _Offer(scan.lse, ids, normalized, normalized)
-        own = vocab_scan(logits, 0, pick=ids, backend=backend)
-        shift = scan.lse.nan_to_num(neginf=0.0, nan=torch.nan)
-        return _Offer(own.lse + shift * 0, ids, normalized + shift[:, None], own.picked)
+            token, score = first_choice(changed, changed is not logits, special.blocked, backend)
+            offered = tree_cat([offered, Offer(token, score, score)], 1)
+        return rows, (lse, offered)
 
     if layout.filtered:
-        offered = _filtered(forward.logits, plugins.allowed(state), layout.tokens_per_beam, special.eos_ids, backend)
-    elif plugins.changes_scores:
-        logprobs = reduce_chunks(lambda _, logits: logits.float().log_softmax(1), forward.logits, len(active))
-        changed = flat(plugins.process(state, unflat(logprobs.clone(), shape)))
-        offered = offer(torch.arange(len(active), device=active.device), logprobs, changed)
+        lse, offered = _filtered(forward.logits, plugins.allowed(state), k, special.eos_ids, backend)
     else:
-        offered = reduce_chunks(offer, forward.logits, len(active))
+        rows, parts = tree_cat(
+            list(itertools.starmap(offer, changed_scores(layout, settings, plugins, state, forward)))
+        )
+        lse, offered = scatter_rows(parts, rows, len(active))
 
-    top, picked, first = offered.scores.tensor_split(
-        [layout.tokens_per_beam, layout.tokens_per_beam + required.shape[1]], 1
-    )
+    top, picked, first = offered.scores.tensor_split([k, k + required.shape[1]], 1)
     if layout.do_sample:
         shares = (unflat(top, shape) / settings.temperature[..., None]).softmax(2)
         top = top.masked_fill(flat(shares.cumsum(2) - shares >= settings.top_p[..., None]), -torch.inf)
@@ -99,16 +91,59 @@ def expand(
         likeliest = offered.tokens[:, : top.shape[1]].masked_fill(top == -torch.inf, -1)
         picked = picked.masked_fill(barred | among(required, likeliest), -torch.inf)
     scores = torch.cat([top, picked, first], 1).masked_fill_(~active[:, None], -torch.inf)
-    tokens, scores, logprobs = unflat((offered.tokens.clamp(min=0), scores, offered.logprobs), shape)
+    offered = unflat(Offer(offered.tokens.clamp(min=0), scores, offered.logprobs), shape)
+    faulty = (active & ~lse.isfinite()).view(shape).any(1, keepdim=True)
+    return expanded(layout, settings, special, state, forward, wanted, offered, faulty)
+
+
+def changed_scores(
+    layout: Layout, settings: Settings, plugins: Plugins, state: State, forward: Forward
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Each chunk's rows and logits, and either those again or the scores that count in place of log-probabilities."""
+    shape, chunks = forward.active.shape, forward.logits
+    if plugins.changes_scores:
+        logprobs = reduce_chunks(lambda _, logits: logits.float().log_softmax(1), chunks, shape.numel())
+        changed = flat(plugins.process(state, unflat(logprobs.clone(), shape))).contiguous()
+        return iter([(torch.arange(len(changed), device=changed.device), logprobs, changed)])
+    if not layout.penalizes_repeats:
+        return itertools.starmap(lambda rows, logits: (rows, logits, logits), chunks)
+    seen, on_logits = flat(history(settings, state)), shape[1] == 1 or layout.regret
+
+    def penalized(rows: Tensor, logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return (
+            rows,
+            logits,
+            penalize_repeats(logits, seen[rows], settings.repetition_penalty[rows // shape[1]], on_logits),
+        )
+
+    return itertools.starmap(penalized, chunks)
+
+
+def first_choice(scores: Tensor, raw: bool, blocked: Tensor, backend: str) -> tuple[Tensor, Tensor]:
+    """[rows, 1]: the best token, legal or not, and its score, which unless ``raw`` is normalised."""
+    scan = vocab_scan(scores, 1, blocked=blocked, backend=backend)
+    return scan.top_ids.clamp(min=0), scan.top_logprobs + scan.lse.nan_to_num()[:, None] if raw else scan.top_logprobs
+
+
+def expanded(
+    layout: Layout,
+    settings: Settings,
+    special: SpecialTokens,
+    state: State,
+    forward: Forward,
+    wanted: NextTokens,
+    offer: Offer,
+    faulty: Tensor,
+) -> Expansion:
+    """``offer`` is [R, K, tokens]."""
     if layout.regret:
-        scores = regret(layout, settings, special.eos_ids, state, tokens, scores, runner.model.vocab)
-        tokens, scores, logprobs = (part[..., :-1] for part in (tokens, scores, logprobs))
-    faulty = (active & ~offered.lse.isfinite()).view(shape).any(1, keepdim=True)
-    return Expansion(unflat(forward.branches, shape), tokens, scores, logprobs, faulty)
+        scores = regret(layout, settings, special.eos_ids, state, offer.tokens, offer.scores, len(special.blocked))
+        offer = Offer(offer.tokens[..., :-1], scores[..., :-1], offer.logprobs[..., :-1])
+    return Expansion(forward.active, unflat(forward.branches, forward.active.shape), wanted, *offer, faulty)
 
 
-def _filtered(chunks: Chunks, allowed: Tensor, k: int, eos_ids: Tensor, backend: str) -> _Offer:
-    """The best ``k`` of each row's ``allowed`` tokens."""
+def _filtered(chunks: Chunks, allowed: Tensor, k: int, eos_ids: Tensor, backend: str) -> tuple[Tensor, Offer]:
+    """The best ``k`` of each row's ``allowed`` tokens, after its log-sum-exp."""
 
     def read(rows: Tensor, logits: Tensor) -> Scan:
         return vocab_scan(logits, 0, pick=allowed[rows], backend=backend)
@@ -117,4 +152,4 @@ def _filtered(chunks: Chunks, allowed: Tensor, k: int, eos_ids: Tensor, backend:
     logprobs, order = (part[:, :k] for part in scan.picked.sort(dim=1, descending=True, stable=True))
     tokens = allowed.gather(1, order)
     closes = torch.isin(tokens, eos_ids)  # a sentence closed by each end id would crowd the n-best list
-    return _Offer(scan.lse, tokens, logprobs.masked_fill(closes & (closes.cumsum(1) > 1), -torch.inf), logprobs)
+    return scan.lse, Offer(tokens, logprobs.masked_fill(closes & (closes.cumsum(1) > 1), -torch.inf), logprobs)

@@ -10,7 +10,7 @@ from .selection import mixed
 from .settings import Layout, Settings
 from .state import EMPTY, Beams, Candidates, Expansion, Finished, LookaheadResult, State, parents, written
 
-_FREE_TOKENS = 6  # a longer output can win by its length, if the tokens that lengthen it are nearly certain
+FREE_TOKENS = 6  # a longer output can win by its length, if the tokens that lengthen it are nearly certain
 
 
 def fork(
@@ -42,9 +42,10 @@ def fork(
     hope = score - settings.clause_reward * unstarted(match.met, partial)
     counted = length + settings.counted
     over = faulty | settled(settings, finished, to_beat, best, counted) | _trailing(settings, to_beat, hope, counted)
-    return State(
-        Beams(alive & ~over, token, *tokens, total, verdict, match, branches, rollout), finished, length, faulty
-    )
+    beams = Beams(alive & ~over, token, *tokens, total, verdict, match, branches, rollout)
+    if expansion.active is not state.beams.alive:  # a task that sat the step out stays as it was
+        beams = tree_where(expansion.active.any(1), beams, state.beams)
+    return State(beams, finished, length, faulty)
 
 
 def settled(settings: Settings, finished: Finished, to_beat: Tensor, best: Tensor, length: Tensor) -> Tensor:
@@ -62,4 +63,4 @@ def settled(settings: Settings, finished: Finished, to_beat: Tensor, best: Tenso
 def _trailing(settings: Settings, to_beat: Tensor, hope: Tensor, length: Tensor) -> Tensor:
     """[R, K]: the beams whose hoped-for log-probability loses to the finished outputs, given a few free tokens."""
     penalty = settings.length_penalty
-    return settings.drop_trailing & (hope / (length + _FREE_TOKENS * (penalty > 0)) ** penalty < to_beat)
+    return settings.drop_trailing & (hope / (length + FREE_TOKENS * (penalty > 0)) ** penalty < to_beat)

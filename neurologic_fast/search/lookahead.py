@@ -4,18 +4,42 @@ With constraints the estimate is the best log-probability of a wanted phrase any
 it is the log-probability of the best rollout. N = R x n candidates.
 """
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from ..constraints.matching import STOP, BatchMatcher
-from ..runtime.runner import ModelRunner, compact, reduce_chunks
+from ..runtime.runner import ModelRunner, reduce_chunks
 from ..tensors import flat, tree_cat, tree_map, unflat
 from .noise import hash_combine
 from .phrases import FLOOR, PhraseStarts, WantedPhrases, complete_phrases
 from .ranking import Ranking
 from .rollouts import RolloutOutput, Rollouts, RolloutStep, follow, with_cached
-from .settings import Layout, Settings, SpecialTokens
+from .settings import Layout, Lookahead, Settings, SpecialTokens
 from .state import Candidates, Expansion, LookaheadResult, RolloutCache, State
+
+
+class RolloutPlan(NamedTuple):
+    lookahead: Lookahead
+    constrained: bool
+    special: SpecialTokens
+    matcher: BatchMatcher
+    runner: ModelRunner
+    ranking: Ranking
+    phrases: WantedPhrases
+    estimate: Tensor  # [R, n], before any rollout
+    roots: Rollouts
+    keys: Tensor  # [N]: they seed the samples
+    inherited: RolloutCache | None
+
+
+class RolledOut(NamedTuple):
+    estimate: Tensor  # [R, n]: by the phrases of one token
+    logprob: Tensor  # [R, n]: of the best rollout
+    starts: list[PhraseStarts]  # of the other phrases
+    trail: RolloutCache  # [N, L]: each candidate's first rollout
 
 
 def look_ahead(
@@ -28,6 +52,7 @@ def look_ahead(
     expansion: Expansion,
     candidates: Candidates,
     rank: Tensor,
+    run: Callable[[RolloutPlan], RolledOut],
 ) -> LookaheadResult:
     lookahead, constrained, shape = layout.lookahead, not layout.unconstrained, rank.shape
     if not lookahead:
@@ -36,18 +61,28 @@ def look_ahead(
     as_reward = constrained and lookahead.score == "reward"
     ranking = Ranking(candidates, rank, weight, as_reward, layout.num_beams, runner.backend)
     remaining = (settings.max_new_tokens - 1 - state.length).repeat_interleave(shape[1], 0)  # [N, 1]
-    phrases = WantedPhrases(matcher, candidates, remaining, as_reward)
+    phrases = WantedPhrases.of(matcher, candidates, remaining)
     needed = candidates.valid & ~candidates.ends
     if constrained:
-        needed &= ~candidates.match.state.met.all(2)
+        needed &= candidates.unmet > 0
     # With nothing to look for, the lookahead adds nothing. As a reward, an estimate of 0 would be the largest of all.
     estimate = torch.where(needed | as_reward, FLOOR, 0.0)
-    rollouts, keys = _roots(settings.seed, state, expansion, candidates, needed)
-    inherited = _inherited(state, candidates)
-    trail, starts = [], []
+    roots = *_roots(settings.seed, state, expansion, candidates, needed), _inherited(state, candidates)
+    out = run(RolloutPlan(lookahead, constrained, special, matcher, runner, ranking, phrases, estimate, *roots))
+    estimate = out.estimate if constrained else torch.where(needed, out.logprob, 0.0)
+    if constrained and matcher.tables.spellings.tokens.shape[2] > 1:
+        with runner.meter.phase("phrases"):
+            starts, mean = tree_cat(out.starts, 1), lookahead.score == "mean"
+            starts = starts._replace(first=starts.first.contiguous())
+            estimate = complete_phrases(matcher.tables.spellings, runner, ranking, starts, estimate, mean)
+    return LookaheadResult(ranking.ranks(estimate), estimate, unflat(out.trail, shape))
 
+
+def roll_out(plan: RolloutPlan) -> RolledOut:
+    lookahead, constrained, special, matcher, runner, ranking, phrases, estimate, rollouts, keys, inherited = plan
+    trail, starts, shape = [], [], estimate.shape
     for depth in range(lookahead.steps):
-        live = rollouts.live & (depth < remaining)
+        live = rollouts.live & (depth < phrases.remaining)
         if constrained:  # an estimate is at most 0, and the threshold rises as the others' estimates do
             live &= (ranking.ranks(torch.zeros_like(estimate)) >= ranking.threshold(estimate)).view(-1, 1)
         cached = tree_map(lambda x: x[:, depth + 1], inherited) if depth + 1 < lookahead.steps else None  # noqa: B023
@@ -55,8 +90,11 @@ def look_ahead(
         living, count = torch.stack([live.sum(), fresh.sum()]).tolist()  # the one read of this pass
         if depth and not living:
             break
-        branches = runner.pool.append(flat(rollouts.branches), flat(live), cached.slots if cached else None)
-        rows = compact(branches, flat(rollouts.token if rollouts.vector is None else rollouts.vector), fresh, count)
+        inputs, known = (
+            flat(rollouts.token if rollouts.vector is None else rollouts.vector),
+            cached.slots if cached else None,
+        )
+        branches, rows = runner.pool.extend(flat(rollouts.branches), flat(live), inputs, count, known)
         read = RolloutStep(
             lookahead, depth, live.shape[1], phrases.picks(depth), keys, special.blocked, runner.model, runner.backend
         )
@@ -64,20 +102,14 @@ def look_ahead(
         branches, output = unflat((branches, with_cached(output, cached) if cached else output), live.shape)
         rollouts = rollouts._replace(live=live, branches=branches)
         if constrained:
-            best, unfinished = phrases.read(depth, live, output)
+            best, unfinished = phrases.read(depth, live, output, ranking.as_reward)
             estimate = torch.maximum(estimate, best.view(shape))
             starts += [PhraseStarts(branches, first) for first in unfinished]
         trail.append(_first_rollout(rollouts, output, matcher.tables.spellings.length.shape[1]))
         rollouts = follow(lookahead.kind, special.eos_ids, matcher, rollouts, output)
 
-    if not constrained:
-        estimate = torch.where(needed, rollouts.logprob.amax(1).view(shape), 0.0)
-    elif matcher.tables.spellings.tokens.shape[2] > 1:
-        with runner.meter.phase("phrases"):
-            mean = lookahead.score == "mean"
-            estimate = complete_phrases(matcher.tables.spellings, runner, ranking, tree_cat(starts, 1), estimate, mean)
     trail += [trail[0]._replace(slots=torch.full_like(trail[0].slots, -1))] * (lookahead.steps - len(trail))
-    return LookaheadResult(ranking.ranks(estimate), estimate, unflat(tree_cat(trail, 1), shape))
+    return RolledOut(estimate, rollouts.logprob.amax(1).view(shape), starts, tree_cat(trail, 1))
 
 
 def _roots(

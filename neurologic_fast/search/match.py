@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..constraints.matching import BatchMatcher, MatchState, NextTokens
+from ..constraints.matching import BatchMatcher, MatchState
 from ..constraints.tables import Tables
 from ..tensors import upload
 from .plugins import Plugins
@@ -24,15 +24,14 @@ def match(
     matcher: BatchMatcher,
     plugins: Plugins,
     state: State,
-    wanted: NextTokens,
     expansion: Expansion,
 ) -> Candidates:
     beams, token = state.beams, expansion.tokens.flatten(1)
-    outcome = matcher.advance(beams.match, expansion.tokens, wanted)
+    outcome = matcher.advance(beams.match, expansion.tokens, expansion.wanted)
     total = (beams.total[..., None] + expansion.scores).flatten(1)
     length = state.length + 1
     if layout.regret:
-        total = total - crowding(settings, matcher, state, wanted, expansion.tokens, outcome.state)
+        total = total - crowding(settings, matcher, state, expansion, outcome.state)
     remaining = settings.max_new_tokens - length
     last = remaining == 0
 
@@ -51,14 +50,20 @@ def match(
         shortfall = shortfall.masked_fill_(~valid, _FAR)
         valid &= shortfall == shortfall.amin(1, keepdim=True)
         valid &= met >= (met * valid).amax(1, keepdim=True) - settings.max_clauses_behind
-    if 0 < layout.max_candidates < valid.shape[1]:
-        # Tokens of wanted phrases stay, however unlikely: they may be the only way to meet a clause.
-        order = total.masked_fill(~valid, -torch.inf).argsort(dim=1, descending=True, stable=True)
-        valid &= (order.argsort(1) < layout.max_candidates) | outcome.guided
 
     verdict = beams.verdict.repeat_interleave(expansion.tokens.shape[2], 1)
     group = _groups(matcher.tables, outcome.state, settings.groups_started)
-    return Candidates(valid, token, expansion.logprobs.flatten(1), total, verdict, outcome, ends, group)
+    logprob, unmet = expansion.logprobs.flatten(1), (~outcome.state.met).sum(2)
+    return capped(layout, Candidates(valid, token, logprob, total, verdict, outcome, ends, group, unmet))
+
+
+def capped(layout: Layout, candidates: Candidates) -> Candidates:
+    """Tokens of wanted phrases stay, however unlikely: they may be the only way to meet a clause."""
+    valid = candidates.valid
+    if not 0 < layout.max_candidates < valid.shape[1]:
+        return candidates
+    order = candidates.total.masked_fill(~valid, -torch.inf).argsort(dim=1, descending=True, stable=True)
+    return candidates._replace(valid=valid & ((order.argsort(1) < layout.max_candidates) | candidates.match.guided))
 
 
 def _groups(tables: Tables, state: MatchState, groups_started: Tensor) -> Tensor:
@@ -67,13 +72,13 @@ def _groups(tables: Tables, state: MatchState, groups_started: Tensor) -> Tensor
     Bit 62 marks a candidate that is part of the way through a clause of several tokens. Without a group of its own,
     a rare word's first token would lose to common ones until the length limit forced it.
     """
-    labels = (state.met * _label_weights(state.met.shape[2], state.met.device)).sum(2)
+    labels = (state.met * label_weights(state.met.shape[2], state.met.device)).sum(2)
     long = ((tables.cost.gather(1, tables.spellings.clause) > 1) & groups_started) | (tables.spellings.weight > 0)
     return labels + ((state.progress * long[:, None]).amax(2) > 0) * (1 << 62)
 
 
 @functools.cache
-def _label_weights(clauses: int, device: torch.device) -> Tensor:
+def label_weights(clauses: int, device: torch.device) -> Tensor:
     weights = np.random.RandomState(0).randint(-(1 << 63), (1 << 63) - 1, clauses, dtype=np.int64)
     weights[:62] = 1 << np.arange(min(clauses, 62))
     return upload(torch.from_numpy(weights), device)

@@ -10,27 +10,28 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_OFFSETS = 1 << 20
-_PRIME = (1 << 31) - 1  # products of two such numbers fit in int64
+OFFSETS = 1 << 20
+PRIME = (1 << 31) - 1  # products of two such numbers fit in int64
+SALT, MULTIPLIERS = 0x3779B1, (0x5BD1E995, 0x1B873593)
 
 
 def hash_combine(key: Tensor, *parts: Tensor | int) -> Tensor:
     """Hash whole numbers into ``key``; they broadcast."""
     for part in parts:
-        key = (key + part + 0x3779B1) % _PRIME
-        for multiplier in (0x5BD1E995, 0x1B873593):
-            key = (key ^ key >> 15) * multiplier % _PRIME
+        key = (key + part + SALT) % PRIME
+        for multiplier in MULTIPLIERS:
+            key = (key ^ key >> 15) * multiplier % PRIME
     return key
 
 
 @functools.cache
 def gumbel_rows(vocab: int, device: torch.device) -> Tensor:
     """[offsets, vocab], as overlapping windows of one table: the argmax of logits plus a row is a sample."""
-    table = np.random.RandomState(0).gumbel(size=_OFFSETS + vocab - 1).astype(np.float32)  # a frozen stream
+    table = np.random.RandomState(0).gumbel(size=OFFSETS + vocab - 1).astype(np.float32)  # a frozen stream
     return torch.from_numpy(table).to(device).unfold(0, vocab, 1)
 
 
 def gumbel(key: Tensor, vocab: int, tokens: Tensor | None = None) -> Tensor:
     """For each key, noise for the whole vocabulary, or for its ``tokens`` [..., n]."""
     rows = gumbel_rows(vocab, key.device)
-    return rows[key % _OFFSETS] if tokens is None else rows[key[..., None] % _OFFSETS, tokens]
+    return rows[key % OFFSETS] if tokens is None else rows[key[..., None] % OFFSETS, tokens]

@@ -13,8 +13,8 @@ from neurologic_kernels import vocab_scan
 
 from ..constraints.matching import BatchMatcher
 from ..constraints.tables import Spellings
-from ..runtime.kv_pool import Branches
-from ..runtime.runner import ModelRunner, compact, reduce_chunks
+from ..runtime.rows import Branches
+from ..runtime.runner import ModelRunner, reduce_chunks
 from ..tensors import flat, rows_of
 from .ranking import Ranking
 from .rollouts import RolloutOutput
@@ -31,32 +31,42 @@ class PhraseStarts(NamedTuple):
     first: Tensor  # [N, P, S] log-probability; -inf where the phrase is not wanted there
 
 
-class WantedPhrases:
+class WantedPhrases(NamedTuple):
     """The spellings that each candidate wants, [N, S], and what a step of its rollouts says of them."""
 
-    def __init__(self, matcher: BatchMatcher, candidates: Candidates, remaining: Tensor, as_reward: bool) -> None:
+    wanted: Tensor
+    length: Tensor
+    starts: Tensor
+    progress: Tensor
+    continues: Tensor
+    remaining: Tensor  # [N, 1]: tokens
+
+    @classmethod
+    def of(cls, matcher: BatchMatcher, candidates: Candidates, remaining: Tensor) -> "WantedPhrases":
         spellings, match, n = matcher.tables.spellings, candidates.match.state, candidates.valid.shape[1]
         of_clause = (spellings.weight == 0)[:, None]
-        self._as_reward, self._remaining = as_reward, remaining
-        self._wanted = flat(matcher.wanted(match.met) & ~spellings.opening[:, None] & of_clause)
-        self._length = spellings.length.repeat_interleave(n, 0)
-        self._starts = spellings.tokens[..., 0].repeat_interleave(n, 0)
-        self._progress = flat(match.progress * of_clause)
-        self._continues = flat(matcher.next_tokens(match).continues)
+        return cls(
+            flat(matcher.wanted(match.met) & ~spellings.opening[:, None] & of_clause),
+            spellings.length.repeat_interleave(n, 0),
+            spellings.tokens[..., 0].repeat_interleave(n, 0),
+            flat(match.progress * of_clause),
+            flat(matcher.next_tokens(match).continues),
+            remaining,
+        )
 
     def picks(self, depth: int) -> Tensor:
-        return self._starts if depth else torch.cat([self._starts, self._continues], 1)
+        return self.starts if depth else torch.cat([self.starts, self.continues], 1)
 
-    def read(self, depth: int, live: Tensor, output: RolloutOutput) -> tuple[Tensor, list[Tensor]]:
+    def read(self, depth: int, live: Tensor, output: RolloutOutput, as_reward: bool) -> tuple[Tensor, list[Tensor]]:
         """The best phrase that is complete in one token [N], and for each kind of start [N, W, S] for the others."""
-        picked = output.picked.split(self._starts.shape[1], 2)
-        kinds = [(picked[0], self._starts, self._wanted, self._length)]
+        picked = output.picked.split(self.starts.shape[1], 2)
+        kinds = [(picked[0], self.starts, self.wanted, self.length)]
         if depth == 0:
-            kinds.insert(0, (picked[1], self._continues, self._progress > 0, self._length - self._progress))
+            kinds.insert(0, (picked[1], self.continues, self.progress > 0, self.length - self.progress))
         best, unfinished = [], []
         for logprob, token, wanted, length in kinds:
-            counts = live[..., None] & (wanted & (depth + length <= self._remaining))[:, None]
-            if self._as_reward:
+            counts = live[..., None] & (wanted & (depth + length <= self.remaining))[:, None]
+            if as_reward:
                 counts &= (token[:, None, :, None] == output.tokens[:, :, None, :]).any(3)
             best.append(torch.where(counts & (length == 1)[:, None], logprob, FLOOR).amax((1, 2)))
             unfinished.append(torch.where(counts & (length > 1)[:, None], logprob, -torch.inf))
@@ -125,8 +135,8 @@ def _write_out(
         count = int(runs.sum())  # the one read of this pass
         if not count:
             break
-        branches = runner.pool.append(branches, runs)
-        picked = reduce_chunks(read, runner.forward(compact(branches, token, runs, count)), len(runs))
+        branches, rows = runner.pool.extend(branches, runs, token, count)
+        picked = reduce_chunks(read, runner.forward(rows), len(runs))
         branches, at = rows_of(branches, leader), at + 1
         following = picked[leader, spelling * longest + at.clamp(max=longest - 1)]
         total = torch.where(live, total + following, -torch.inf)

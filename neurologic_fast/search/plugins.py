@@ -30,6 +30,7 @@ class Plugins:
         self._tasks, self._meter, self._processors = tasks, meter, tasks[0].processors
         self.errors: dict[int, Exception] = {}  # by row
         self.changes_scores = bool(self._processors and self._processors.changes_scores)
+        self.rescores = any(task.rescorer for task in tasks)
         self.reserved = self._processors.reserved if self._processors else 0
 
     def allowed(self, state: State) -> Tensor:

@@ -7,10 +7,10 @@ choices cost nothing, however many. So the search finds the cheapest places at w
 import torch
 from torch import Tensor
 
-from ..constraints.matching import BatchMatcher, MatchState, NextTokens
+from ..constraints.matching import BatchMatcher, MatchState
 from .noise import gumbel, hash_combine
 from .settings import Layout, Settings
-from .state import State
+from .state import Expansion, State
 
 # In nats.
 _END_BONUS = 16.0  # for an end id, once the text has overrun its expected length
@@ -30,7 +30,7 @@ def regret(
     ends = (tokens[..., None] == eos_ids).any(3)
     repeats = (_runs(state, tokens, state.beams.tokens) - _FREE_RUN).clamp_(min=0)
     strays = 1 - _runs(state, tokens, settings.draft[:, None]).clamp_(max=_FULL_RUN) / _FULL_RUN
-    lacking = ((settings.draft >= 0).sum(1, keepdim=True) - 1 - state.length).clamp(min=0)
+    lacking = (settings.draft_length - 1 - state.length).clamp(min=0)
     scores = logprobs + (_END_BONUS * overdue - settings.brevity_penalty * lacking)[..., None] * ends
     scores = scores - settings.repeat_penalty[..., None] * repeats - settings.stray_penalty[..., None] * strays
     if layout.do_sample:  # every beam gets the draft's noise, so the draft is again the path without regret
@@ -42,13 +42,13 @@ def regret(
 
 
 def crowding(
-    settings: Settings, matcher: BatchMatcher, state: State, wanted: NextTokens, tokens: Tensor, after: MatchState
+    settings: Settings, matcher: BatchMatcher, state: State, expansion: Expansion, after: MatchState
 ) -> Tensor:
     """[R, K x n]: the cost of a phrase that comes sooner than an even spread would have it, or right after another.
 
     A text's first words, and a list, are the cheapest places for any phrase, and seldom the right ones.
     """
-    tables, beams = matcher.tables, state.beams
+    tables, beams, tokens = matcher.tables, state.beams, expansion.tokens
     before, now = ((match.met & ~tables.padding[:, None]).sum(2) for match in (beams.match, after))
     before = before.repeat_interleave(tokens.shape[2], 1)
     due = (torch.maximum(before, now) * settings.spacing).clamp_(min=1e-3)
@@ -59,7 +59,7 @@ def crowding(
     at = (state.length[..., None] - torch.arange(2, 4, device=tokens.device)).clamp_(min=0)
     recent = beams.tokens.gather(2, at.expand(-1, tokens.shape[1], -1))
     close = ((recent[..., None] == last_tokens[:, None, None]).any(3) & (recent >= 0)).any(2, keepdim=True)
-    listed = close & (tokens[..., None] == wanted.starts[:, :, None]).any(3)
+    listed = close & (tokens[..., None] == expansion.wanted.starts[:, :, None]).any(3)
     return _HASTE * haste + _LISTING * (listed.flatten(1) & (settings.spacing > 0))
 
 

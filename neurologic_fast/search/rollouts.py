@@ -10,7 +10,7 @@ from neurologic_kernels import AT_END, soft_embedding, vocab_scan
 
 from ..constraints.matching import STOP, BatchMatcher
 from ..runtime.families import Family
-from ..runtime.kv_pool import Branches
+from ..runtime.rows import Branches
 from ..tensors import take, tree_where
 from .noise import gumbel, hash_combine
 from .settings import Lookahead

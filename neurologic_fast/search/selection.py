@@ -49,7 +49,7 @@ def finish(settings: Settings, state: State, candidates: Candidates, rank: Tenso
     of its rivals: here, the candidates that meet every clause.
     """
     length, places = state.length + 1, state.finished.score.shape[1]
-    rivals = candidates.valid & (candidates.match.state.met.all(2) | (length == settings.max_new_tokens))
+    rivals = candidates.valid & ((candidates.unmet == 0) | (length == settings.max_new_tokens))
     scores = rank.masked_fill(~rivals, -torch.inf)
     columns, _ = grouped_topk(scores, torch.zeros_like(candidates.group), places, backend=backend)
     found, columns = columns >= 0, columns.clamp(min=0)

@@ -82,6 +82,7 @@ class Settings(NamedTuple):
     brevity_penalty: Tensor
     baseline: Tensor
     spacing: Tensor
+    draft_length: Tensor
     draft: Tensor  # [R, longest draft], filled up with -1
     history: Tensor  # [R, longest prompt]: the prompt backwards, filled up with -1. Empty unless a rule reads it.
 

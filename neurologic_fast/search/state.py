@@ -8,9 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..constraints.matching import MATCH_PADDING, Match, MatchState
-from ..runtime.kv_pool import Branches
-from ..tensors import Widths, flat, pad, take, tree_map
+from ..constraints.matching import MATCH_PADDING, Match, MatchState, NextTokens
+from ..runtime.kv_pool import Held
+from ..runtime.rows import Branches
+from ..tensors import Widths, pad, take, tree_map
 from .settings import Layout
 
 EMPTY = 1 << 20  # in Finished.unmet: a place that holds no output
@@ -73,7 +74,9 @@ STATE_PADDING = State(
 class Expansion(NamedTuple):
     """The beams after their forward pass, and the tokens offered to each: [R, K, tokens]."""
 
+    active: Tensor  # [R, K]: the beams that ran
     branches: Branches
+    wanted: NextTokens
     tokens: Tensor
     scores: Tensor  # what each adds to its beam's total; -inf for padding
     logprobs: Tensor  # the model's own
@@ -91,6 +94,7 @@ class Candidates(NamedTuple):
     match: Match
     ends: Tensor  # the output is complete with this token
     group: Tensor  # a label for the set of clauses that it meets
+    unmet: Tensor  # the number of the others
 
 
 class LookaheadResult(NamedTuple):
@@ -119,13 +123,10 @@ def first_state(layout: Layout, widths: Widths, match: MatchState, prompt: Tenso
     return State(beams, finished, torch.zeros_like(last), torch.zeros_like(last, dtype=torch.bool))
 
 
-def held_slots(beams: Beams) -> list[Branches]:
+def held_slots(beams: Beams) -> list[Held]:
     """What the KV pool must retain."""
-    branches = beams.branches
-    held = [branches._replace(length=branches.length * beams.alive)]
-    if beams.rollout:
-        held.append(Branches(branches.prompt, beams.rollout.slots, (beams.rollout.slots >= 0).sum(2) * beams.alive))
-    return list(map(flat, held))
+    held = [Held(beams.branches.path, beams.branches.length, beams.alive)]
+    return [*held, Held(beams.rollout.slots, None, beams.alive)] if beams.rollout else held
 
 
 def parents(beams: Beams, candidates: Candidates, columns: Tensor) -> Tensor:

@@ -8,18 +8,18 @@ from ..constraints.matching import BatchMatcher
 from ..runtime.runner import ModelRunner
 from .expand import Forward, expand
 from .fork import fork
-from .lookahead import look_ahead
+from .lookahead import RolledOut, RolloutPlan, look_ahead, roll_out
 from .match import match
 from .plugins import Plugins, Trace
 from .ranking import base_rank
 from .selection import finish, select
 from .settings import Layout, Settings, SpecialTokens
-from .state import Candidates, State
+from .state import Candidates, Expansion, Finished, LookaheadResult, State
 
 
 @dataclass(frozen=True)
 class Search:
-    """A batch of searches with one layout. A subclass may select by another rule."""
+    """A batch of searches with one layout. Its phases are torch ops; a subclass may fuse them, or change a rule."""
 
     layout: Layout
     settings: Settings
@@ -30,26 +30,54 @@ class Search:
 
     def step(self, state: State, forward: Forward) -> State:
         """``forward`` brings the model's logits for the beams of ``state``."""
-        layout, settings, special = self.layout, self.settings, self.special
-        matcher, plugins, runner = self.matcher, self.plugins, self.runner
-        phase = runner.meter.phase
-
+        phase = self.runner.meter.phase
         with phase("expand"):
-            wanted = matcher.next_tokens(state.beams.match)
-            expansion = expand(layout, settings, special, matcher, plugins, runner, state, wanted, forward)
+            expansion = self.expand(state, forward)
         with phase("match"):
-            candidates = match(layout, settings, special.eos_ids, matcher, plugins, state, wanted, expansion)
-            candidates = plugins.rescore(state, candidates)
-            rank = base_rank(layout, settings, state.length, candidates, runner.model.vocab)
+            candidates, rank = self.match(state, expansion)
         with phase("lookahead"):
-            ahead = look_ahead(layout, settings, special, matcher, runner, state, expansion, candidates, rank)
+            ahead = self.look_ahead(state, expansion, candidates, rank)
         with phase("select"):
-            finished = finish(settings, state, candidates, ahead.rank, runner.backend)
+            finished = self.finish(state, candidates, ahead.rank)
             columns = self.select(candidates, ahead.rank)
-            plugins.observe(Trace(state, candidates, rank, ahead, columns))
+            self.plugins.observe(Trace(state, candidates, rank, ahead, columns))
         with phase("fork"):
-            return fork(layout, settings, state, expansion, candidates, ahead, finished, columns)
+            return self.fork(state, expansion, candidates, ahead, finished, columns)
+
+    def expand(self, state: State, forward: Forward) -> Expansion:
+        parts = self.layout, self.settings, self.special, self.matcher, self.plugins
+        return expand(*parts, self.runner.backend, state, forward)
+
+    def match(self, state: State, expansion: Expansion) -> tuple[Candidates, Tensor]:
+        """Also their ranks, before lookahead."""
+        parts = self.layout, self.settings, self.special.eos_ids, self.matcher, self.plugins
+        return self.ranked(state, match(*parts, state, expansion))
+
+    def ranked(self, state: State, candidates: Candidates) -> tuple[Candidates, Tensor]:
+        candidates = self.plugins.rescore(state, candidates)
+        return candidates, base_rank(self.layout, self.settings, state.length, candidates, self.runner.model.vocab)
+
+    def look_ahead(self, state: State, expansion: Expansion, candidates: Candidates, rank: Tensor) -> LookaheadResult:
+        parts = self.layout, self.settings, self.special, self.matcher, self.runner
+        return look_ahead(*parts, state, expansion, candidates, rank, self.roll_out)
+
+    def roll_out(self, plan: RolloutPlan) -> RolledOut:
+        return roll_out(plan)
+
+    def finish(self, state: State, candidates: Candidates, rank: Tensor) -> Finished:
+        return finish(self.settings, state, candidates, rank, self.runner.backend)
 
     def select(self, candidates: Candidates, rank: Tensor) -> Tensor:
         """[R, K]: the columns of the next beam, filled up with -1."""
         return select(candidates, rank, self.layout.num_beams, self.runner.backend)[0]
+
+    def fork(
+        self,
+        state: State,
+        expansion: Expansion,
+        candidates: Candidates,
+        ahead: LookaheadResult,
+        finished: Finished,
+        columns: Tensor,
+    ) -> State:
+        return fork(self.layout, self.settings, state, expansion, candidates, ahead, finished, columns)

@@ -42,6 +42,7 @@ class Regret(NamedTuple):
     brevity_penalty: float = 0.0  # for each token by which it ends sooner than the draft
     baseline: float = 1.0  # the share of the first choice's score that is taken off; at 0 the likelihood counts
     spacing: float = 0.0  # tokens for each clause, before which it is early
+    draft_length: int = 0  # after so many tokens, the task's draft may hold other text to follow
 
 
 class TokenFilter(Protocol):

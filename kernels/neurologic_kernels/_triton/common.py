@@ -1,19 +1,73 @@
 """What the kernels share."""
 
+import functools
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from ..backend import interpreting
 
+KERNELS: list[Any] = []  # for the compiler check, which fails if its cases leave one out
+
+
+def kernel(function: Callable[..., None]) -> Any:
+    """An entry point. It is not compiled again for the values of its ``int`` arguments, unless they are strides."""
+    sizes = [name for name, kind in function.__annotations__.items() if kind is int and not name.endswith("_stride")]
+    KERNELS.append(triton.jit(function, do_not_specialize=sizes))
+    return KERNELS[-1]
+
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
-    """The one door to the device, where the compiler check and the replay test stand to see every launch."""
+    """The first argument is a tensor on the device."""
     if 0 not in grid:
-        with torch.cuda.device_of(args[0]):
-            kernel[grid](*args, **constants)
+        run(kernel, grid, *args, **constants)
+
+
+def run(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
+    """The one door to the device, where the compiler check, the counts and the replay test see every launch."""
+    with torch.cuda.device_of(args[0]):
+        kernel[grid](*args, **constants)
+
+
+def carve(like: Tensor, *specs: tuple[torch.dtype, Sequence[int]]) -> list[Tensor]:
+    """Uninitialised tensors of these types and shapes, from one allocation."""
+    starts = [0]
+    for dtype, shape in specs:
+        starts.append(starts[-1] + -(-math.prod(shape) * dtype.itemsize // 16) * 16)  # Triton compiles by alignment
+    typed = functools.cache(like.new_empty(starts[-1] + 16, dtype=torch.uint8).view)
+    return [
+        typed(dtype).as_strided(
+            shape, [math.prod(shape[at + 1 :]) for at in range(len(shape))], start // dtype.itemsize
+        )
+        for (dtype, shape), start in zip(specs, starts, strict=False)
+    ]
+
+
+class Scratch:
+    """Room for the partial results of one op at a time. Ops that share it allocate only when it has to grow."""
+
+    def __init__(self) -> None:
+        self._room: Tensor | None = None
+
+    def floats(self, like: Tensor, count: int) -> Tensor:
+        if self._room is None or len(self._room) < count:
+            self._room = like.new_empty(count, dtype=torch.float32)
+        return self._room
+
+
+def block(size: int) -> int:
+    """A power of 4 that holds ``size``, so that few variants are compiled."""
+    return max(16, 4 ** (((size - 1).bit_length() + 1) // 2))
+
+
+def rows_a_program(rows: int, on_gpu: int, most: int = 64) -> int:
+    """The interpreter pays by the program, and a GPU by the register."""
+    return min(most, triton.next_power_of_2(max(1, rows))) if interpreting() else on_gpu
 
 
 def widen_dot(dtype: torch.dtype) -> bool:

@@ -1,4 +1,6 @@
-"""Vocabulary scan: partial results for each tile of a row, then a merge."""
+"""Vocabulary scan. One pass over the logits leaves the peak of each chunk; only the winning chunks are read again."""
+
+from typing import NamedTuple
 
 import torch
 import triton
@@ -6,94 +8,164 @@ import triton.language as tl
 from torch import Tensor
 
 from ..scan import Scan
-from .common import finite_or_zero, launch
+from .common import Scratch, carve, finite_or_zero, kernel, launch, rows_a_program
 
-_TILE = 4096
-_PICKS = 128
+MOST_POPS = 256  # for a longer list, a sort is faster
+_CHUNK, _CHUNKS = tl.constexpr(128), tl.constexpr(32)  # tokens in a chunk, and chunks in a tile
+_PARTS = tl.constexpr(34)  # of a tile's result: the peaks of its chunks, its own peak, and its sum
+_PICKS = tl.constexpr(128)
 
 
-@triton.jit(do_not_specialize=["k"])
+class Closed(NamedTuple):
+    """The tokens that are left out of the top of a row."""
+
+    blocked: Tensor | None  # [vocab] or [rows, vocab]
+    # In a row whose carry holds part of a character, so is every token that begins another.
+    carry: Tensor | None = None  # [places]
+    edges: Tensor | None = None  # as in TokenText
+
+
+@triton.jit
+def _open(
+    x: tl.tensor, closed: tl.tensor, token: tl.tensor, mask: tl.tensor, offset: tl.tensor, place: tl.tensor
+) -> tl.tensor:
+    if closed.blocked is not None:
+        mask = tl.load(closed.blocked + offset + token, mask, 1) == 0
+    if closed.carry is not None:
+        cut = mask & (tl.load(closed.carry + place) != 0)
+        mask &= (tl.load(closed.edges + 4 * token, cut, 1) > 0) | (tl.load(closed.edges + 4 * token + 2, cut, -1) < 0)
+    return tl.where(mask & (x == x), x, float("-inf"))
+
+
+@triton.jit
+def own_rows(places: tl.tensor, rows: int, ROWS: tl.constexpr) -> tl.tensor:
+    """A program's rows [ROWS] of the logits, whether each exists, and its place in the outputs."""
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    real = row < rows
+    place = tl.minimum(row, rows - 1)
+    row = place
+    if places is not None:
+        place = tl.load(places + row)
+    return row, real, place
+
+
+@kernel
 def _tile_kernel(
-    logits: tl.tensor, blocked: tl.tensor, stats: tl.tensor, values: tl.tensor, ids: tl.tensor,
-    row_stride: int, blocked_stride: int, vocab: int, k: int,
-    MASKED: tl.constexpr, TILE: tl.constexpr,
+    logits: tl.tensor, closed: tl.tensor, places: tl.tensor, parts: tl.tensor,
+    row_stride: int, blocked_stride: int, rows: int, vocab: int, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    row = tl.program_id(0).to(tl.int64)
-    part = row * tl.num_programs(1) + tl.program_id(1)
-    token = tl.program_id(1) * TILE + tl.arange(0, TILE)
-    x = tl.load(logits + row * row_stride + token, token < vocab, float("-inf")).to(tl.float32)
-    clean = tl.where(x == x, x, float("-inf"))
-    peak = tl.max(clean)
-    tl.store(stats + 2 * part, peak)
-    tl.store(stats + 2 * part + 1, tl.sum(tl.exp(x - finite_or_zero(peak))))  # a NaN logit survives in the sum
-    if MASKED:
-        clean = tl.where(tl.load(blocked + row * blocked_stride + token, token < vocab, 1) != 0, float("-inf"), clean)
-    place = 0
-    while place < k:
-        best = tl.max(clean)
-        winner = tl.min(tl.where(clean == best, token, vocab))
-        tl.store(values + part * k + place, best)
-        tl.store(ids + part * k + place, winner)
-        clean = tl.where(token == winner, float("-inf"), clean)
-        place += 1
+    row, real, place = own_rows(places, rows, ROWS)
+    chunk = tl.arange(0, _CHUNKS)[None, :]
+    token = (tl.program_id(1) * _CHUNKS + chunk)[:, :, None] * _CHUNK + tl.arange(0, _CHUNK)[None, None, :]
+    mask = real[:, None, None] & (token < vocab)
+    x = tl.load(logits + row[:, None, None] * row_stride + token, mask, float("-inf")).to(tl.float32)
+    peak = tl.max(tl.max(tl.where(x == x, x, float("-inf")), 2), 1)
+    total = tl.sum(tl.sum(tl.exp(x - finite_or_zero(peak)[:, None, None]), 2), 1)  # a NaN logit survives in the sum
+    x = _open(x, closed, token, mask, row[:, None, None] * blocked_stride, place[:, None, None])
+    parts += (row * tl.num_programs(1) + tl.program_id(1)) * _PARTS
+    tl.store(parts[:, None] + chunk, tl.max(x, 2), real[:, None])
+    tl.store(parts + _CHUNKS, peak, real)
+    tl.store(parts + _CHUNKS + 1, total, real)
 
 
-@triton.jit(do_not_specialize=["k", "picks"])
+@triton.jit
+def merged(parts: tl.tensor, row: tl.tensor, tiles: int, TILES: tl.constexpr) -> tl.tensor:
+    """Each row's log-sum-exp [rows], and the peaks of its chunks [rows, chunks]."""
+    parts += row[:, None] * tiles * _PARTS
+    tile, chunk = tl.arange(0, TILES)[None, :], tl.arange(0, TILES * _CHUNKS)[None, :]
+    peaks = tl.load(parts + tile * _PARTS + _CHUNKS, tile < tiles, float("-inf"))
+    shift = finite_or_zero(tl.max(peaks, 1))
+    total = tl.sum(tl.load(parts + tile * _PARTS + _CHUNKS + 1, tile < tiles, 0.0) * tl.exp(peaks - shift[:, None]), 1)
+    at = chunk // _CHUNKS * _PARTS + chunk % _CHUNKS
+    return shift + tl.log(total), tl.load(parts + at, chunk < tiles * _CHUNKS, float("-inf"))
+
+
+@triton.jit
+def pop(
+    own_logits: tl.tensor, closed: tl.tensor, offset: tl.tensor, place: tl.tensor, vocab: int,
+    peaks: tl.tensor, last: tl.tensor, last_value: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    """The best token [rows] after the ``last`` one, or -1; its logit; and the peaks without it."""
+    chunks = tl.arange(0, peaks.shape[1])[None, :]
+    best = tl.max(peaks, 1)[:, None]
+    chunk = tl.min(tl.where(peaks == best, chunks, peaks.shape[1]), 1)[:, None]
+    token = chunk * _CHUNK + tl.arange(0, _CHUNK)[None, :]
+    x = tl.load(own_logits[:, None] + token, token < vocab, float("-inf")).to(tl.float32)
+    x = _open(x, closed, token, token < vocab, offset[:, None], place[:, None])
+    tied = (x == best) & ((best < last_value[:, None]) | (token > last[:, None]))
+    winner = tl.min(tl.where(tied, token, vocab), 1)
+    rest = tl.max(tl.where((x < best) | (tied & (token > winner[:, None])), x, float("-inf")), 1)
+    value = tl.reshape(best, winner.shape)
+    return tl.where(value > float("-inf"), winner, -1), value, tl.where(chunks == chunk, rest[:, None], peaks)
+
+
+@kernel
 def _merge_kernel(
-    logits: tl.tensor, pick: tl.tensor, stats: tl.tensor, values: tl.tensor, ids: tl.tensor,
-    out_lse: tl.tensor, out_ids: tl.tensor, out_logprobs: tl.tensor, out_picked: tl.tensor,
-    row_stride: int, vocab: int, tiles: int, k: int, picks: int,
-    TILES: tl.constexpr, PICKS: tl.constexpr,
+    logits: tl.tensor, closed: tl.tensor, places: tl.tensor, parts: tl.tensor, pick: tl.tensor, out: tl.tensor,
+    row_stride: int, blocked_stride: int, rows: int, vocab: int, tiles: int, k: int, picks: int,
+    ROWS: tl.constexpr, TILES: tl.constexpr,
 ) -> None:  # fmt: skip
-    row = tl.program_id(0).to(tl.int64)
-    real = tl.arange(0, TILES) < tiles
-    part = row * tiles + tl.arange(0, TILES)
-    peaks = tl.load(stats + 2 * part, real, float("-inf"))
-    shift = finite_or_zero(tl.max(peaks))
-    lse = shift + tl.log(tl.sum(tl.load(stats + 2 * part + 1, real, 0.0) * tl.exp(peaks - shift)))
-    tl.store(out_lse + row, lse)
-
-    head = tl.zeros((TILES,), tl.int32)  # each tile's list is sorted, so only its head can win
-    place = 0
-    while place < k:
-        offered = tl.load(values + part * k + head, real, float("-inf"))
-        token = tl.load(ids + part * k + head, real, vocab)
-        best = tl.max(offered)
-        winner = tl.min(tl.where(offered == best, token, vocab))
-        found = best > float("-inf")
-        tl.store(out_ids + row * k + place, tl.where(found, winner, -1))
-        tl.store(out_logprobs + row * k + place, tl.where(found, best - lse, best))
-        head += (token == winner).to(tl.int32)
-        place += 1
-
+    row, real, place = own_rows(places, rows, ROWS)
+    lse, peaks = merged(parts, row, tiles, TILES)
+    own_logits = logits + row * row_stride
+    tl.store(out.lse + place, lse, real)
+    token, value = tl.full((ROWS,), -1, tl.int32), tl.full((ROWS,), float("inf"), tl.float32)
+    done = 0
+    while done < k:
+        token, value, peaks = pop(own_logits, closed, row * blocked_stride, place, vocab, peaks, token, value)
+        tl.store(out.top_ids + place * k + done, token, real)
+        tl.store(out.top_logprobs + place * k + done, tl.where(token >= 0, value - lse, value), real)
+        done += 1
     done = 0
     while done < picks:
-        column = done + tl.arange(0, PICKS)
-        named = tl.load(pick + row * picks + column, column < picks, -1)
-        x = tl.load(logits + row * row_stride + named, named >= 0, float("-inf")).to(tl.float32)
-        tl.store(out_picked + row * picks + column, tl.where(x == float("-inf"), x, x - lse), column < picks)
-        done += PICKS
+        column = done + tl.arange(0, _PICKS)[None, :]
+        cell, mask = place[:, None] * picks + column, real[:, None] & (column < picks)
+        named = tl.load(pick + cell, mask, -1)
+        x = tl.load(own_logits[:, None] + named, named >= 0, float("-inf")).to(tl.float32)
+        tl.store(out.picked + cell, tl.where(x == float("-inf"), x, x - lse[:, None]), mask)
+        done += _PICKS
+
+
+def _blocked_stride(closed: Closed) -> int:
+    return closed.blocked.stride(0) if closed.blocked is not None and closed.blocked.dim() == 2 else 0
+
+
+def scan_tiles(logits: Tensor, closed: Closed, places: Tensor | None, scratch: Scratch) -> tuple[Tensor, int]:
+    """The partial results for ``merged``, and the number of tiles. The tokens of a row lie side by side."""
+    rows, vocab = logits.shape
+    tiles, each = triton.cdiv(vocab, _CHUNK.value * _CHUNKS.value), rows_a_program(rows, 1)
+    parts = scratch.floats(logits, rows * tiles * _PARTS.value)
+    launch(
+        _tile_kernel, (triton.cdiv(rows, each), tiles), logits, closed, places, parts,
+        logits.stride(0), _blocked_stride(closed), rows, vocab, ROWS=each, num_warps=8,
+    )  # fmt: skip
+    return parts, tiles
+
+
+def scan_into(out: Scan, logits: Tensor, closed: Closed, pick: Tensor, places: Tensor | None, scratch: Scratch) -> None:
+    """Row i reads row ``places[i]`` of ``pick``, and writes that of ``out``."""
+    logits = logits if logits.stride(1) == 1 else logits.contiguous()
+    (rows, vocab), (parts, tiles) = logits.shape, scan_tiles(logits, closed, places, scratch)
+    each = rows_a_program(rows, 1)
+    launch(
+        _merge_kernel, (triton.cdiv(rows, each),), logits, closed, places, parts, pick.contiguous(), out,
+        logits.stride(0), _blocked_stride(closed), rows, vocab, tiles, out.top_ids.shape[1], pick.shape[1],
+        ROWS=each, TILES=triton.next_power_of_2(tiles), num_warps=2,
+    )  # fmt: skip
+
+
+def empty_scan(like: Tensor, rows: int, k: int, picks: int) -> Scan:
+    f32 = torch.float32
+    return Scan(*carve(like, (f32, [rows]), (torch.int64, [rows, k]), (f32, [rows, k]), (f32, [rows, picks])))
 
 
 def vocab_scan(logits: Tensor, k: int, blocked: Tensor | None, pick: Tensor) -> Scan:
-    logits = logits if logits.stride(1) == 1 else logits.contiguous()
-    rows, vocab = logits.shape
-    tiles = triton.cdiv(vocab, _TILE)
-
-    def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        return logits.new_empty(rows, *shape, dtype=dtype)
-
-    partial = empty(tiles, 2), empty(tiles, k), empty(tiles, k, dtype=torch.int32)
-    out = Scan(empty(), empty(k, dtype=torch.int64), empty(k), empty(pick.shape[1]))
-    mask = logits if blocked is None else blocked.contiguous()
-    launch(
-        _tile_kernel, (rows, tiles), logits, mask, *partial,
-        logits.stride(0), vocab if mask.dim() == 2 else 0, vocab, k,
-        MASKED=blocked is not None, TILE=min(_TILE, triton.next_power_of_2(vocab)), num_warps=8,
-    )  # fmt: skip
-    launch(
-        _merge_kernel, (rows,), logits, pick.contiguous(), *partial, *out,
-        logits.stride(0), vocab, tiles, k, pick.shape[1],
-        TILES=triton.next_power_of_2(tiles), PICKS=_PICKS, num_warps=1,
-    )  # fmt: skip
-    return out
+    out = empty_scan(logits, len(logits), k * (k <= MOST_POPS), pick.shape[1])
+    scan_into(out, logits, Closed(None if blocked is None else blocked.contiguous()), pick, None, Scratch())
+    if k <= MOST_POPS:
+        return out
+    open_ = logits.float().masked_fill(logits.isnan() if blocked is None else logits.isnan() | blocked, -torch.inf)
+    open_ = torch.nn.functional.pad(open_, (0, max(0, k - logits.shape[1])), value=-torch.inf)
+    values, ids = (part[:, :k] for part in open_.sort(dim=1, descending=True, stable=True))
+    none = values == -torch.inf
+    return Scan(out.lse, ids.masked_fill(none, -1), torch.where(none, values, values - out.lse[:, None]), out.picked)

@@ -1,54 +1,73 @@
-"""Grouped top-k. A candidate's place is the number of candidates ahead of it, so two counts replace a sort."""
+"""Grouped top-k. A batch row's candidates stay in one block's registers, and each of the k is one reduction."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..backend import interpreting
-from .common import launch
+from .common import carve, kernel, launch
+
+MOST_CANDIDATES = 8192  # that fit in those registers
+_LAST_COLUMN, _LAST_ROUND = tl.constexpr(0xFFFF), tl.constexpr(0x3FFF)
 
 
-@triton.jit(do_not_specialize=["n", "k"])
-def _count_kernel(
-    scores: tl.tensor, labels: tl.tensor, out: tl.tensor, out_rounds: tl.tensor, n: int, k: int,
-    PLACE: tl.constexpr, BLOCK: tl.constexpr, RIVALS: tl.constexpr,
+@triton.jit
+def sort_key(score: tl.tensor, column: tl.tensor) -> tl.tensor:
+    """48 bits that are greatest for the best score, and then for the lowest column; -1 for NaN and -inf."""
+    bits = tl.where(score == 0, 0.0, score).to(tl.int32, bitcast=True)
+    ordered = (bits ^ ((bits >> 31) & 0x7FFFFFFF)).to(tl.int64) + 0x7FFFFFFF + 1
+    return tl.where(score > float("-inf"), (ordered << 16) | (column ^ _LAST_COLUMN), -1)
+
+
+@triton.jit
+def column_of(key: tl.tensor) -> tl.tensor:
+    return ~key & _LAST_COLUMN
+
+
+@kernel
+def _select_kernel(
+    scores: tl.tensor, groups: tl.tensor, valid: tl.tensor, ends: tl.tensor, columns: tl.tensor, rounds: tl.tensor,
+    n: int, k: int, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """First pass: ``labels`` are groups, and the count is the round. With PLACE they are those rounds."""
-    batch = tl.program_id(0).to(tl.int64)
-    scores += batch * n
-    labels += batch * n
-    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    score = tl.load(scores + column, column < n, float("-inf"))
-    label = tl.load(labels + column, column < n, 0)
-    count = tl.zeros((BLOCK,), tl.int32)
-    done = 0
-    while done < n:
-        rival = done + tl.arange(0, RIVALS)
-        rival_score = tl.load(scores + rival, rival < n, float("-inf"))[None, :]
-        rival_label = tl.load(labels + rival, rival < n, 0)[None, :]
-        better = (rival_score > score[:, None]) | ((rival_score == score[:, None]) & (rival[None, :] < column[:, None]))
-        ahead = better & (rival_label == label[:, None])
-        if PLACE:
-            ahead = ahead | ((rival_label < label[:, None]) & (rival_score > float("-inf")))
-        count += tl.sum(ahead.to(tl.int32), 1)
-        done += RIVALS
-    if PLACE:
-        taken = (score > float("-inf")) & (count < k)
-        tl.store(out + batch * k + count, column, taken)
-        tl.store(out_rounds + batch * k + count, label, taken)
-    else:
-        tl.store(out + batch * n + column, count, column < n)
+    batch, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    cell, open_ = batch * n + column, column < n
+    if valid is not None:
+        open_ = (tl.load(valid + cell, open_, 0) != 0) & (tl.load(ends + cell, open_, 0) == 0)
+    group = tl.load(groups + cell, open_, 0)
+    key = sort_key(tl.load(scores + cell, open_, float("-inf")), column)
+    one_round = tl.full((), 1 << 48, tl.int64)
+    key = tl.where(key >= 0, key + one_round * _LAST_ROUND, key)
+    place, best = 0, tl.max(key)
+    while (place < k) & (best >= 0):
+        winner = column_of(best)
+        tl.store(columns + batch * k + place, winner)
+        tl.store(rounds + batch * k + place, (best >> 48) ^ _LAST_ROUND)
+        key = tl.where(key == best, -1, tl.where(group == tl.load(groups + batch * n + winner), key - one_round, key))
+        place, best = place + 1, tl.max(key)
+    while place < k:
+        tl.store(columns + batch * k + place + column, -1, place + column < k)
+        tl.store(rounds + batch * k + place + column, -1, place + column < k)
+        place += BLOCK
+
+
+def candidate_block(n: int) -> dict[str, int]:
+    size = max(256, triton.next_power_of_2(n))
+    return {"BLOCK": size, "num_warps": min(16, max(1, size // 256))}
+
+
+def empty_selection(like: Tensor, k: int) -> list[Tensor]:
+    return carve(like, *[(torch.int64, [len(like), k])] * 2)
+
+
+def select_into(
+    out: list[Tensor], scores: Tensor, groups: Tensor, valid: Tensor | None = None, ends: Tensor | None = None
+) -> None:
+    """Of the candidates that are ``valid``, and not among those that are ``ends``. All are contiguous."""
+    n, k = scores.shape[1], out[0].shape[1]
+    launch(_select_kernel, (len(scores),), scores, groups, valid, ends, *out, n, k, **candidate_block(n))
 
 
 def grouped_topk(scores: Tensor, groups: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    batch, n = scores.shape
-    scores = scores.contiguous()
-    rounds = groups.new_empty(batch, n, dtype=torch.int32)
-    columns, taken_rounds = groups.new_full((batch, k), -1), groups.new_full((batch, k), -1)
-    block, rivals = (256, 256) if interpreting() else (32, 128)
-    grid = batch, triton.cdiv(n, block)
-    sizes = {"BLOCK": block, "RIVALS": rivals}
-    launch(_count_kernel, grid, scores, groups.contiguous(), rounds, rounds, n, k, PLACE=False, **sizes)
-    launch(_count_kernel, grid, scores, rounds, columns, taken_rounds, n, k, PLACE=True, **sizes)
-    return columns, taken_rounds
+    out = empty_selection(scores, k)
+    select_into(out, scores.float().contiguous(), groups.contiguous())
+    return out[0], out[1]

@@ -8,7 +8,7 @@ from torch import Tensor
 from .. import trie as spec
 from ..backend import interpreting
 from ..trie import TokenText, Trie, TrieMatch
-from .common import launch
+from .common import kernel, launch
 
 AT_END = tl.constexpr(spec.AT_END)
 NEVER = tl.constexpr(spec.NEVER)
@@ -74,7 +74,7 @@ def walk(
     return node.to(tl.int32), tl.where(closes, tl.minimum(first, AT_END), first), count + closes.to(tl.int32)
 
 
-@triton.jit(do_not_specialize=["total", "width", "columns", "n_flags"])
+@kernel
 def _trie_kernel(
     nodes: tl.tensor, carries: tl.tensor, tokens: tl.tensor, trie: tl.tensor, text: tl.tensor, out: tl.tensor,
     out_counts: tl.tensor, total: int, width: int, columns: int, n_flags: int,

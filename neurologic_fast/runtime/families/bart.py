@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from ..attention import ForwardContext
-from .base import EncoderDecoder, positions
+from .base import EncoderDecoder
 
 
 class Bart(EncoderDecoder):
@@ -25,5 +25,5 @@ class Bart(EncoderDecoder):
         return self.config.decoder_layers, heads, self.config.d_model // heads
 
     def run(self, vectors: Tensor, forked: ForwardContext, head: bool, source: Tensor | None = None) -> Tensor:
-        self._rows.positions = positions(forked)
+        self._rows.positions = forked.positions
         return super().run(vectors, forked, head, source)

@@ -43,7 +43,7 @@ class Family(abc.ABC):
 
     def scale_like_embedding(self, vectors: Tensor) -> Tensor:
         """Gemma and BART scale inside the embedding module, which a mixture of its rows goes round."""
-        return vectors * getattr(self.embedding, "embed_scale", 1.0)
+        return vectors * self.embedding.embed_scale if hasattr(self.embedding, "embed_scale") else vectors
 
     def relative_bias(self, distances: int) -> Tensor | None:
         """[heads, distances], added to an attention score by how far back the key lies."""
@@ -56,11 +56,6 @@ class Family(abc.ABC):
     @abc.abstractmethod
     def run(self, vectors: Tensor, forked: ForwardContext, head: bool, source: Tensor | None = None) -> Tensor:
         """Logits [rows, vocab] for embedded tokens [rows, dim]; without ``head``, only their keys are stored."""
-
-
-def positions(forked: ForwardContext) -> Tensor:
-    """[rows, 1]"""
-    return (forked.context.prefix_length + forked.context.path_length - 1).clamp_(min=0)[:, None]
 
 
 class EncoderDecoder(Family):

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from ..attention import ForwardContext
-from .base import Family, positions
+from .base import Family
 
 
 class Causal(Family):
@@ -15,4 +15,4 @@ class Causal(Family):
 
     def run(self, vectors: Tensor, forked: ForwardContext, head: bool, source: Tensor | None = None) -> Tensor:
         module, common = self.module if head else self.body, {"use_cache": False, "return_dict": True}
-        return module(inputs_embeds=vectors[:, None], position_ids=positions(forked), forked=forked, **common)[0][:, 0]
+        return module(inputs_embeds=vectors[:, None], position_ids=forked.positions, forked=forked, **common)[0][:, 0]

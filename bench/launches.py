@@ -1,0 +1,62 @@
+"""Count what a step launches outside the model: Triton kernels, and torch ops that are no views."""
+
+import contextlib
+from typing import Any
+from unittest import mock
+
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from neurologic_fast import Decoder
+from neurologic_fast.decoder import session_of
+
+
+class _Counter(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.names: list[str] = []
+
+    def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        out = op(*args, **(kwargs or {}))
+        aliases = any(value.alias_info and not value.alias_info.is_write for value in op._schema.returns)  # noqa: SLF001
+        # Some ops, such as reshape, give a view where they can and a copy elsewhere.
+        if not aliases or any(_memory(one) != _memory(args[0]) for one in (out if isinstance(out, list) else [out])):
+            self.names.append(str(op))
+        return out
+
+
+def _memory(tensor: Any) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def launches_by_step(decoder: Decoder, request: dict[str, Any], steps: int) -> list[int]:
+    """For the first steps of a request. The first includes its preparation. Allocations count too."""
+    session, counter, counts = session_of(decoder), _Counter(), []
+
+    def uncounted(work: Any, name: str | None = None) -> Any:
+        def run(*args: Any, **options: Any) -> Any:
+            with _disable_current_modes():
+                known = len(counter.names)
+                out = work(*args, **options)
+                counter.names[known:] = [name] if name else []
+                return out
+
+        return run
+
+    patches = [mock.patch.object(session.model, "run", uncounted(session.model.run))]
+    if session.backend == "triton":
+        from neurologic_kernels._triton import common
+
+        patches.append(mock.patch.object(common, "run", uncounted(common.run, "kernel")))
+    ticket = session.engine.add(session.parse({}, request))
+    with contextlib.ExitStack() as stack:
+        for context in (*patches, counter):
+            stack.enter_context(context)
+        while len(counts) < steps and ticket.outcome is None:
+            counter.names.clear()
+            session.engine.step()
+            counts.append(len(counter.names))
+    session.engine.abort(ticket.id)
+    session.engine.release()
+    if ticket.outcome:
+        ticket.result()
+    return counts
