@@ -61,8 +61,8 @@ class Compared(Search):
         self.same("expand", (ours.wanted, ours.faulty), (theirs.wanted, theirs.faulty))
         # The reference leaves out the columns that are empty in every beam.
         n = min(ours.tokens.shape[2], theirs.tokens.shape[2]) - (self.layout.forced_end is not None)
-        offers = [tree_map(lambda x: x[..., :n], (one.tokens, one.scores, one.logprobs)) for one in (ours, theirs)]
-        self.same("expand", *offers, (offers[0][1] > -torch.inf) | (offers[1][1] > -torch.inf))
+        a, b = (tree_map(lambda x: x[..., :n], (one.tokens, one.scores, one.logprobs)) for one in (ours, theirs))
+        self.same("expand", a, b, (a[1] > -torch.inf) | (b[1] > -torch.inf))
         self.same("expand", *((one.scores > -torch.inf).sum(2) for one in (ours, theirs)))
         return theirs
 
@@ -102,7 +102,13 @@ def compare_step(model: Any, tokenizer: Any, name: str, **options: Any) -> None:
     tokenizer.chat_template = tokenizer.chat_template or "{{ messages[0].content }}"
     decoder = Decoder(model, tokenizer, "torch")
     session_of(decoder).engine.stepper.search_class = Compared
-    given = {"prompt": "the man the", "include": ["red wine", "dog"], "exclude": "cat", "stop": ".", "preset": "fast"}
+    given: dict[str, Any] = {
+        "prompt": "the man the",
+        "include": ["red wine", "dog"],
+        "exclude": "cat",
+        "stop": ".",
+        "preset": "fast",
+    }
     given |= {"num_beams": 3, "max_new_tokens": 7, "seed": 1} | CASES[name] | options
     decoder.generate_batch([{}, {"prompt": "a (", "include": ["ho"] * bool(given["include"])}], **given)
 
@@ -119,6 +125,9 @@ def compare_pool(model: Any, tokenizer: Any, rows: int = 37, depth: int = 67) ->
         pool = KVPool(family, backend)
         pool.placement = pool.reserve({0: Prompt((1, 2), ()), 1: Prompt((3,), (4, 5, 6))}, 2500 + 2 * rows)
         pool.retain(Held(branches.path, branches.length, active), Held(known[:, None], None, ~active))
-        passes = pool.extend(branches, active, inputs[0], rows - 1), pool.extend(branches, active, inputs[1], rows, known)
+        passes = (
+            pool.extend(branches, active, inputs[0], rows - 1),
+            pool.extend(branches, active, inputs[1], rows, known),
+        )
         results.append((passes, pool.used, pool.fitting(active[: rows // 3 * 3].view(-1, 3), rows // 3)))
-    Compared.same("pool", *results)
+    Compared.same("pool", results[0], results[1])

@@ -30,7 +30,7 @@ def _memory(tensor: Any) -> int:
 
 def launches_by_step(decoder: Decoder, request: dict[str, Any], steps: int) -> list[int]:
     """For the first steps of a request. The first includes its preparation. Allocations count too."""
-    session, counter, counts = session_of(decoder), _Counter(), []
+    session, counter, counts = session_of(decoder), _Counter(), list[int]()
 
     def uncounted(work: Any, name: str | None = None) -> Any:
         def run(*args: Any, **options: Any) -> Any:
@@ -42,7 +42,7 @@ def launches_by_step(decoder: Decoder, request: dict[str, Any], steps: int) -> l
 
         return run
 
-    patches = [mock.patch.object(session.model, "run", uncounted(session.model.run))]
+    patches: list[Any] = [mock.patch.object(session.model, "run", uncounted(session.model.run))]
     if session.backend == "triton":
         from neurologic_kernels._triton import common
 

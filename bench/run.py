@@ -1,4 +1,4 @@
-"""Our decoder beside transformers' plain beam search, in turns within one run."""
+"""Our decoder beside the plain beam search of transformers and CTranslate2, in turns within one run."""
 
 import argparse
 import json
@@ -11,10 +11,13 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # so that it also 
 import torch
 
 from bench import judge
+from bench.arrivals import serve
 from bench.data import PROMPT
+from bench.launches import launches_by_step
 from bench.measure import table
+from bench.peers import ctranslate2, products_floor
 from bench.quality import Quality, phases, speed
-from bench.systems import Bench, add_arguments, ours, plain
+from bench.systems import COMMON, STOP, Bench, add_arguments, ours, plain
 from neurologic_fast.search.options import PRESETS
 
 
@@ -33,12 +36,17 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--num-beams", type=int, help="ours and the baseline's; by default the preset's, and 20")
     parser.add_argument("--option", type=option, action="append", default=[], metavar="NAME=VALUE")
     parser.add_argument("--no-baseline", action="store_true")
+    parser.add_argument("--tokens", type=int, help="every decoder writes exactly so many")
+    parser.add_argument("--ctranslate2", action="store_true", help="run that too, in the same precision as ours")
+    parser.add_argument("--floor", action="store_true", help="time the matrix products alone, and count launches")
+    parser.add_argument("--stream", type=int, metavar="N", help="also serve the requests as a stream, N at a time")
     parser.add_argument("--quality-against", type=Path, metavar="FILE", help="another run's --resume file")
     parser.add_argument("--profile", nargs="?", type=Path, const=Path("trace.json"), metavar="TRACE")
     arguments = parser.parse_args(argv)
 
     bench = Bench(arguments)
     decoder, model, beams = bench.decoder, bench.stock_model(), arguments.num_beams or 20
+    lengths = dict.fromkeys(("min_new_tokens", "max_new_tokens"), arguments.tokens) if arguments.tokens else {}
     options = {
         "preset": arguments.preset,
         **({"num_beams": beams} if arguments.num_beams else {}),
@@ -46,17 +54,32 @@ def main(argv: list[str] | None = None) -> None:
     }
     name = " ".join(f"{key}={value}" for key, value in options.items())
     baseline = f"transformers, beam {beams}"
-    systems = {} if arguments.no_baseline else {baseline: plain(model, decoder.tokenizer, beams)}
+    systems = {} if arguments.no_baseline else {baseline: plain(model, decoder.tokenizer, beams, **lengths)}
+    precision = arguments.quantize or str(model.dtype).removeprefix("torch.")
+    peer, options = f"CTranslate2 {precision}, beam {beams}", options | lengths
+    if arguments.ctranslate2:
+        systems[peer] = ctranslate2(arguments.model, decoder.tokenizer, bench.device, precision, beams, **lengths)
     results = bench.run(systems | {name: ours(decoder, **options)})
 
     rows = [{"decoder": label, **speed(records, results.get(baseline))} for label, records in results.items()]
+    seconds = {label: sum(record["seconds"] for record in records) for label, records in results.items()}
+    requests = [{"prompt": PROMPT, "include": item.include, "stop": STOP} | COMMON | options for item in bench.items]
+    if peer in seconds:
+        rows[-1]["x CTranslate2"] = seconds[name] / seconds[peer]
+    if arguments.floor:  # at each request's mean rows a step
+        passes = [round(record["rows"] / record["steps"]) for record in results[name] for _ in range(record["steps"])]
+        rows[-1]["x products"] = seconds[name] / products_floor(decoder, passes)
+        rows[-1]["launches/step"] = launches_by_step(decoder, requests[0], 3)[-1]
     prompt = decoder.tokenizer(PROMPT)["input_ids"]
     errors = [abs(r["logprob"] - judge.rescore(model, prompt, r["token_ids"])) for r in results[name]]
-    rows[-1]["max logprob error"] = f"{max(errors):.1e}"
+    rows[-1] |= {"mean logprob error": f"{sum(errors) / len(errors):.1e}", "max logprob error": f"{max(errors):.1e}"}
     if arguments.data:
         rows[-1] |= Quality(bench.items).summary(results[name], _reference(arguments.quality_against, bench))
     shares = phases(results[name])
-    bench.report(rows, sets=len(bench.items), phases=shares)
+    stream = serve(decoder, requests, arguments.stream) if arguments.stream else None
+    bench.report(rows, sets=len(bench.items), phases=shares, stream=stream)
+    if stream:
+        print("", table([stream]), sep="\n")
     if arguments.profile:
         print("", table([{"phase": phase, "% of time": share} for phase, share in shares.items()]), sep="\n")
         with torch.profiler.profile() as profiler:

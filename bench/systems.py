@@ -58,6 +58,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", default="openai-community/gpt2")
     parser.add_argument("--device")
     parser.add_argument("--dtype", choices=["float32", "float16", "bfloat16"])
+    parser.add_argument("--quantize", choices=["int8"])
+    parser.add_argument("--compile", action="store_true")
     parser.add_argument("--threads", type=int)
     parser.add_argument("--data", type=Path, help="the CommonGen folder; without it, a few built-in requests")
     parser.add_argument("--first", type=int, default=0, help="the first set to take")
@@ -76,9 +78,12 @@ class Bench:
         self.arguments = arguments
         self.items = (commongen(arguments.data) if arguments.data else BUILT_IN)[arguments.first :: arguments.every]
         self.items = self.items[: arguments.sets]
-        self.decoder = Decoder.from_pretrained(arguments.model, device=arguments.device, dtype=arguments.dtype)
+        tuning = {name: value for name in ("quantize", "compile") if (value := getattr(arguments, name))}
+        self.decoder = Decoder.from_pretrained(
+            arguments.model, device=arguments.device, dtype=arguments.dtype, **tuning
+        )
         self.device, dtype = self.decoder.model.device, self.decoder.model.dtype
-        self.setting = {"model": arguments.model, "dtype": str(dtype), **environment(self.device)}
+        self.setting = {"model": arguments.model, "dtype": str(dtype), **tuning, **environment(self.device)}
 
     def stock_model(self) -> Any:
         """A copy of its own for the baseline, exactly as transformers loads it."""

@@ -8,8 +8,9 @@ from .constraints.vocabulary import Vocabulary
 from .errors import InputError
 from .profiling import Profile
 from .result import Result
+from .runtime.families import Tuning
 from .runtime.loading import load
-from .search.options import whole_number
+from .search.options import flag, whole_number
 from .session import Session, Sessions
 
 
@@ -17,12 +18,24 @@ class Decoder:
     """Constrained generation with ``model``, which is never changed. Calls from several threads share steps.
 
     ``backend`` is "auto", "triton" or "torch". ``max_memory`` is how many bytes the running requests may take
-    besides the weights; others wait their turn.
+    besides the weights; others wait their turn. ``compile`` runs the layers through torch.compile, and
+    ``quantize="int8"`` their products in 8 bits. ``allow_unlisted`` tries a model type that is not known to work.
     """
 
-    def __init__(self, model: Any, tokenizer: Any, backend: str = "auto", *, max_memory: int | None = None) -> None:
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        backend: str = "auto",
+        *,
+        max_memory: int | None = None,
+        compile: bool = False,
+        quantize: str | None = None,
+        allow_unlisted: bool = False,
+    ) -> None:
         self.model, self.tokenizer = model, tokenizer
-        self.__wrapped__ = Sessions(backend, None if max_memory is None else whole_number("max_memory", max_memory, 1))
+        max_memory = None if max_memory is None else whole_number("max_memory", max_memory, 1)
+        self.__wrapped__ = Sessions(backend, max_memory, _tuning(compile, quantize, allow_unlisted))
         session_of(self)
         Vocabulary.of(tokenizer)  # refuses a tokenizer that it cannot read
 
@@ -35,12 +48,24 @@ class Decoder:
         dtype: Any = None,
         backend: str = "auto",
         max_memory: int | None = None,
+        compile: bool = False,
+        quantize: str | None = None,
+        allow_unlisted: bool = False,
         trust_remote_code: bool = False,
         **loading: Any,
     ) -> "Decoder":
         """Load by hub name or folder: on the GPU if there is one, else on the CPU in float32."""
-        model, tokenizer = load(name, device, dtype, trust_remote_code=trust_remote_code, **loading)
-        return cls(model, tokenizer, backend, max_memory=max_memory)
+        _tuning(compile, quantize, allow_unlisted)
+        model, tokenizer = load(name, device, dtype, allow_unlisted, trust_remote_code=trust_remote_code, **loading)
+        return cls(
+            model,
+            tokenizer,
+            backend,
+            max_memory=max_memory,
+            compile=compile,
+            quantize=quantize,
+            allow_unlisted=allow_unlisted,
+        )
 
     @property
     def backend(self) -> str:
@@ -82,6 +107,12 @@ class Decoder:
         """Count the steps, model rows and seconds by phase of all that the decoder does while the block is open."""
         with self.__wrapped__.meter.profile() as profile:
             yield profile
+
+
+def _tuning(compile: Any, quantize: Any, allow_unlisted: Any) -> Tuning:
+    if quantize not in (None, "int8"):
+        raise InputError(f"quantize must be 'int8' or None, not {quantize!r}")
+    return Tuning(flag("compile", compile), quantize, flag("allow_unlisted", allow_unlisted))
 
 
 def session_of(decoder: Decoder) -> Session:

@@ -9,13 +9,14 @@ from neurologic_kernels import BackendError
 
 from .engine.engine import Engine
 from .engine.request import Request, Ticket
+from .engine.trial import step_works
 from .errors import InputError
 from .profiling import Meter
 from .requests import RequestParser
 from .result import Result
 from .runtime.cuda import CudaQueue
 from .runtime.devices import choose_backend, default_budget
-from .runtime.families import adapt, unwrap
+from .runtime.families import Tuning, adapt, unwrap
 from .runtime.runner import ModelRunner
 from .runtime.shared_weights import fingerprint
 
@@ -23,8 +24,11 @@ from .runtime.shared_weights import fingerprint
 class Session:
     """There is no thread of its own: whichever caller is waiting runs the next step, for all of them."""
 
-    def __init__(self, model: Any, tokenizer: Any, backend: str, max_memory: int | None, meter: Meter) -> None:
-        self.model, self.meter, self.fingerprint = adapt(model), meter, fingerprint(model)
+    def __init__(
+        self, model: Any, tokenizer: Any, backend: str, max_memory: int | None, tuning: Tuning, meter: Meter
+    ) -> None:
+        self.model, self.meter = adapt(model, tuning), meter
+        self.fingerprint = fingerprint(model, self.model.copied)
         try:
             self.backend = choose_backend(backend, self.model.device, self.model.dtype)
         except BackendError as error:
@@ -34,6 +38,8 @@ class Session:
         self._suppressed = [*(config.suppress_tokens or ()), *banned]
         self._budget = max_memory or default_budget(self.model.device)
         self.parser = RequestParser(self.model, tokenizer, config, self._suppressed, self._budget)
+        if backend == "auto" and self.backend == "triton" and not step_works(self.model, self.parser, self._budget):
+            self.backend = "torch"
         graphs = self.backend == "triton" and self.model.device.type == "cuda"
         self.engine = self.new_engine(CudaQueue(self.model.device) if graphs else None)
         self._parsing = threading.RLock()  # a fast tokenizer raises if two threads change its settings at once
@@ -126,13 +132,14 @@ class Session:
 class Sessions:
     """A decoder's session. Once the model has changed, new requests get a new one."""
 
-    def __init__(self, backend: str, max_memory: int | None) -> None:
+    def __init__(self, backend: str, max_memory: int | None, tuning: Tuning) -> None:
+        self._tuning = tuning
         self._backend, self._max_memory, self.meter = backend, max_memory, Meter()
         self._lock = threading.Lock()
         self._session: Session | None = None
 
     def current(self, model: Any, tokenizer: Any) -> Session:
         with self._lock:
-            if not self._session or fingerprint(model) != self._session.fingerprint:
-                self._session = Session(model, tokenizer, self._backend, self._max_memory, self.meter)
+            if not self._session or fingerprint(model, self._session.model.copied) != self._session.fingerprint:
+                self._session = Session(model, tokenizer, self._backend, self._max_memory, self._tuning, self.meter)
             return self._session

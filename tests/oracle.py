@@ -64,7 +64,7 @@ class Oracle:
         self.end = self.tokenizer.eos_token_id
         self.free = not self.include and not self.exclude
         self.spellings = [
-            (clause, tuple(self.tokenizer(text)["input_ids"]), text[0] != " " and not "\u3000" < text[0] < "\ua000")
+            (clause, tuple(self.tokenizer(text)["input_ids"]), text[0].isalnum() and not "\u3000" < text[0] < "\ua000")
             for clause, phrases in enumerate(self.include)
             for phrase in phrases
             for text in (" " + phrase, phrase)

@@ -43,6 +43,12 @@ def test_a_step_makes_at_most_24_launches(bpe, device, graphs):
 @pytest.mark.parametrize("lookahead", ["greedy", "soft"])
 def test_a_rollout_step_makes_at_most_12_launches(bpe, device, lookahead):
     decoder = Decoder(wordy_model("gpt2", bpe, 0).to(device), bpe, "triton")
-    options = {"prompt": "the man", "include": ["dog", "cat"], "preset": "paper", "lookahead": lookahead, "num_beams": 2}
+    options = {
+        "prompt": "the man",
+        "include": ["dog", "cat"],
+        "preset": "paper",
+        "lookahead": lookahead,
+        "num_beams": 2,
+    }
     _, short, long = (launches_by_step(decoder, options | {"lookahead_steps": n}, steps=1)[0] for n in (2, 2, 5))
     assert 3 * 5 <= long - short <= 3 * 12

@@ -1,5 +1,6 @@
 """Forked attention: each row is one new token, which attends to its ancestors' slots in a shared pool."""
 
+import math
 import weakref
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -18,7 +19,7 @@ class _Block(NamedTuple):
     rows: slice
     slots: Tensor | slice  # [slots], or a range of the pool when the rows see nothing else
     distance: Tensor  # [rows, slots]: the row's position less the slot's; negative where it cannot see the slot
-    mask: Tensor  # [rows, slots] bool
+    mask: Tensor  # [rows, slots]: 0 where it can, and -inf where it cannot
 
 
 class Spans(NamedTuple):
@@ -90,9 +91,10 @@ def _block(context: Context, rows: slice) -> _Block:
     distance = torch.where((offset >= 0) & (offset < length), position - offset, -1)
     row, step = on_path.nonzero().unbind(1)
     distance[row, torch.searchsorted(slots, path[row, step])] = depth[row] - 1 - step
+    mask = torch.where(distance >= 0, 0.0, -torch.inf)
     if len(slots) and int(slots[-1] - slots[0]) + 1 == len(slots):
-        return _Block(rows, slice(int(slots[0]), int(slots[-1]) + 1), distance, distance >= 0)
-    return _Block(rows, slots, distance, distance >= 0)
+        return _Block(rows, slice(int(slots[0]), int(slots[-1]) + 1), distance, mask)
+    return _Block(rows, slots, distance, mask)
 
 
 def forked_attention(
@@ -121,11 +123,10 @@ def forked_attention(
         return kernels.forked_attention(query, key, value, pool, context, scale, window, softcap, bias)
     plan = _plans.get(context) or _plans.setdefault(context, _Plan(context))
     if key is not None and value is not None:
-        pool.index_copy_(0, plan.slots, torch.stack([key[plan.writers], value[plan.writers]], 1))
-    out = torch.empty_like(query, memory_format=torch.contiguous_format)
-    for block in plan.blocks:
-        out[block.rows] = _attend(query[block.rows], pool, block, scale, window, softcap, bias)
-    if out.sum().isnan():  # 0 x NaN is NaN, so one row's NaN spreads over its block
+        pool.index_copy_(0, plan.slots, torch.stack([key, value], 1)[plan.writers])
+    parts = [_attend(query[block.rows], pool, block, scale, window, softcap, bias) for block in plan.blocks]
+    out = (parts[0] if len(parts) == 1 else torch.cat(parts)).to(query.dtype).contiguous()
+    if math.isnan(out.sum()):  # 0 x NaN is NaN, so one row's NaN spreads over its block
         for row in out.isnan().flatten(1).any(1).nonzero()[:, 0].tolist():
             block = _block(context, slice(row, row + 1))
             out[block.rows] = _attend(query[block.rows], pool, block, scale, window, softcap, bias)
@@ -146,7 +147,7 @@ def _attend(
         return torch.zeros_like(query)
     queries = query.transpose(0, 1)[None].float()  # [1, heads, rows, dim]
     keys, values = seen.float().permute(1, 2, 0, 3)[:, None]  # [1, kv heads, slots, dim]
-    mask = block.mask if window is None else block.mask & (block.distance < window)
+    mask = block.mask if window is None else block.mask.masked_fill(block.distance >= window, -torch.inf)
     if softcap is None and bias is None:
         out = torch.nn.functional.scaled_dot_product_attention(
             queries, keys, values, mask, scale=scale, enable_gqa=queries.shape[1] != keys.shape[1]
@@ -158,5 +159,5 @@ def _attend(
         scores = torch.tanh(scores / softcap) * softcap
     if bias is not None:
         scores += bias[:, block.distance.clamp(min=0)].view_as(scores)
-    weights = scores.masked_fill_(~mask, -torch.inf).softmax(-1).masked_fill_(~mask, 0)
+    weights = scores.masked_fill_(mask < 0, -torch.inf).softmax(-1).masked_fill_(mask < 0, 0)
     return (weights @ values[:, :, None]).flatten(0, 2).transpose(0, 1)

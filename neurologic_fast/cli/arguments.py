@@ -141,6 +141,11 @@ def _add_model(command: argparse.ArgumentParser, required: bool) -> None:
     add("--device", help="by default the GPU if there is one")
     add("--dtype", choices=["float32", "float16", "bfloat16"])
     add("--backend", choices=["auto", "triton", "torch"], default="auto")
+    add("--quantize", choices=["int8"], help="run the matrix products in 8 bits, on a CPU")
+    add("--compile", action="store_true", help="run the layers through torch.compile")
+    add(
+        "--allow-unlisted", action="store_true", help="try a model type that is not listed, after a check of its logits"
+    )
     add("--max-memory", type=_size, metavar="SIZE", help="for the search, besides the weights, such as 4G")
     add("--trust-remote-code", action="store_true", help="let the model's repository run its own code")
 

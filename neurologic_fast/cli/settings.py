@@ -33,6 +33,7 @@ def read_settings(arguments: argparse.Namespace) -> tuple[Settings, dict[str, An
     glossary, forest = (open_text(path, arguments) if path else None for path in (arguments.glossary, arguments.forest))
     shared = {name: getattr(arguments, name) for name in ("device", "dtype", "trust_remote_code")}
     loading = {"name": arguments.model, "backend": arguments.backend, "max_memory": arguments.max_memory, **shared}
+    loading |= {name: getattr(arguments, name) for name in ("quantize", "compile", "allow_unlisted")}
     settings = Settings(
         loading=loading | ({"revision": arguments.revision} if arguments.revision else {}),
         options=options(arguments),
@@ -61,6 +62,7 @@ def read_settings(arguments: argparse.Namespace) -> tuple[Settings, dict[str, An
         "exclude_file": [file.digest for file in bans],
         "glossary": glossary and glossary.digest,
         "forest": forest and forest.digest,
+        "quantize": arguments.quantize,
         **{name: getattr(arguments, name) for name in flags},
         **{name: as_json(clauses) for name, clauses in settings.shared.items()},
     }

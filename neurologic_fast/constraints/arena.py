@@ -56,7 +56,8 @@ class TrieArena:
             table, new = self._allocate(extent(nodes) * (2 if table else 1), alphabet, flags), nodes
         for automaton, rows in new.items():
             edges = automaton.edges[:, [0, *automaton.classes[table.alphabet]]] + rows.start
-            raised = np.pad(automaton.flags, ((0, 0), (0, table.trie.flags.shape[1] - automaton.flags.shape[1])))
+            raised = np.zeros((len(edges), table.trie.flags.shape[1]), dtype=bool)
+            raised[:, : automaton.flags.shape[1]] = automaton.flags
             for target, source in zip(table.trie[1:], (edges, raised, raised.any(1)), strict=True):
                 target[rows.start : rows.stop].copy_(torch.from_numpy(source), non_blocking=True)
         self._table = table
@@ -71,8 +72,8 @@ class TrieArena:
         self._table = None
 
     def _allocate(self, nodes: int, alphabet: np.ndarray, flags: int) -> _Table:
-        # Triton compiles a kernel again for a width that is no multiple of 16. The spare columns serve later phrases.
-        spare = np.setdiff1d(np.roll(np.arange(256), -ord("a")), alphabet, assume_unique=True)
+        # Triton compiles a kernel again for a width that is no multiple of 16.
+        spare = np.flatnonzero(np.bincount(alphabet, minlength=256) == 0)
         alphabet = np.concatenate([alphabet, spare[: -(len(alphabet) + 1) % 16]])
         classes = np.zeros(256, dtype=np.int32)  # column 0: every symbol that no pattern holds
         classes[alphabet] = np.arange(1, len(alphabet) + 1)

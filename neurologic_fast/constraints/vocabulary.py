@@ -42,7 +42,8 @@ class Vocabulary:
         names = {index: name for name, index in tokenizer.get_vocab().items()}
         added = tokenizer.added_tokens_decoder
         self.special = {*tokenizer.all_special_ids, *(index for index, token in added.items() if token.special)}
-        decoder = getattr(getattr(tokenizer, "backend_tokenizer", None), "decoder", None)
+        self._backend = getattr(tokenizer, "backend_tokenizer", None)
+        decoder = getattr(self._backend, "decoder", None)
         recipe = decoder.__getstate__().decode() if decoder is not None else ""
         self.pieces = [b""] * (max(names) + 1)
         self.missing = set(range(len(self.pieces))) - set(names)
@@ -98,7 +99,8 @@ class Vocabulary:
 
     def spell(self, text: str) -> list[int] | None:
         """Tokens whose bytes are exactly ``text``: the tokenizer's own choice if it fits, or else the fewest."""
-        ids = self._encode(text)
+        # The call through transformers takes ten times as long as the tokenizer behind it.
+        ids = self._backend.encode(text, add_special_tokens=False).ids if self._backend else self._encode(text)
         return ids if self.decode(ids) == text and self.special.isdisjoint(ids) else self.spell_shortest(text)
 
     def spell_shortest(self, text: str) -> list[int] | None:

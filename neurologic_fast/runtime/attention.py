@@ -85,4 +85,4 @@ def _causal(query: Tensor, key: Tensor, value: Tensor, slots: Tensor, scale: flo
 
 
 def register_attention() -> None:
-    AttentionInterface.register(ATTENTION, _attention)
+    AttentionInterface.register(ATTENTION, torch.compiler.disable(_attention))

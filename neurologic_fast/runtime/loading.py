@@ -14,19 +14,19 @@ from transformers import (
 
 from ..errors import InputError, ModelError
 from .families import check_config
-from .shared_weights import transpose_in_place
+from .products import lay_out
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "subfolder", "trust_remote_code")
 
 
-def load(name: Any, device: Any, dtype: Any, **options: Any) -> tuple[Any, Any]:
+def load(name: Any, device: Any, dtype: Any, unlisted: bool, **options: Any) -> tuple[Any, Any]:
     def generator(config: Any) -> Any:
         check_config(config)
         return AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
 
     model, tokenizer = _load(generator, name, device, dtype, options)
-    transpose_in_place(model)
+    lay_out(model)
     return model, tokenizer
 
 

@@ -71,7 +71,7 @@ def _row_kernel(
 
     if shared is not None:
         begin = tl.where(position >= 0, tl.load(shared.counts + row // BLOCK_ROWS), 0)
-        for split in tl.static_range(SPLITS):
+        for split in tl.range(SPLITS, loop_unroll_factor=2):
             part = (split * rows + row) * HEADS + head
             lse = tl.load(shared.lse + part, real & (begin > 0), float("-inf"))
             piece = tl.load(shared.acc + part[:, None] * DIM + lane, cell & (begin > 0)[:, None], 0.0)
@@ -86,13 +86,12 @@ def _row_kernel(
         at = (begin + done)[:, None] + tl.arange(0, KEYS)[None, :]
         visible = at < end[:, None]
         slot = slots_at(at, visible, start[:, None], length[:, None], path[:, None])
-        first = slot * (2 * KV_HEADS * DIM) + kv[:, None] * DIM
         if DOT:
-            cells = pool + tl.reshape(first, (KEYS, 1)) + lane
+            cells = pool + tl.reshape(slot, (KEYS, 1)) * (2 * KV_HEADS * DIM) + kv[:, None] * DIM + lane
             stored = tl.reshape(visible, (KEYS, 1)) & (lane < DIM)
             scores = tl.dot(q, tl.trans(tl.load(cells, stored, 0.0)))
         else:
-            cells = pool + first[:, :, None] + lane[:, None, :]
+            cells = pool + (slot * (2 * KV_HEADS * DIM) + kv[:, None] * DIM)[:, :, None] + lane[:, None, :]
             stored = visible[:, :, None] & (lane < DIM)[:, None, :]
             scores = tl.sum(tl.load(cells, stored, 0.0).to(tl.float32) * q.to(tl.float32)[:, None, :], 2)
         values = tl.load(cells + KV_HEADS * DIM, stored, 0.0)

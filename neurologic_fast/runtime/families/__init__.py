@@ -4,7 +4,7 @@ from typing import Any
 
 from ...errors import ModelError
 from .bart import Bart
-from .base import Family
+from .base import Family, Tuning
 from .causal import Causal
 from .t5 import T5
 
@@ -60,7 +60,7 @@ def unwrap(model: Any) -> Any:
     return model
 
 
-def adapt(model: Any) -> Family:
+def adapt(model: Any, tuning: Tuning | None = None) -> Family:
     model = unwrap(model)
     check_model(model)
-    return FAMILIES[model.config.model_type](model)
+    return FAMILIES[model.config.model_type](model, tuning or Tuning())

@@ -6,14 +6,14 @@ from typing import Any
 from torch import Tensor
 
 from ..attention import ForwardContext
-from .base import EncoderDecoder
+from .base import EncoderDecoder, Tuning
 
 
 class Bart(EncoderDecoder):
     cross_attention = "encoder_attn"
 
-    def __init__(self, model: Any) -> None:
-        super().__init__(model)
+    def __init__(self, model: Any, tuning: Tuning) -> None:
+        super().__init__(model, tuning)
         # They count positions from the length of a cache. This gives every row its own.
         self._rows = rows = threading.local()
         weight, offset = self.body.embed_positions.weight, getattr(self.body.embed_positions, "offset", 0)

@@ -1,12 +1,25 @@
 """What every family of models provides."""
 
 import abc
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
+from transformers.modeling_layers import GradientCheckpointingLayer
 
+from ...errors import ModelError
+from .. import products
 from ..attention import ATTENTION, ForwardContext, register_attention
+from ..int8 import input_sizes
 from ..shared_weights import shared_weight_copy
+
+
+class Tuning(NamedTuple):
+    """The caller's choices of how a model runs."""
+
+    compile: bool = False
+    quantize: str | None = None
+    unlisted: bool = False  # a type that is not known to work may be tried
 
 
 class Family(abc.ABC):
@@ -14,7 +27,7 @@ class Family(abc.ABC):
 
     cross_attention: str | None = None  # the name of the layers that read the source
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, tuning: Tuning) -> None:
         register_attention()
         self.config, self.device, self.dtype = model.config, model.device, model.dtype
         self.encoder_decoder = self.cross_attention is not None
@@ -24,6 +37,22 @@ class Family(abc.ABC):
         for name, layer in self.body.named_modules():
             layer.reads_source = name.rpartition(".")[2] == self.cross_attention
         self.vocab: int = self.module.get_output_embeddings().weight.shape[0]
+        if tuning.quantize and not (
+            self.device.type == "cpu" and self.dtype == torch.float32 and products.has_onednn()
+        ):
+            raise ModelError(
+                f"quantize='int8' needs a float32 model on an x86 CPU with oneDNN, not {self.dtype} on {self.device}"
+            )
+        head, int8 = (
+            self.module.get_output_embeddings(),
+            input_sizes(model, products.is_linear) if tuning.quantize else None,
+        )
+        self.copied = products.speed_up(self.body, head, self.cross_attention, int8, tuning.compile)
+        if tuning.quantize and not self.copied:
+            raise ModelError(f"quantize='int8' finds no plain linear layer in {type(model).__name__}")
+        for layer in self.body.modules() if tuning.compile else ():
+            if isinstance(layer, GradientCheckpointingLayer):
+                layer.forward = _compiled(layer.forward)
 
     @property
     def context_length(self) -> int | None:
@@ -56,6 +85,22 @@ class Family(abc.ABC):
     @abc.abstractmethod
     def run(self, vectors: Tensor, forked: ForwardContext, head: bool, source: Tensor | None = None) -> Tensor:
         """Logits [rows, vocab] for embedded tokens [rows, dim]; without ``head``, only their keys are stored."""
+
+
+def _compiled(forward: Any) -> Any:
+    """Our attention breaks each layer into a few graphs, which costs nothing inside a CUDA graph."""
+    from torch._dynamo import config, exc
+
+    compiled = torch.compile(forward, dynamic=True)
+
+    def run(*args: Any, **options: Any) -> Any:
+        try:
+            with config.patch(recompile_limit=256, accumulated_recompile_limit=4096):
+                return compiled(*args, **options)
+        except exc.TorchDynamoException as error:
+            raise ModelError(f"compile=True does not work here: {str(error).strip().splitlines()[0]}") from error
+
+    return run
 
 
 class EncoderDecoder(Family):

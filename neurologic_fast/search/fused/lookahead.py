@@ -127,8 +127,8 @@ def _follow_kernel(
         counts = live[:, None] & (tl.load(phrases.wanted + own, has, 0) != 0)
         if AS_REWARD:
             counts &= tl.load(phrases.starts + own, has, -1) == token[:, None]
-        firsts += lane[:, None] * (steps + 1) * spellings + s
-        estimate = _score(picked, counts, length, room, firsts + (depth + 1) * spellings, has)
+        own_firsts = firsts + lane[:, None] * (steps + 1) * spellings + s
+        estimate = _score(picked, counts, length, room, own_firsts + (depth + 1) * spellings, has)
         estimate = tl.maximum(estimate, tl.load(moving.estimate + lane))
         if depth == 0:  # the rest of a phrase under way
             progress = tl.load(phrases.progress + own, has, 0)
@@ -136,7 +136,7 @@ def _follow_kernel(
             if AS_REWARD:
                 counts &= tl.load(phrases.continues + own, has, -1) == token[:, None]
             rest = tl.load(picks + spellings, has & ran[:, None], 0.0)
-            estimate = tl.maximum(estimate, _score(rest, counts, length - progress, room, firsts, has))
+            estimate = tl.maximum(estimate, _score(rest, counts, length - progress, room, own_firsts, has))
         gain = estimate
         if AS_REWARD:
             gain = -tl.log(1 - tl.minimum(tl.exp(estimate), 1 - 1e-6))

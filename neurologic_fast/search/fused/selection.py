@@ -20,7 +20,9 @@ def _finish_kernel(
     task, column, place = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK), tl.arange(0, PLACES)[None, :]
     length, cell = tl.load(lengths + task) + 1, task * n + column
     rival = tl.load(candidates.valid + cell, column < n, 0) != 0
-    rival &= tl.where(length == tl.load(settings.max_new_tokens + task), 0, tl.load(candidates.unmet + cell, rival, 1)) == 0
+    rival &= (
+        tl.where(length == tl.load(settings.max_new_tokens + task), 0, tl.load(candidates.unmet + cell, rival, 1)) == 0
+    )
     key = sort_key(tl.load(rank + cell, rival, float("-inf")), column)
     ends = tl.load(candidates.ends + cell, rival, 0) != 0
 
@@ -65,9 +67,11 @@ def _finish_kernel(
 def finish(settings: Settings, state: State, candidates: Candidates, rank: Tensor) -> Finished:
     old, (tasks, n), beams = state.finished, rank.shape, state.beams._replace(rollout=None)
     new = Finished(*carve(rank, *((x.dtype, x.shape) for x in old)))
+    sizes = candidate_block(n)
+    sizes["num_warps"] = max(4, sizes["num_warps"])  # for the copies
     places, depth = old.tokens.shape[1:]
     launch(
         _finish_kernel, (tasks,), rank, state.length, settings, candidates, beams, old, new, n, beams.alive.shape[1],
-        places, depth, old.met.shape[2], PLACES=block(places), **candidate_block(n),
+        places, depth, old.met.shape[2], PLACES=block(places), **sizes,
     )  # fmt: skip
     return new

@@ -48,7 +48,9 @@ class FusedSearch(Search):
                         faults.new_zeros(len(faulty)).index_add_(0, rows // layout.num_beams, faults)[:, None]
                     )
                 if first:
-                    first.tokens[rows], first.scores[rows] = first_choice(changed, raw, special.blocked, self.runner.backend)
+                    first.tokens[rows], first.scores[rows] = first_choice(
+                        changed, raw, special.blocked, self.runner.backend
+                    )
 
         shortlist.read(scores(), active, raw, Scratch())
         if first:

@@ -1,0 +1,86 @@
+"""What our time is held against besides transformers: CTranslate2, and the matrix products alone."""
+
+import multiprocessing
+import statistics
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+import torch
+
+from neurologic_fast import Decoder
+from neurologic_fast.decoder import session_of
+from neurologic_fast.runtime.products import weight_of
+
+from .data import PROMPT, Item
+from .judge import covered
+from .measure import measured
+from .systems import COMMON, STOP, System
+
+_generators: list[Any] = []  # in the peer's process
+
+
+def ctranslate2(
+    name: str, tokenizer: Any, device: torch.device, compute_type: str, beams: int, **lengths: int
+) -> System:
+    """Its beam search without constraints, on as many threads as torch has.
+
+    It has a process of its own, since two pools of OpenMP threads in one make both wait for each other.
+    """
+    from ctranslate2.converters import TransformersConverter
+
+    process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    with tempfile.TemporaryDirectory() as folder:
+        TransformersConverter(name).convert(folder, force=True)
+        process.submit(_load, folder, device.type, compute_type, torch.get_num_threads()).result()
+    prompt, own = tokenizer.tokenize(PROMPT), COMMON | lengths
+    settings = {name: own[name] for name in ("length_penalty", "no_repeat_ngram_size")}
+    settings |= {"max_length": own["max_new_tokens"], "min_length": own.get("min_new_tokens", 0), "beam_size": beams}
+
+    def run(item: Item) -> dict[str, Any]:
+        figures, ids = process.submit(_generate, prompt, end_token=[tokenizer.eos_token, STOP], **settings).result()
+        text, steps = tokenizer.decode(ids), max(1, len(ids))
+        return figures | {"steps": steps, "rows": steps * beams, "text": text, "covered": covered(item.include, text)}
+
+    return run
+
+
+def _load(folder: str, device: str, compute_type: str, threads: int) -> None:
+    from ctranslate2 import Generator
+
+    _generators.append(Generator(folder, device, compute_type=compute_type, intra_threads=threads))
+
+
+def _generate(prompt: list[str], **settings: Any) -> tuple[dict[str, Any], list[int]]:
+    with measured(torch.device("cpu")) as figures:
+        (out,) = _generators[0].generate_batch([prompt], include_prompt_in_result=False, **settings)
+    return figures, out.sequences_ids[0]
+
+
+def products_floor(decoder: Decoder, rows: Sequence[int]) -> float:
+    """Seconds for the linear layers alone, as the decoder runs them, in passes of so many rows. On a GPU, as graphs."""
+    family, seconds = session_of(decoder).model, {}
+    layers = [*family.body.modules(), family.module.get_output_embeddings()]
+    layers = [one for one in dict.fromkeys(layers) if type(one).__name__ in ("Linear", "Conv1D")]
+    for count in set(rows):
+        widths = {weight_of(layer).shape[1] for layer in layers}
+        inputs = {width: torch.randn(count, width, device=family.device, dtype=family.dtype) for width in widths}
+        calls = [(layer.forward, inputs[weight_of(layer).shape[1]]) for layer in layers]
+
+        @torch.inference_mode()
+        def products(calls: Any = calls) -> None:
+            for forward, x in calls:
+                forward(x)
+
+        products()
+        if family.device.type == "cuda":
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                products()
+        times = []
+        for _ in range(3):
+            with measured(family.device) as figures:
+                graph.replay() if family.device.type == "cuda" else products()
+            times.append(figures["seconds"])
+        seconds[count] = statistics.median(times)
+    return sum(seconds[count] for count in rows)

@@ -1,0 +1,58 @@
+"""Before "auto" trusts the fused step on a device, it runs a short search both ways. The model takes no part."""
+
+import warnings
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..errors import InputError
+from ..profiling import Meter
+from ..requests import RequestParser
+from ..runtime.families import Family
+from ..runtime.graphs import Phase
+from ..runtime.rows import POSITION, TOKEN, Rows
+from ..runtime.runner import ModelRunner
+from .engine import Engine
+from .request import Request
+
+_REQUEST = {"prompt": "a", "include": ["red wine", "dog"], "exclude": "a", "stop": ".", "preset": "paper"}
+_SIZES = {"num_beams": 3, "max_new_tokens": 6, "lookahead_steps": 2}
+_passed: set[torch.device] = set()
+
+
+class _Dice(ModelRunner):
+    """Its logits are one of a few fixed rows, chosen by the token and its position."""
+
+    def _store_sources(self, *_: object) -> None:
+        pass
+
+    def _run(self, rows: Rows, phase: Phase, run: range | None = None) -> Tensor:
+        faces = torch.randn(7, self.model.vocab, generator=torch.Generator().manual_seed(0)) * 3
+        return faces.to(self.model.device, self.model.dtype)[(rows.table[:, TOKEN] + rows.table[:, POSITION]) % 7]
+
+
+def step_works(model: Family, parser: RequestParser, budget: int) -> bool:
+    if model.device in _passed:
+        return True
+    try:
+        request = parser.parse(_REQUEST, _SIZES)
+        expected = _tokens(model, "torch", request, budget)
+    except InputError:  # this model cannot take the request, so nothing can be learnt
+        return True
+    try:
+        found = _tokens(model, "triton", request, budget)
+        assert found == expected, f"it wrote {found}, not {expected}"
+    except Exception as error:  # a mismatch, or any failure to compile or launch
+        warnings.warn(f"the fused step does not work on {model.device}, so PyTorch ops are used: {error}", stacklevel=2)
+        return False
+    _passed.add(model.device)
+    return True
+
+
+def _tokens(model: Family, backend: str, request: Request, budget: int) -> Sequence[int]:
+    engine = Engine(_Dice(model, backend, Meter()), budget, ())
+    ticket = engine.add(request)
+    while ticket.outcome is None:
+        engine.step()
+    return ticket.result().token_ids
