@@ -5,7 +5,6 @@ import json
 import re
 import statistics
 import sys
-import time
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from bench import judge
 from bench.journal import Journal
-from bench.measure import environment, table
+from bench.measure import environment, measured, steady_seconds, table
 from neurologic_fast import Decoder
 
 MODELS = {
@@ -123,9 +122,9 @@ def main(argv: list[str] | None = None) -> None:
     for request in requests(kind, arguments.held_back)[: arguments.size]:
         for system, records in results.items():
             if not (record := done.get((system, request["prompt"], *request["include"]))):
-                start = time.perf_counter()
-                out = decoder.generate(**call(kind, system, request))
-                figures = {"seconds": time.perf_counter() - start, "tokens": len(out.token_ids)}
+                with measured(decoder.model.device) as spent:
+                    out = decoder.generate(**call(kind, system, request))
+                figures = {"seconds": steady_seconds(spent, decoder.model.device), "tokens": len(out.token_ids)}
                 text = request["prompt"] * (kind == "sentence") + out.text
                 record = journal.add(
                     {"system": system, **request, "text": text, "finish_reason": out.finish_reason} | figures

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from .errors import ConstraintError, ForestError, InputError, LimitError, ModelError
 
 if TYPE_CHECKING:
+    from .adapters.bitmask import BitmaskMatcher, apply_token_bitmask
     from .adapters.generate import custom_generate
     from .adapters.processor import ConstraintProcessor
     from .cache import ForkedCache
@@ -25,6 +26,7 @@ __version__ = "0.1.0"
 __all__ = [
     "AtLeast",
     "BanList",
+    "BitmaskMatcher",
     "ConstraintError",
     "ConstraintProcessor",
     "Constraints",
@@ -42,6 +44,7 @@ __all__ = [
     "Result",
     "Scorer",
     "Verifier",
+    "apply_token_bitmask",
     "custom_generate",
     "inflections",
 ]
@@ -50,6 +53,7 @@ __all__ = [
 _HOMES = {
     "AtLeast": "constraints.formula",
     "BanList": "constraints.banlist",
+    "BitmaskMatcher": "adapters.bitmask",
     "ConstraintProcessor": "adapters.processor",
     "Constraints": "constraints.compiled",
     "Decoder": "decoder",
@@ -62,6 +66,7 @@ _HOMES = {
     "Result": "result",
     "Scorer": "plugins.scorer",
     "Verifier": "verifier",
+    "apply_token_bitmask": "adapters.bitmask",
     "custom_generate": "adapters.generate",
     "inflections": "constraints.inflect",
 }

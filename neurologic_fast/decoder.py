@@ -1,7 +1,7 @@
 """The front door: a model and its tokenizer, ready to write under constraints."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from .constraints.vocabulary import Vocabulary
@@ -72,19 +72,16 @@ class Decoder:
         """The one in use: "triton" or "torch"."""
         return session_of(self).backend
 
-    def generate(
-        self, prompt: str | Sequence[Mapping[str, Any]] = "", include: Any = None, exclude: Any = None, **options: Any
-    ) -> Result:
-        """Continue ``prompt`` (a string or chat messages) with all of ``include`` and none of ``exclude``.
+    def generate(self, prompt: Any = "", include: Any = None, exclude: Any = None, **options: Any) -> Result:
+        """Continue ``prompt`` with all of ``include`` and none of ``exclude``.
 
+        A prompt is a string, chat messages, or audio for Whisper.
         An item of ``include`` is a phrase or a list of alternatives. docs/options.md lists the options.
         """
         session = session_of(self)
         return session.run([session.parse({"prompt": prompt, "include": include, "exclude": exclude}, options)])[0]
 
-    def stream(
-        self, prompt: str | Sequence[Mapping[str, Any]] = "", include: Any = None, exclude: Any = None, **options: Any
-    ) -> Iterator[str]:
+    def stream(self, prompt: Any = "", include: Any = None, exclude: Any = None, **options: Any) -> Iterator[str]:
         """The text of ``generate`` in pieces, each as soon as it can no longer change. Dropping it ends the search."""
         session = session_of(self)
         return session.stream(session.parse({"prompt": prompt, "include": include, "exclude": exclude}, options))

@@ -10,6 +10,7 @@ import torch
 from . import limits
 from .auto.defaults import SEARCH_OPTIONS, task_prefixes
 from .auto.planner import Planner
+from .auto.thinking import after_thinking
 from .constraints.formula import listed
 from .constraints.program import Program
 from .engine.request import Request
@@ -17,7 +18,7 @@ from .errors import InputError, LimitError
 from .glossary import Glossary, term_clauses
 from .plugins.forest import ForestFilter, ForestTokens
 from .plugins.scorer import CachedScorer
-from .prompts import Prompts, Start, own_words
+from .prompts import Framing, Prompts, Start, own_words
 from .result import Term
 from .runtime.families import Family
 from .search.options import PRESETS, Kind, Options, check_names, checked, flag, resolve, whole_number
@@ -25,7 +26,7 @@ from .search.task import Task
 
 REQUEST_FIELDS = (
     "prompt", "include", "exclude", "clauses", "ordered", "inflect", "openers", "stop", "seed", "forest", "scorer",
-    "bias", "glossary",
+    "bias", "glossary", *Framing._fields,
 )  # fmt: skip
 MATCH_OPTIONS = ("ignore_case", "whole_words")
 
@@ -35,7 +36,7 @@ class RequestParser:
 
     def __init__(self, model: Family, tokenizer: Any, config: Any, suppressed: list[int], budget: int) -> None:
         self._model, self._tokenizer, self._config, self._suppressed = model, tokenizer, config, suppressed
-        self._prompts = Prompts(tokenizer, config, model.encoder_decoder)
+        self._prompts = Prompts(tokenizer, config, model)
         self._planner = Planner(model, config, self._prompts, budget)
 
     def parse(self, request: Mapping[str, Any], options: Mapping[str, Any], prefix: str = "") -> Request:
@@ -56,8 +57,13 @@ class RequestParser:
             return []
         if not isinstance(glossary, Glossary):
             raise InputError(f"glossary must be a Glossary, not {glossary!r:.60}. See Glossary.load")
+        if self._model.listens:
+            raise InputError("a glossary needs a source text. For audio, give the terms as bias or include")
         prefixes = [prefix] if prefix else task_prefixes(self._model.config)
         return glossary.terms(own_words(prompt, prefixes), inflect=bool(given.get("inflect")))
+
+    def text_of(self, ids: Sequence[int]) -> str:
+        return self._tokenizer.decode(list(ids), skip_special_tokens=True)
 
     def _request(self, given: Mapping[str, Any], program: Program) -> Request:
         openers = listed(given.get("openers"), "openers") or [None]
@@ -67,7 +73,7 @@ class RequestParser:
             return self._planned(given, own, program, openers)
 
         resolved = self.options(given, program)
-        starts = [self._prompts.tokens(given["prompt"], opener) for opener in openers]
+        starts = [self._prompts.tokens(given["prompt"], opener, _framing(given)) for opener in openers]
         filters: Sequence[ForestFilter | None] = [None] * len(starts)
         searched = program
         if given.get("forest") is not None:
@@ -82,11 +88,11 @@ class RequestParser:
                 task = Task(*start, searched, resolved, seed, token_filter)
                 scorer = CachedScorer(given["scorer"], task, opener) if resolved.alpha < 1 else None
                 tasks.append(task._replace(rescorer=scorer))
-        return Request(tasks, openers, resolved, program)
+        return Request(list(map(after_thinking, tasks)), openers, resolved, program, tasks)
 
     def _planned(self, given: Mapping[str, Any], own: dict[str, Any], program: Program, openers: list[Any]) -> Request:
         hint = given.get("hint") is None or given["hint"]
-        plans = [self._planner.plan(given["prompt"], opener, program, own, hint) for opener in openers]
+        plans = [self._planner.plan(given["prompt"], opener, program, own, _framing(given), hint) for opener in openers]
         for plan in plans:
             self.check_fit(plan.draft.prompt, plan.draft.source, program, plan.draft.options)
         options = plans[0].draft.options
@@ -143,7 +149,9 @@ class RequestParser:
         self._check_ids("eos_token_id", own.get("eos_token_id"))
         return own, preset
 
-    def check_fit(self, prompt: list[int], source: list[int] | None, constraints: Program, options: Options) -> None:
+    def check_fit(
+        self, prompt: list[int], source: Sequence[int] | None, constraints: Program, options: Options
+    ) -> None:
         self._check_ids("the prompt", prompt)
         for spelling in constraints.spellings:
             self._check_ids(f"the phrase {constraints.vocabulary.decode(list(spelling.tokens))!r}", spelling.tokens)
@@ -153,7 +161,7 @@ class RequestParser:
                 f"the prompt's {len(prompt):,} tokens and max_new_tokens={options.max_new_tokens} "
                 f"do not fit the model's context of {context:,} tokens"
             )
-        if source is not None:
+        if source is not None and not self._model.listens:
             if not source:
                 raise InputError("the prompt is empty")
             self._check_ids(
@@ -169,6 +177,10 @@ class RequestParser:
         vocab = vocab or self._model.vocab
         if ids and max(ids) >= vocab:
             raise InputError(f"{what} has token {max(ids)}, but the model knows only {vocab:,} tokens")
+
+
+def _framing(given: Mapping[str, Any]) -> Framing:
+    return Framing(*map(given.get, Framing._fields))
 
 
 def _seeds(seed: Any, options: Options) -> list[int]:

@@ -81,17 +81,23 @@ class Session:
             self._abort(engine, list(open_.values()))
 
     def stream(self, request: Request) -> Generator[str, None, Result]:
-        engine, sent = self._engine_for_caller(), 0
-        ticket = engine.add(request, stream=True)
-        try:
-            while True:
-                self._wait(engine, lambda: ticket.outcome is not None or len(ticket.text) > sent)  # noqa: B023
-                result = None if ticket.outcome is None else ticket.result()
+        sent = 0
+        with contextlib.closing(self.progress(request)) as tickets:
+            for ticket in tickets:
                 if piece := ticket.text[sent:]:
                     sent += len(piece)
                     yield piece
-                if result:
-                    return result
+        return ticket.result()
+
+    def progress(self, request: Request) -> Generator[Ticket, None, None]:
+        """Its ticket, whenever that has more text, and last when it has its outcome."""
+        engine, known, ended = self._engine_for_caller(), 0, False
+        ticket = engine.add(request, stream=True)
+        try:
+            while not ended:
+                self._wait(engine, lambda: ticket.outcome is not None or len(ticket.text) > known)  # noqa: B023
+                ended, known = ticket.outcome is not None, len(ticket.text)
+                yield ticket
         finally:
             self._abort(engine, [ticket])
 

@@ -1,31 +1,38 @@
 """Our search behind ``model.generate(custom_generate=...)``."""
 
 import functools
+import inspect
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor
-from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 
+from ..auto.thinking import after_thinking
+from ..constraints.formula import listed
+from ..constraints.vocabulary import Vocabulary
 from ..decoder import Decoder, session_of
 from ..engine.request import Request
 from ..errors import InputError
 from ..plugins.processors import CallersProcessors
 from ..requests import chosen_seed, sample_seed
+from ..result import Result
+from ..runtime.families import Features
 from ..search.options import check_names
 from ..search.task import Task
+from ..session import Session
 from ..tensors import padded
+from . import outputs
+from .contract import check_contract
+from .translation import Translation, forced_words, translate
 
 _OWN = (
-    "preset", "clauses", "ordered", "inflect", "stop", "seed", "bias", "ignore_case", "whole_words", "lookahead",
-    "lookahead_steps", "lookahead_weight", "lookahead_width", "lookahead_temperature", "lookahead_score",
+    "preset", "clauses", "ordered", "inflect", "stop", "seed", "bias", "glossary", "ignore_case", "whole_words",
+    "lookahead", "lookahead_steps", "lookahead_weight", "lookahead_width", "lookahead_temperature", "lookahead_score",
     "partial_weight", "clause_reward", "max_clauses_behind", "drop_trailing", "tokens_per_beam", "max_candidates",
 )  # fmt: skip
-_FROM_CONFIG = ("num_beams", "num_return_sequences", "length_penalty", "early_stopping", "do_sample")
-_UNSUPPORTED_OUTPUTS = ("output_scores", "output_logits", "output_attentions", "output_hidden_states")
+_LOADING = ("backend", "max_memory", "compile", "quantize", "allow_unlisted")
 
 
 def custom_generate(tokenizer: Any, include: Any = None, exclude: Any = None, **options: Any) -> Callable[..., Any]:
@@ -34,9 +41,9 @@ def custom_generate(tokenizer: Any, include: Any = None, exclude: Any = None, **
     The constraints hold for every row of the batch. Options that transformers has, such as ``num_beams``, go to
     ``generate`` as usual; ours go here.
     """
-    check_names(options, _OWN, "option of custom_generate (transformers' own go to generate)")
-    given = {"include": include, "exclude": exclude, **options}
-    decoder_for = functools.lru_cache(maxsize=1)(lambda model: Decoder(model, tokenizer))
+    check_names(options, _OWN + _LOADING, "option of custom_generate (transformers' own go to generate)")
+    loading = {name: options.pop(name) for name in _LOADING if name in options}
+    decoder_for = functools.lru_cache(maxsize=1)(lambda model: Decoder(model, tokenizer, **loading))
 
     def method(
         model: Any,
@@ -44,97 +51,143 @@ def custom_generate(tokenizer: Any, include: Any = None, exclude: Any = None, **
         logits_processor: Any,
         stopping_criteria: Any,
         generation_config: Any,
-        inputs_tensor: Tensor | None = None,  # transformers passes the encoder's ids to a method that names this
+        # transformers hands these to a method that names them. It would fail on the last two by itself.
+        inputs_tensor: Tensor | None = None,
+        stop_strings: Any = None,
+        token_healing: Any = None,
         **model_inputs: Any,
     ) -> Any:
-        config = generation_config
-        asked = [name for name in _UNSUPPORTED_OUTPUTS if getattr(config, name, False)]
-        asked += [
-            n for n in ("inputs_embeds", "decoder_inputs_embeds", "token_type_ids") if model_inputs.get(n) is not None
-        ]
-        if asked or (inputs_tensor is not None and inputs_tensor.is_floating_point()):
-            raise InputError(f"custom_generate does not support {', '.join(asked) or 'inputs that are not token ids'}")
-        session, copies = session_of(decoder_for(model)), max(config.num_beams, config.num_return_sequences)
-        prefix, mask = input_ids[::copies], model_inputs.get("attention_mask")
-        mask = None if mask is None else mask[::copies]
-        if model.config.is_encoder_decoder:
-            assert inputs_tensor is not None
-            decoder_mask = model_inputs.get("decoder_attention_mask")
-            prompts = _unpadded(prefix, None if decoder_mask is None else decoder_mask[::copies])
-            sources: list[Any] = _unpadded(inputs_tensor, mask)
-        else:
-            prompts, sources = _unpadded(prefix, mask), [None] * len(prefix)
-
-        settings, process, stops = _translate(config, logits_processor, stopping_criteria, input_ids.shape[1])
-        constraints = session.parser.constraints(given)
-        resolved = session.parser.options({**given, **settings}, constraints)
-        samples, seed = (
-            resolved.num_return_sequences if resolved.do_sample else 1,
-            chosen_seed(given.get("seed"), resolved),
-        )
-        reserved = int(config.forced_eos_token_id is not None)  # BART and Marian force an end id at the limit
-        callers = None
-        if process or stops:
-            callers = CallersProcessors(prefix.repeat_interleave(samples, 0), process, stops, reserved)
-        requests = []
-        for index, (prompt, source) in enumerate(zip(prompts, sources, strict=True)):
-            session.parser.check_fit(prompt, source, constraints, resolved)
-            tasks = [
-                Task(prompt, source, constraints, resolved, sample_seed(seed, row), processors=callers, row=row)
-                for row in range(index * samples, (index + 1) * samples)
-            ]
-            requests.append(Request(tasks, [None], resolved, constraints))
-        everything = [task for request in requests for task in request.tasks]
-        session.engine.scheduler.check(everything if callers else [max(everything, key=lambda task: len(task.prompt))])
-        results = session.run(requests)
-
-        n = config.num_return_sequences
-        best = [result.nbest[min(place, len(result.nbest) - 1)] for result in results for place in range(n)]
-        for unmet in {repr(result.unmet) for result in best if not result.satisfied}:
-            warnings.warn(f"an output does not meet the clauses {unmet}", stacklevel=2)
-        pad = next((i for i in (config.pad_token_id, *resolved.eos_token_id) if i is not None), 0)
-        new = padded([result.token_ids for result in best], max(len(result.token_ids) for result in best), pad)
-        sequences = torch.cat([prefix.repeat_interleave(n, 0), new.to(prefix.device)], 1)
-        output = GenerateEncoderDecoderOutput if model.config.is_encoder_decoder else GenerateDecoderOnlyOutput
-        return output(sequences=sequences) if config.return_dict_in_generate else sequences
+        arguments, config = _arguments_of_generate() | {"token_healing": token_healing}, generation_config
+        streamer = arguments.pop("streamer", None)
+        try:
+            check_contract(config, arguments, model_inputs, model)
+            given = {"include": include, "exclude": exclude, **options}
+            words = forced_words(getattr(config, "force_words_ids", None), Vocabulary.of(tokenizer))
+            given["clauses"] = [*listed(given.get("clauses"), "clauses"), *words]
+            given["stop"] = [*listed(given.get("stop"), "stop"), *listed(stop_strings, "stop_strings")]
+            batch = _Batch(session_of(decoder_for(model)), config, input_ids, inputs_tensor, model_inputs)
+            return batch.run(model, given, logits_processor, stopping_criteria, streamer)
+        finally:
+            if streamer is not None:
+                streamer.end()
 
     return method
 
 
+def _arguments_of_generate() -> dict[str, Any]:
+    """generate() gives a streamer the prompt, but does not hand it to a callable. So it is read from the frame."""
+    frame = inspect.currentframe()
+    while frame and not (frame.f_code.co_name == "generate" and "custom_generate" in frame.f_locals):
+        frame = frame.f_back
+    return {name: frame.f_locals.get(name) for name in ("streamer", "synced_gpus")} if frame else {}
+
+
+class _Batch:
+    """generate() repeats each prompt for its beams or samples. This has each once."""
+
+    def __init__(self, session: Session, config: Any, ids: Tensor, source: Any, inputs: dict[str, Any]) -> None:
+        self._session, self._config, model = session, config, session.model
+        copies = max(config.num_beams, config.num_return_sequences)
+        self._mask, decoder_mask = (
+            None if inputs.get(name) is None else inputs[name][::copies]
+            for name in ("attention_mask", "decoder_attention_mask")
+        )
+        self._prefix, self._source = ids[::copies], source if model.encoder_decoder else None
+        self._prefix_mask = decoder_mask if model.encoder_decoder else self._mask
+        self._prompts, self._sources = _unpadded(self._prefix, self._prefix_mask), list[Any]([None] * len(self._prefix))
+        if model.listens:
+            self._sources = [Features(one, model.config.max_source_positions) for one in source]
+        elif source is not None and (source.is_floating_point() or (source < 0).any()):
+            raise InputError(
+                "custom_generate needs token ids: it does not support inputs_embeds or encoder_outputs alone"
+            )
+        elif model.encoder_decoder:
+            self._sources = _unpadded(source, self._mask)
+
+    def run(self, model: Any, given: dict[str, Any], processors: Any, criteria: Any, streamer: Any) -> Any:
+        config, n, start = self._config, self._config.num_return_sequences, self._prefix.shape[1]
+        programs = self._programs(given)
+        plan = translate(config, processors, criteria, start, not all(one.unconstrained for one in programs))
+        requests = self._requests(given, plan, programs)
+        sent = 0
+        if streamer is not None and len(requests) * n == 1:
+            results, sent = self._streamed(requests[0], plan.forced_start, streamer)
+        else:
+            results = self._session.run(requests)
+
+        best = [result.nbest[min(place, len(result.nbest) - 1)] for result in results for place in range(n)]
+        for unmet in {repr(result.unmet) for result in best if not result.satisfied}:
+            warnings.warn(f"an output does not meet the clauses {unmet}", stacklevel=2)
+        pad = next((i for i in (config.pad_token_id, *plan.options["eos_token_id"]) if i is not None), 0)
+        rows = [plan.forced_start + result.token_ids for result in best]
+        new = padded(rows, max(map(len, rows)), pad)
+        for column in new.T[sent:] if streamer is not None else ():
+            streamer.put(column)
+        sequences = torch.cat([self._prefix.repeat_interleave(n, 0), new.to(self._prefix.device)], 1)
+        if not config.return_dict_in_generate:
+            return sequences
+        steps = self._steps(model, sequences, processors) if config.output_scores or config.output_logits else {}
+        return outputs.output(model, config, sequences, best, sequences.new_tensor(list(map(len, rows))), **steps)
+
+    def _programs(self, given: dict[str, Any]) -> list[Any]:
+        parser = self._session.parser
+        if given.get("glossary") is None:
+            return [parser.constraints(given)] * len(self._prompts)
+        texts = (parser.text_of(source or prompt) for prompt, source in zip(self._prompts, self._sources, strict=True))
+        return [parser.constraints(given, parser.terms(given, text)) for text in texts]
+
+    def _requests(self, given: dict[str, Any], plan: Translation, programs: list[Any]) -> list[Request]:
+        session, requests = self._session, []
+        options = session.parser.options(given | plan.options, max(programs, key=lambda one: len(one.clauses)))
+        samples, seed = (
+            options.num_return_sequences if options.do_sample else 1,
+            chosen_seed(given.get("seed"), options),
+        )
+        callers = None
+        if plan.processors or plan.criteria or plan.warpers:
+            prefix = torch.cat([self._prefix, self._prefix.new_tensor([plan.forced_start] * len(self._prefix))], 1)
+            reserved = int(self._config.forced_eos_token_id is not None)
+            parts = plan.processors, plan.warpers, plan.criteria
+            callers = CallersProcessors(prefix.repeat_interleave(samples, 0), *parts, reserved)
+        for index, (prompt, source, program) in enumerate(zip(self._prompts, self._sources, programs, strict=True)):
+            task = Task(
+                prompt + plan.forced_start, source, program, options, 0,
+                processors=callers, forced_end=plan.forced_end, counted=len(plan.forced_start),
+            )  # fmt: skip
+            session.parser.check_fit(task.prompt, source, program, options)
+            rows = range(index * samples, (index + 1) * samples)
+            tasks = [task._replace(seed=sample_seed(seed, row), row=row) for row in rows]
+            requests.append(
+                Request(tasks if callers else list(map(after_thinking, tasks)), [None], options, program, tasks)
+            )
+        everything = [task for request in requests for task in request.later]
+        session.engine.scheduler.check(everything if callers else [max(everything, key=lambda task: len(task.prompt))])
+        return requests
+
+    def _streamed(self, request: Request, start: list[int], streamer: Any) -> tuple[list[Result], int]:
+        """Also how many tokens the streamer has had."""
+        sent = 0
+        for ticket in self._session.progress(request):
+            if ticket.outcome is None and ticket.stream:
+                for token in (start + ticket.stream.tokens)[sent:]:
+                    streamer.put(torch.tensor([token]))
+                    sent += 1
+        return [ticket.result()], sent
+
+    def _steps(self, model: Any, sequences: Tensor, processors: Any) -> dict[str, Any]:
+        config, source = self._config, {}
+
+        def each(x: Tensor | None) -> Tensor | None:
+            return None if x is None else x.repeat_interleave(config.num_return_sequences, 0)
+
+        if self._source is not None:
+            source = {model.main_input_name: each(self._source), "attention_mask": each(self._mask)}
+        logits = outputs.step_logits(model, sequences, self._prefix.shape[1], each(self._prefix_mask), source)
+        return {
+            "scores": outputs.step_scores(logits, sequences, processors, config) if config.output_scores else None,
+            "logits": logits.unbind(1) if config.output_logits else None,
+        }
+
+
 def _unpadded(ids: Tensor, mask: Tensor | None) -> list[list[int]]:
     return ids.tolist() if mask is None else [row[keep.bool()].tolist() for row, keep in zip(ids, mask, strict=True)]
-
-
-def _translate(config: Any, processors: Any, criteria: Any, prompt_length: int) -> tuple[dict[str, Any], Any, Any]:
-    """Our options for what the search does itself, and the processors and criteria that are left for it to call.
-
-    Left to transformers, top-k, top-p and the n-gram rule would remove the tokens of required phrases.
-    """
-    settings = {name: getattr(config, name) for name in _FROM_CONFIG}
-    ends = [] if config.eos_token_id is None else config.eos_token_id
-    settings |= {"max_new_tokens": config.max_length - prompt_length, "eos_token_id": ends, "no_repeat_ngram_size": 0}
-    settings["top_k"] = 0
-    taken = {
-        transformers.NoRepeatNGramLogitsProcessor: ("no_repeat_ngram_size", "ngram_size"),
-        transformers.TemperatureLogitsWarper: ("temperature", "temperature"),
-        transformers.TopKLogitsWarper: ("top_k", "top_k"),
-        transformers.TopPLogitsWarper: ("top_p", "top_p"),
-    }
-    left = transformers.LogitsProcessorList()
-    for processor in processors:
-        option, attribute = taken.get(type(processor), ("", ""))
-        if option and (config.do_sample or option == "no_repeat_ngram_size"):
-            settings[option] = getattr(processor, attribute)
-        else:
-            left.append(processor)
-    stops = transformers.StoppingCriteriaList()
-    for criterion in criteria:
-        if type(criterion) is transformers.MaxLengthCriteria:
-            settings["max_new_tokens"] = min(settings["max_new_tokens"], criterion.max_length - prompt_length)
-        elif type(criterion) is not transformers.EosTokenCriteria or criterion.eos_token_id.tolist() != _listed(ends):
-            stops.append(criterion)
-    return settings, left or None, stops or None
-
-
-def _listed(ids: Any) -> list[int]:
-    return [ids] if isinstance(ids, int) else list(ids)

@@ -1,6 +1,6 @@
 """Constraints as a transformers LogitsProcessor, for anyone's sampling or beam loop."""
 
-import functools
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,24 +9,20 @@ from torch import Tensor
 from transformers import LogitsProcessor
 
 from ..constraints.compiled import Constraints
-from ..constraints.matching import BatchMatcher, MatchState, unstarted
-from ..constraints.program import Program
+from ..constraints.matching import MatchState
 from ..errors import InputError
-from ..search.options import checked, whole_number
-from ..tensors import tree_map
+from ..search.options import whole_number
+from ..tensors import tree_cat
+from .guard import FORBIDDEN, Guard, distinct_states, end_ids, guard_of
 
-_REMEMBERED_STATES = 256
 
+class _Seen(NamedTuple):
+    """The rows that share one formula, at the last call."""
 
-class _Verdicts(NamedTuple):
-    """What each token of the vocabulary would do to one state: [vocab]."""
-
-    allowed: Tensor
-    can_end: Tensor
-    satisfied: Tensor
-    need: Tensor
-    unstarted: Tensor  # clauses that are neither met nor under way
-    guided: Tensor
+    ids: Tensor
+    state: MatchState
+    ended: Tensor  # by an end id
+    lost: Tensor  # it has taken a token that was masked, as the idle beams of a beam search do
 
 
 class ConstraintProcessor(LogitsProcessor):
@@ -46,94 +42,89 @@ class ConstraintProcessor(LogitsProcessor):
         eos_token_id: int | Sequence[int] | None = None,
         boost: float = 0.0,
     ) -> None:
-        self._constraints = [constraints] if isinstance(constraints, Constraints) else list(constraints)
-        if not self._constraints or not all(isinstance(one, Constraints) for one in self._constraints):
-            raise InputError("constraints must be a Constraints object, or a list of them")
+        self._constraints = list(constraints) if isinstance(constraints, Sequence) else [constraints]
+        if not self._constraints:
+            raise InputError("the list of constraints is empty")
+        self._ends, *_ = (end_ids(one, eos_token_id) for one in self._constraints)
         self._prompt_length = whole_number("prompt_length", prompt_length, 0)
         self._max_new_tokens = whole_number("max_new_tokens", max_new_tokens, 1)
-        ends = self._constraints[0].__wrapped__.tokenizer.eos_token_id if eos_token_id is None else eos_token_id
-        self._ends = [] if ends is None else list(checked("eos_token_id", ends))
         self._boost = boost
-        self._guard = functools.cache(lambda index, device: _Guard(self._constraints[index].__wrapped__, device))
-        self._states: dict[tuple[int, ...], MatchState] = {}  # of the last call's rows
+        self._seen: dict[int, _Seen] = {}
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
-        remaining = self._max_new_tokens - (input_ids.shape[1] - self._prompt_length) - 1
         if len(input_ids) % len(self._constraints):
             raise InputError(f"{len(input_ids)} rows cannot be shared among {len(self._constraints)} constraints")
         if input_ids.shape[1] < self._prompt_length:
             raise InputError(f"prompt_length is {self._prompt_length}, but the rows have {input_ids.shape[1]} tokens")
-        states, out = {}, torch.full_like(scores, -torch.inf)
-        for row, ids in enumerate(input_ids.tolist()):
-            index = row * len(self._constraints) // len(input_ids)
-            guard, key = self._guard(index, scores.device), (index, *ids)
-            if key not in states:
-                states[key] = self._state(guard.matcher, key)
-            verdicts = tree_map(lambda x: x[: scores.shape[1]], guard.verdicts(states[key]))
-            own = scores[row, : len(verdicts.need)]
-            keep = self._keep(guard, verdicts, own, remaining)
-            out[row, : len(own)] = torch.where(keep, own + self._boost * verdicts.guided, -torch.inf)
-        self._states = states
+        rows, parts = len(input_ids) // len(self._constraints), []
+        for at, (ids, own) in enumerate(zip(input_ids.to(scores.device).split(rows), scores.split(rows), strict=True)):
+            guard = guard_of(self._constraints[at], self._ends, scores.device)
+            self._seen[at] = seen = self._follow(guard, self._seen.get(at), ids.clone())
+            parts.append(self._masked(guard, seen, own))
+        return tree_cat(parts)
+
+    def _follow(self, guard: Guard, last: _Seen | None, ids: Tensor) -> _Seen:
+        """One step on from each row's parent, or replayed from the prompts if one of those is not known."""
+        start, parents = self._prompt_length, None
+        if last and last.ids.device == ids.device and start <= last.ids.shape[1] == ids.shape[1] - 1:
+            found, parents = (ids[:, None, :-1] == last.ids).all(2).max(1)
+            start, parents = (ids.shape[1] - 1, parents) if found.all() else (start, None)
+        if last and parents is not None:
+            state, ended, lost = last.state.select(parents[None]), last.ended[parents], last.lost[parents]
+        else:
+            tails = torch.nn.functional.pad(ids[:, max(0, start - 4) : start], (1, 0), value=-1)
+            tails, which = tails.unique(dim=0, return_inverse=True)
+            known = range(len(guard.matcher.vocabulary))
+            starts = [guard.matcher.start([[token for token in tail if token in known]]) for tail in tails.tolist()]
+            state, ended, lost = tree_cat(starts, 1).select(which[None]), which < 0, which < 0
+        for tokens in ids.T[start:]:
+            match = guard.advance(state, tokens)
+            ends = torch.isin(tokens, guard.ends) | match.stopped[0]
+            state, ended, lost = match.state, ended | (ends & match.satisfied[0]), lost | ~match.allowed[0]
+            lost |= ends & ~match.satisfied[0]
+        return _Seen(ids, state, ended, lost)
+
+    def _masked(self, guard: Guard, seen: _Seen, scores: Tensor) -> Tensor:
+        remaining = self._max_new_tokens - (seen.ids.shape[1] - self._prompt_length) - 1
+        states, which = distinct_states(seen.state)
+        cost, gain = guard.judge(states, max(0, remaining), self._boost)
+        beyond = scores.shape[1] - cost.shape[1]  # a model may have more tokens than its tokenizer, or fewer
+        cost = torch.nn.functional.pad(cost, (0, beyond), value=FORBIDDEN) if beyond else cost
+        if gain is not None:
+            scores = scores + torch.nn.functional.pad(gain, (0, beyond)).to(scores.dtype)[which]
+        closed = cost > cost.amin(1, keepdim=True).clamp_(max=FORBIDDEN - 1)
+        out = (
+            torch.zeros_like(closed, dtype=scores.dtype)
+            .masked_fill_(closed, -torch.inf)
+            .index_select(0, which)
+            .add_(scores)
+        )
+        if (out.amax(1) > -torch.inf).all():
+            return out
+
+        # Other processors have masked the best of our tokens.
+        cost = cost[which].masked_fill_(scores == -torch.inf, FORBIDDEN)
+        least = cost.amin(1, keepdim=True)
+        out = scores.masked_fill((cost > least) | (cost >= FORBIDDEN), -torch.inf)
+        stuck, idle = least[:, 0] >= FORBIDDEN, seen.ended | seen.lost
+        if (stuck & ~idle).any():
+            self._refuse_or_warn(seen, stuck, idle, scores)
+        if self._ends:  # so that a loop that samples has something to draw, and one with beams drops the row
+            out[:, self._ends[0]].masked_fill_(stuck, max(-1e9, torch.finfo(out.dtype).min))
         return out
 
-    def _state(self, matcher: BatchMatcher, key: tuple[int, ...]) -> MatchState:
-        """One step on from the row's parent, or replayed from the prompt if that is not known."""
-        start = 1 + self._prompt_length
-        known = len(key) > start and key[:-1] in self._states
-        state = self._states[key[:-1]] if known else matcher.start([key[1:start]])
-        for token in key[-1:] if known else key[start:]:
-            if token < len(matcher.vocabulary):  # a finished row may be padded with anything
-                state = matcher.advance(state, torch.tensor([[[token]]], device=state.carry.device)).state
-        return state
-
-    def _keep(self, guard: "_Guard", verdicts: _Verdicts, scores: Tensor, remaining: int) -> Tensor:
-        ends = [token for token in self._ends if token < len(scores)]
-        keep = verdicts.allowed & ~guard.silent[: len(scores)] & (verdicts.can_end | (remaining > 0))
-        keep[ends] = verdicts.satisfied[ends]
-        keep &= scores > -torch.inf
-        # A loop cannot back up, so where a ban might stand between two phrases, leave a token to step round it.
-        shortfall = (verdicts.need + guard.spare * verdicts.unstarted - remaining).clamp(min=0)
-        late = (verdicts.need - remaining).clamp(min=0)
-        cost = (late * (1 << 20) + shortfall).masked_fill(~keep, 1 << 60)
-        return keep & (cost == cost.min())
-
-
-class _Guard:
-    """One request's matcher, with the verdicts of the states that it has met lately."""
-
-    def __init__(self, program: Program, device: torch.device) -> None:
-        self.matcher, vocabulary = BatchMatcher.of([program], device, "auto"), program.vocabulary
-        self.spare = int(bool(program.ban_lists or program.negated))
-        self.silent = torch.tensor(
-            [not piece and not program.unconstrained for piece in vocabulary.pieces], device=device
+    def _refuse_or_warn(self, seen: _Seen, stuck: Tensor, idle: Tensor, scores: Tensor) -> None:
+        prompts = seen.ids[:, : self._prompt_length]
+        helped = ((prompts[:, None] == prompts).all(2) & ~stuck & ~seen.lost).any(1) & bool(self._ends)
+        hopeless = stuck & ~idle & ~helped
+        row = int((hopeless if hopeless.any() else stuck & ~idle).int().argmax())
+        left = (scores[row] > -torch.inf).nonzero()[:, 0].tolist()
+        decode = self._constraints[0].__wrapped__.tokenizer.decode
+        cause = (
+            f"after {decode(seen.ids[row, self._prompt_length :][-20:])!r}, the other logits processors "
+            f"allow {len(left):,} tokens, and the constraints none of those: {[decode([t]) for t in left[:5]]}. "
+            "Each is banned, or would end the text with a clause unmet"
         )
-        self._tokens = torch.arange(len(vocabulary), device=device)[None, None]
-        self._known: dict[bytes, _Verdicts] = {}
-
-    def verdicts(self, state: MatchState) -> _Verdicts:
-        key = b"".join(part.cpu().numpy().tobytes() for part in state)
-        verdicts = self._known.pop(key, None) or self._judge(state)
-        self._known[key] = verdicts
-        if len(self._known) > _REMEMBERED_STATES:
-            del self._known[next(iter(self._known))]
-        return verdicts
-
-    def _judge(self, state: MatchState) -> _Verdicts:
-        def judged(tokens: Tensor, track: bool) -> _Verdicts:
-            match = self.matcher.advance(state, tokens, track=track)
-            parts = (
-                match.allowed,
-                match.can_end,
-                match.satisfied,
-                match.need,
-                unstarted(match.state.met, match.partial),
-                match.guided,
-            )
-            return _Verdicts(*(part[0].clone() for part in parts))
-
-        # Only a constraint token can be part of a spelling, so all other tokens can skip that bookkeeping.
-        verdicts, guides = judged(self._tokens, False), self.matcher.constraint_tokens(self.matcher.next_tokens(state))
-        guides = guides[..., guides[0, 0] >= 0]
-        if guides.numel():
-            tree_map(lambda whole, part: whole.index_copy_(0, guides[0, 0], part), verdicts, judged(guides, True))
-        return verdicts
+        if hopeless.any():
+            raise InputError(f"no token is left: {cause}")
+        warnings.warn(f"a row had to end: {cause}", stacklevel=4)

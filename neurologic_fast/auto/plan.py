@@ -5,10 +5,12 @@ import functools
 import itertools
 import math
 from collections import Counter
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..search.task import Hypothesis, Regret, Score, Task
 from .audit import Audit
+from .thinking import after_thinking, extended
 
 # A reply has many good forms, so it need only stay near the model's choices. A translation or a summary has to say what
 # the draft says, and there the likelihood is a sound judge.
@@ -27,6 +29,12 @@ class Plan(NamedTuple):
     length_penalty: float  # of the final score
 
     def first(self, seed: int) -> Task:
+        def answer(before: list[int]) -> Task:
+            return Plan(extended(self.draft, before), extended(self.search, before), self.length_penalty).drafting(seed)
+
+        return after_thinking(self.drafting(seed), answer, self.search)
+
+    def drafting(self, seed: int) -> Task:
         draft, program = self.draft._replace(seed=seed), self.search.program
         if program.unconstrained:
             return draft._replace(then=lambda found, _: self._final(found))
@@ -92,7 +100,7 @@ def _anchored(search: Task, draft: Hypothesis) -> Task:
     return search._replace(options=options, regret=regret, draft=draft.tokens + _quoted(search.source, draft.tokens))
 
 
-def _quoted(source: list[int] | None, draft: list[int]) -> list[int]:
+def _quoted(source: Sequence[int] | None, draft: list[int]) -> list[int]:
     """The source, if the draft mostly quotes it. A summary then takes a missing name with the sentence around it."""
     pairs = set(itertools.pairwise(source or ()))
     return [-1, *source] if source and 2 * sum(pair in pairs for pair in itertools.pairwise(draft)) > len(draft) else []
@@ -107,13 +115,10 @@ def _before_loop(tokens: list[int]) -> int:
 
 
 def _continued(search: Task, before: list[int]) -> Task:
-    options, n, regret = search.options, len(before), search.regret
-    limits = {"min_new_tokens": max(0, options.min_new_tokens - n), "max_new_tokens": options.max_new_tokens - n}
-    return search._replace(
-        prompt=search.prompt + before,
+    n, regret = len(before), search.regret
+    return extended(search, before)._replace(
         written=n,
         draft=search.draft[n:],
-        options=dataclasses.replace(options, **limits),  # type: ignore[arg-type]
         regret=regret
         and regret._replace(expected_length=regret.expected_length - n, draft_length=regret.draft_length - n),
     )

@@ -7,7 +7,7 @@ from typing import Any
 
 from .. import limits
 from ..constraints.program import Program
-from ..prompts import Prompts
+from ..prompts import Framing, Prompts
 from ..runtime.families import Family
 from ..search.options import Options, resolve
 from ..search.task import Regret, Task
@@ -24,9 +24,11 @@ class Planner:
     def __init__(self, model: Family, config: Any, prompts: Prompts, budget: int) -> None:
         self._model, self._config, self._prompts, self._budget = model, config, prompts, budget
 
-    def plan(self, prompt: Any, opener: str | None, program: Program, given: Mapping[str, Any], hint: bool) -> Plan:
+    def plan(
+        self, prompt: Any, opener: str | None, program: Program, given: Mapping[str, Any], framing: Framing, hint: bool
+    ) -> Plan:
         """``given`` holds the caller's options, checked."""
-        model, (ids, source) = self._model, self._prompts.tokens(prompt, opener)
+        model, (ids, source) = self._model, self._prompts.tokens(prompt, opener, framing)
         config = defaults.for_task(self._config, model.config, prompt)
         chat = not isinstance(prompt, str) or (self._prompts.chats and not defaults.one_sentence(program))
         lengths = defaults.lengths(config, given, program, len(ids), len(source or ()), chat, model.context_length)
@@ -36,10 +38,11 @@ class Planner:
         options = resolve(own | dict(given), "fast", kind="unconstrained", encoder_decoder=False)
         forced = config.forced_eos_token_id
         forced = forced[0] if isinstance(forced, list) else forced
+        forced_start = (config.forced_bos_token_id, framing.forced_bos_token_id) != (None, None)
         draft = Task(
             ids, source, program.stops_only(), options, 0,
             forced_end=forced if forced in options.eos_token_id else None,
-            counted=int(source is not None and config.forced_bos_token_id is not None),
+            counted=int(source is not None and forced_start),
         )  # fmt: skip
         short = defaults.one_sentence(program) or options.max_new_tokens <= _SHORT
         if program.clauses and short and source is None and isinstance(prompt, str):
@@ -63,7 +66,7 @@ class Planner:
         hint = hints.context(self._prompts.joined(prompt, opener), search.program)
         if not hint:
             return search
-        ids, _ = self._prompts.tokens(hint + prompt, opener, start=True)
+        ids, _ = self._prompts.tokens(hint + prompt, opener, Framing(), start=True)
         fits = len(ids) + search.options.max_new_tokens <= (self._model.context_length or sys.maxsize)
         return search._replace(prompt=ids, hint=hint) if fits else search
 

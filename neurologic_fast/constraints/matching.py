@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from neurologic_kernels import AT_END, NEVER, TokenText, Trie, TrieMatch, ban_mask
-from neurologic_kernels.trie import trie_count
+from neurologic_kernels.trie import BEFORE, trie_count
 
 from ..tensors import pad, take, tree_map, upload, widest
 from .arena import ConstraintArena
@@ -225,6 +225,11 @@ class BatchMatcher:
             opening = self.vocabulary.kinds(tokens.device)[tokens.flatten(1)] == OPENER
         after = MatchState(nodes, carry, seen, met, progress, opening, earned, credit)
         return Match(after, allowed, can_end, satisfied, hit_stop & satisfied, need, partial, guided)
+
+    def pending(self, state: MatchState) -> Tensor:
+        """[R, H, flags]: those that would fire if a boundary came next."""
+        trie = self.dfa(FORMULA).trie
+        return trie.flags[trie.edges[:, trie.classes[BEFORE]][state.nodes[..., FORMULA]]]
 
     def walk(self, column: int, node: Tensor, carry: Tensor, tokens: Tensor) -> TrieMatch:
         """[R, H] states of one automaton by [R, H, n] tokens, as [R, H x n]."""

@@ -139,6 +139,9 @@ class Program:
     def stops_only(self) -> "Program":
         return self if self.unconstrained else Program(self.tokenizer, stop=self.stops)
 
+    def without_constraints(self) -> "Program":
+        return Program(self.tokenizer)
+
     def anywhere(self) -> "Program":
         """The same formula, with spellings for the start of a sentence, and for after a line break or markup."""
         other = copy.copy(self)
@@ -150,9 +153,12 @@ class Program:
 
     def raised(self, text: str) -> set[int]:
         """The flags that are up wherever ``text`` stands as a phrase."""
+        return set(np.flatnonzero(self.fired(text).any(0)).tolist())
+
+    def fired(self, text: str) -> np.ndarray:
+        """[symbols, flags]: where in that phrase they go up."""
         assert self.automaton
-        nodes = nodes_in(self.automaton, text, self.normalization, self._whole_words)
-        return set(np.flatnonzero(self.automaton.flags[nodes].any(0)).tolist())
+        return self.automaton.flags[nodes_in(self.automaton, text, self.normalization, self._whole_words)]
 
     def matches(self, text: str, before: str) -> list[tuple[int, int] | None]:
         """For each clause, the span of ``text`` that first meets it. ``before`` is the prompt's last character."""

@@ -13,12 +13,14 @@ import torch
 from neurologic_kernels import TokenText
 
 from ..errors import ModelError
+from .pieces import pieces_of, target_ids
 from .symbols import Normalization, char_table, symbols
 
 _PROBE = "the quick brown fox jumps"
 _OPENERS = "\"'([{“‘«„¿¡"  # a word follows these without a space
 _MARKUP = " \n\t*`#>/-—"
 OPENER, ENDING = 1, 2  # kinds of tokens
+_THINKING = (b"<think>", b"</think>")
 _CONTINUATION = bytes(range(0x80, 0xC0))
 _known: "weakref.WeakKeyDictionary[Any, Vocabulary]" = weakref.WeakKeyDictionary()
 
@@ -28,28 +30,24 @@ class Vocabulary:
 
     @staticmethod
     def of(tokenizer: Any) -> "Vocabulary":
-        if not hasattr(tokenizer, "added_tokens_decoder"):
+        if not hasattr(tokenizer, "all_special_ids"):
             raise ModelError(f"expected a transformers tokenizer, not {type(tokenizer).__name__}")
         if tokenizer not in _known or _known[tokenizer].entries != len(tokenizer):
             _known[tokenizer] = Vocabulary(tokenizer)
         return _known[tokenizer]
 
     def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = weakref.proxy(tokenizer)  # a strong reference would keep the entry in _known for ever
+        self._tokenizer = weakref.ref(tokenizer)  # a strong reference would keep the entry in _known for ever
         self.entries = len(tokenizer)
         self._texts: dict[tuple[Normalization, torch.device], TokenText] = {}
+        self._holding: dict[bytes, list[int]] = {}
         self._kinds: dict[torch.device, torch.Tensor] = {}
-        names = {index: name for name, index in tokenizer.get_vocab().items()}
-        added = tokenizer.added_tokens_decoder
-        self.special = {*tokenizer.all_special_ids, *(index for index, token in added.items() if token.special)}
         self._backend = getattr(tokenizer, "backend_tokenizer", None)
-        decoder = getattr(self._backend, "decoder", None)
-        recipe = decoder.__getstate__().decode() if decoder is not None else ""
-        self.pieces = [b""] * (max(names) + 1)
-        self.missing = set(range(len(self.pieces))) - set(names)
-        for index, name in names.items():
-            if index not in self.special:
-                self.pieces[index] = _piece(name, "ByteLevel" in recipe, "ByteFallback" in recipe, index in added)
+        pieces, self.special = pieces_of(tokenizer)
+        self.pieces = [b"" if index in self.special else pieces.get(index, b"") for index in range(max(pieces) + 1)]
+        self.missing = set(range(len(self.pieces))) - set(pieces)
+        marks = {piece: index for index, piece in pieces.items() if piece in _THINKING}
+        self.thinking = tuple(map(marks.__getitem__, _THINKING)) if len(marks) == 2 else ()  # its start and end ids
 
         ids = self._encode(_PROBE)
         decoded = tokenizer.decode(ids, skip_special_tokens=True)
@@ -93,6 +91,11 @@ class Vocabulary:
             self._kinds[device] = torch.tensor(kinds, dtype=torch.int8, device=device)
         return self._kinds[device]
 
+    def holding(self, byte: bytes) -> list[int]:
+        if byte not in self._holding:
+            self._holding[byte] = [index for index, piece in enumerate(self.pieces) if byte in piece]
+        return self._holding[byte]
+
     def words(self, expression: str, most: int) -> list[str]:
         """The first tokens that match a regular expression whole. Tokenizers list the commonest first."""
         return [found[1] for found in itertools.islice(re.finditer(f"\n({expression})(?=\n)", self._lines), most)]
@@ -124,7 +127,7 @@ class Vocabulary:
         return self._texts[normalization, device]
 
     def _encode(self, text: str) -> list[int]:
-        return list(self._tokenizer(text_target=text, add_special_tokens=False)["input_ids"])
+        return target_ids(self._tokenizer(), text)
 
     @functools.cached_property
     def _lines(self) -> str:
@@ -158,20 +161,3 @@ def _carry(tail: bytes) -> int:
     for byte in tail[1:]:
         value = value << 6 | byte & 0x3F
     return value << 4 | (size - 1) << 2 | size - len(tail)
-
-
-@functools.cache
-def _byte_level_alphabet() -> dict[str, int]:
-    """Byte-level BPE shows a printable byte as itself, and the others as the characters from U+0100 on."""
-    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-    others = sorted(set(range(0x100)) - set(printable))
-    return {chr(byte): byte for byte in printable} | {chr(0x100 + place): byte for place, byte in enumerate(others)}
-
-
-def _piece(name: str, byte_level: bool, byte_fallback: bool, added: bool) -> bytes:
-    if byte_level:
-        alphabet = _byte_level_alphabet()
-        return name.encode() if added or not alphabet.keys() >= set(name) else bytes(map(alphabet.__getitem__, name))
-    if byte_fallback and re.fullmatch(r"<0x[0-9A-Fa-f]{2}>", name):
-        return bytes([int(name[3:5], 16)])
-    return name.replace("▁", " ").encode()

@@ -229,7 +229,7 @@ class Engine:
 
 
 def _stored(task: Task) -> Prompt:
-    return Prompt(tuple(task.prompt[:-1]), tuple(task.source or ()))
+    return Prompt(tuple(task.prompt[:-1]), task.source if isinstance(task.source, tuple) else tuple(task.source or ()))
 
 
 def _narrowed(tables: Sequence[Table], stays: Callable[[Seat], bool]) -> list[Table]:

@@ -66,7 +66,14 @@ def _footprint(task: Task, runner: ModelRunner) -> Footprint:
         starts, rows = candidates * (1 + (lookahead.steps - 1) * lookahead.width), candidates * lookahead.width
         slots += starts + beams * lookahead.steps
         scratch = runner.chunk_rows * (widths["longest"] - 1)
-    sums = _Sums(slots, len(task.prompt) + len(task.source or ()), beams, candidates, starts, rows)
+    sums = _Sums(
+        slots,
+        len(task.prompt) + len(task.source or ()),
+        beams,
+        candidates + beams * layout.drawn_from // 8,
+        starts,
+        rows,
+    )
     return Footprint(sums, _Maxima(scratch, widths["spellings"], depth, beams))
 
 

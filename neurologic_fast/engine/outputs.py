@@ -68,9 +68,11 @@ def result(request: Request, found: list[list[Hypothesis]]) -> Result:
 def _output(request: Request, task: Task, opener: str | None, found: Hypothesis) -> Result:
     program = request.program
     unmet = [copy.copy(clause) for clause, met in zip(program.clauses, found.met, strict=False) if not met]
-    text = task.text(found.tokens)
+    text, thought = task.text(found.tokens), task.text(found.tokens[: found.thinking])
+    before, n = thought[-1:] or program.vocabulary.last_character(task.prompt), len(thought)
+    matches = [span and (span[0] + n, span[1] + n) for span in program.matches(text[n:], before)]
     return Result(
         text, found.tokens, found.logprob, not unmet, unmet, found.score, opener, verdict=found.verdict,
         finish_reason=found.finish_reason, token_logprobs=found.token_logprobs, terms=list(request.terms),
-        matches=program.matches(text, program.vocabulary.last_character(task.prompt)),
+        matches=matches,
     )  # fmt: skip

@@ -13,6 +13,8 @@ class FinalText:
     def __init__(self, task: Task, unusable: set[int]) -> None:
         self._task, self._replay = task, None if task.program.unconstrained else Replay(task, unusable)
         self._kept = 0
+        self.tokens = task.prompt[len(task.prompt) - task.written :]
+        self._before = self.tokens
         self.text = task.text([], final=False)
 
     def update(self, state: State) -> bool:
@@ -29,6 +31,7 @@ class FinalText:
             known = len(self._replay.tokens)
             self._replay.extend(shared[known:])
             self._kept = max(self._kept, self._replay.kept(known))
-        text = self._task.text(shared[: self._kept] if self._replay else shared, final=False)
+        shared = shared[: self._kept] if self._replay else shared
+        text, self.tokens = self._task.text(shared, final=False), self._before + shared
         grew, self.text = len(text) > len(self.text), text
         return grew

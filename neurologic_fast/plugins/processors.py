@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import LogitsProcessorList, StoppingCriteriaList
 
 
 class CallersProcessors:
@@ -13,15 +14,20 @@ class CallersProcessors:
     ``prefix`` [rows, length] is the ids before the first new token.
     """
 
-    def __init__(self, prefix: Tensor, processors: Any, criteria: Any, reserved: int) -> None:
-        self._prefix, self._processors, self._criteria, self.reserved = prefix, processors, criteria, reserved
-        self.changes_scores, self.stops_outputs = bool(processors), bool(criteria)
+    def __init__(self, prefix: Tensor, processors: Any, warpers: Any, criteria: Any, reserved: int) -> None:
+        self._prefix, self._criteria, self.reserved = prefix, StoppingCriteriaList(criteria), reserved
+        self._processors, self._warpers = LogitsProcessorList(processors), LogitsProcessorList(warpers)
+        self.changes_scores, self.truncates, self.stops_outputs = bool(processors), bool(warpers), bool(criteria)
         self._written = prefix.new_zeros(len(prefix), 1, 0)  # the first beam of each row, when it was last seen
 
     def process(self, rows: Sequence[int], tokens: Tensor, logprobs: Tensor) -> Tensor:
         scores = logprobs.new_zeros(len(self._prefix), *logprobs.shape[1:])
         scores[rows] = logprobs
         return self._processors(self._ids(rows, tokens), scores.flatten(0, 1)).view_as(scores)[rows]
+
+    def truncated(self, logprobs: Tensor) -> Tensor:
+        idle = logprobs[:, :1] == -torch.inf  # a row without tokens would give the warpers NaN
+        return self._warpers(self._prefix[:1].expand(len(idle), -1), logprobs.masked_fill(idle, 0.0)) == -torch.inf
 
     def stops(self, rows: Sequence[int], tokens: Tensor) -> Tensor:
         return self._criteria(self._ids(rows, tokens), None).view(len(self._prefix), -1)[rows]

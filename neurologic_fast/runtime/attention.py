@@ -51,12 +51,14 @@ def _attention(
     value: Tensor,
     mask: Any,
     *,
-    forked: ForwardContext,
-    scaling: float,
+    scaling: float | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
     """Takes [rows, heads, 1, dim] and returns [rows, 1, heads, dim], as transformers expects."""
-    pool, window = forked.storage.of(layer, key), options.get("sliding_window")
+    forked: ForwardContext = layer.current.forked
+    pool, window = forked.storage.of(layer, key), options.get("sliding_window") or vars(layer).get("own_window")
+    scaling = query.shape[3] ** -0.5 if scaling is None else scaling
+    vars(layer)["had_window"] = bool(window)
     queries = query[:, :, 0].to(pool.dtype)
     if layer.reads_source:
         if forked.source_slots is not None:  # the sources, end to end, as [1, heads, tokens, dim]

@@ -9,6 +9,7 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForSeq2SeqLM,
     AutoModelForSequenceClassification,
+    AutoModelForSpeechSeq2Seq,
     AutoTokenizer,
 )
 
@@ -22,7 +23,9 @@ _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "subfolder
 
 def load(name: Any, device: Any, dtype: Any, unlisted: bool, **options: Any) -> tuple[Any, Any]:
     def generator(config: Any) -> Any:
-        check_config(config)
+        check_config(config, unlisted)
+        if config.model_type == "whisper":
+            return AutoModelForSpeechSeq2Seq
         return AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
 
     model, tokenizer = _load(generator, name, device, dtype, options)
@@ -48,9 +51,10 @@ def _load(choose: Callable[[Any], Any], name: Any, device: Any, dtype: Any, opti
     elif DTYPES.get(dtype, dtype) not in DTYPES.values():
         raise InputError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
     hub = {option: options[option] for option in _HUB_OPTIONS if option in options}
+    languages = {name: options.pop(name) for name in ("src_lang", "tgt_lang") if name in options}
     try:
         loader = choose(AutoConfig.from_pretrained(name, **hub))
-        tokenizer = AutoTokenizer.from_pretrained(name, **hub)
+        tokenizer = AutoTokenizer.from_pretrained(name, **hub, **languages)
         model = loader.from_pretrained(name, dtype=DTYPES.get(dtype, dtype), **options)
     except ModelError:
         raise

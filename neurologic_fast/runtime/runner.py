@@ -142,7 +142,7 @@ class ModelRunner:
         slots = upload(torch.tensor([slot for at in sources.values() for slot in at]), device)
         padding = slots.new_zeros(1, PATH + 1)  # a row that sees and writes nothing
         with self.meter.phase("forward"):
-            states = torch.cat([self.model.encode(upload(torch.tensor(ids), device)) for ids in sources])
+            states = torch.cat([self.model.encode(source) for source in sources])
             forked = self._context(padding, Phase())
             self.model.run(states[:1], forked._replace(source_slots=slots), head=False, source=states)
         self.meter.count(rows=1)

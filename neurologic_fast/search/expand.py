@@ -13,6 +13,7 @@ from ..constraints.matching import BatchMatcher, NextTokens
 from ..runtime.rows import Branches
 from ..runtime.runner import Chunks, reduce_chunks
 from ..tensors import flat, rows_of, scatter_rows, tree_cat, unflat
+from .noise import gumbel, sample_keys
 from .ops import among, legal_topk, trim_padding
 from .penalties import forbidden_tokens, history, penalize_repeats
 from .plugins import Plugins
@@ -47,7 +48,7 @@ def expand(
     state: State,
     forward: Forward,
 ) -> Expansion:
-    shape, active, k = state.beams.alive.shape, forward.active.flatten(), layout.tokens_per_beam
+    shape, active, k = state.beams.alive.shape, forward.active.flatten(), layout.drawn_from
     wanted = matcher.next_tokens(state.beams.match)
     required = trim_padding(flat(matcher.constraint_tokens(wanted)), active, backend)
     if layout.forced_end is not None:
@@ -82,6 +83,15 @@ def expand(
     if layout.do_sample:
         shares = (unflat(top, shape) / settings.temperature[..., None]).softmax(2)
         top = top.masked_fill(flat(shares.cumsum(2) - shares >= settings.top_p[..., None]), -torch.inf)
+        top = top.masked_fill(plugins.truncated(top), -torch.inf) if plugins.truncates else top
+    if k > layout.tokens_per_beam:  # only the winners of the draw can matter
+        keys = sample_keys(layout, settings, state.length).flatten()
+        noise = gumbel(keys, len(special.blocked), offered.tokens[:, :k].clamp(min=0))
+        best = (top + settings.temperature.expand(shape).reshape(-1, 1) * noise).topk(layout.tokens_per_beam).indices
+        columns = torch.cat(
+            [best, torch.arange(k, offered.tokens.shape[1], device=best.device).expand(len(best), -1)], 1
+        )
+        top, offered = top.gather(1, best), Offer(*(part.gather(1, columns) for part in offered))
     if not layout.filtered:
         # A required phrase outranks no_repeat_ngram_size once begun, or a phrase of the prompt could never recur.
         barred = (among(required, forbidden) & ~among(required, flat(wanted.continues))) | special.blocked[required]
@@ -102,9 +112,12 @@ def changed_scores(
     """Each chunk's rows and logits, and either those again or the scores that count in place of log-probabilities."""
     shape, chunks = forward.active.shape, forward.logits
     if plugins.changes_scores:
-        logprobs = reduce_chunks(lambda _, logits: logits.float().log_softmax(1), chunks, shape.numel())
-        changed = flat(plugins.process(state, unflat(logprobs.clone(), shape))).contiguous()
-        return iter([(torch.arange(len(changed), device=changed.device), logprobs, changed)])
+        # As in transformers, processors see the logits with one beam, and the log-probabilities with more.
+        logits = reduce_chunks(lambda _, logits: logits.float(), chunks, shape.numel())
+        changed = flat(plugins.process(state, unflat(logits.log_softmax(1) if shape[1] > 1 else logits.clone(), shape)))
+        if shape[1] == 1:
+            changed = changed - changed.logsumexp(1, keepdim=True).nan_to_num(neginf=0.0)
+        return iter([(torch.arange(len(changed), device=changed.device), logits, changed.contiguous())])
     if not layout.penalizes_repeats:
         return itertools.starmap(lambda rows, logits: (rows, logits, logits), chunks)
     seen, on_logits = flat(history(settings, state)), shape[1] == 1 or layout.regret

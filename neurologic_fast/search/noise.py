@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .settings import Layout, Settings
+
 OFFSETS = 1 << 20
 PRIME = (1 << 31) - 1  # products of two such numbers fit in int64
 SALT, MULTIPLIERS = 0x3779B1, (0x5BD1E995, 0x1B873593)
@@ -22,6 +24,13 @@ def hash_combine(key: Tensor, *parts: Tensor | int) -> Tensor:
         for multiplier in MULTIPLIERS:
             key = (key ^ key >> 15) * multiplier % PRIME
     return key
+
+
+def sample_keys(layout: Layout, settings: Settings, written: Tensor) -> Tensor:
+    """[R, K]. Under regret every beam gets the draft's noise, so that the draft is again the path without regret."""
+    return hash_combine(
+        settings.seed, written + 1, torch.arange(layout.num_beams, device=written.device) * (not layout.regret)
+    )
 
 
 @functools.cache

@@ -32,7 +32,7 @@ def legal_topk(
 ) -> Scan:
     """``vocab_scan`` without the tokens that are ``blocked`` [vocab], ``forbidden`` [rows, any] or banned."""
     vocab = logits.shape[1]
-    if backend == "triton":
+    if backend == "triton" or 8 * k > vocab > 1024:
         mask = torch.zeros(len(logits), vocab + 1, dtype=torch.bool, device=logits.device)
         mask = mask.scatter_(1, forbidden % (vocab + 1), True)[:, :vocab] | blocked
         if matcher and len(logits):

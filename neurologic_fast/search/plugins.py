@@ -30,6 +30,7 @@ class Plugins:
         self._tasks, self._meter, self._processors = tasks, meter, tasks[0].processors
         self.errors: dict[int, Exception] = {}  # by row
         self.changes_scores = bool(self._processors and self._processors.changes_scores)
+        self.truncates = bool(self._processors and self._processors.truncates)
         self.rescores = any(task.rescorer for task in tasks)
         self.reserved = self._processors.reserved if self._processors else 0
 
@@ -53,6 +54,10 @@ class Plugins:
         with self._guard(*range(len(self._tasks))):
             logprobs = self._processors.process([task.row for task in self._tasks], _so_far(state), logprobs)
         return logprobs
+
+    def truncated(self, logprobs: Tensor) -> Tensor:
+        assert self._processors
+        return self._processors.truncated(logprobs)
 
     def stops(self, state: State, offered: Tensor) -> Tensor | bool:
         """[R, n]: the candidates that a caller's criteria end. ``offered`` is [R, K, tokens]."""

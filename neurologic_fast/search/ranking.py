@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..constraints.matching import unstarted
-from .noise import gumbel, hash_combine
+from .noise import gumbel, sample_keys
 from .selection import admission_threshold, mixed
 from .settings import Layout, Settings
 from .state import Candidates
@@ -16,7 +16,7 @@ def base_rank(layout: Layout, settings: Settings, written: Tensor, candidates: C
     """[R, n]: the rank before lookahead, of candidates whose beams have ``written`` [R, 1] tokens."""
     score, length, match = mixed(settings.alpha, candidates.total, candidates.verdict), written + 1, candidates.match
     if layout.do_sample and not layout.regret:
-        key = hash_combine(settings.seed, length, torch.arange(layout.num_beams, device=score.device))
+        key = sample_keys(layout, settings, written)
         noise = gumbel(key, vocab, candidates.token.unflatten(1, (layout.num_beams, -1)))
         score = score + settings.temperature * noise.flatten(1)
     score = score - settings.clause_reward * unstarted(match.state.met, match.partial)

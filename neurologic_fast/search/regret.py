@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..constraints.matching import BatchMatcher, MatchState
-from .noise import gumbel, hash_combine
+from .noise import gumbel, sample_keys
 from .settings import Layout, Settings
 from .state import Expansion, State
 
@@ -33,9 +33,10 @@ def regret(
     lacking = (settings.draft_length - 1 - state.length).clamp(min=0)
     scores = logprobs + (_END_BONUS * overdue - settings.brevity_penalty * lacking)[..., None] * ends
     scores = scores - settings.repeat_penalty[..., None] * repeats - settings.stray_penalty[..., None] * strays
-    if layout.do_sample:  # every beam gets the draft's noise, so the draft is again the path without regret
-        key = hash_combine(settings.seed, state.length + 1, 0).expand(tokens.shape[:2])
-        scores = scores + settings.temperature[..., None] * gumbel(key, vocab, tokens)
+    if layout.do_sample:
+        scores = scores + settings.temperature[..., None] * gumbel(
+            sample_keys(layout, settings, state.length), vocab, tokens
+        )
     peak, first = scores.max(2, keepdim=True)
     scores = scores - _AFTERTHOUGHT * (ends.gather(2, first) & ~ends)
     return (scores - settings.baseline[..., None] * peak.nan_to_num(neginf=0.0)).clamp_(max=0)

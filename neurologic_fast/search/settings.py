@@ -15,6 +15,7 @@ from ..tensors import Widths, pad, padded
 from .task import Processors, Regret, Task
 
 _BIASED_TOKENS = 8  # so that a beam has others to choose, where its likeliest carry a negative bias
+_DRAWN = 64  # of a very long list, so many winners of the draw become candidates
 
 
 class Lookahead(NamedTuple):
@@ -35,6 +36,7 @@ class Layout(NamedTuple):
 
     num_beams: int
     tokens_per_beam: int
+    drawn_from: int  # the likeliest tokens, among which a sample's are drawn
     places: int  # finished outputs that are kept
     do_sample: bool
     no_repeat_ngram_size: int
@@ -106,8 +108,10 @@ def layout_of(task: Task, vocab: int) -> Layout:
             options.lookahead_score,
         )  # fmt: skip
     places = max(options.num_beams, 1 if program.unconstrained else outputs_needed(task))
+    likeliest = min(_tokens_per_beam(task), vocab)
+    narrowed = options.do_sample and likeliest > 16 * _DRAWN and not (lookahead or task.token_filter or task.rescorer)
     return Layout(
-        options.num_beams, min(_tokens_per_beam(task), vocab), places, options.do_sample,
+        options.num_beams, _DRAWN if narrowed else likeliest, likeliest, places, options.do_sample,
         options.no_repeat_ngram_size, options.max_candidates, options.eos_token_id, lookahead, program.unconstrained,
         program.vocabulary, program.normalization, program.long_bans, task.regret is not None,
         options.repetition_penalty != 1, task.forced_end, bool(task.token_filter), task.processors,
@@ -160,7 +164,11 @@ def build_settings(tasks: Sequence[Task], layout: Layout, widths: Widths) -> Set
 def unusable_tokens(layout: Layout, suppressed: Sequence[int]) -> set[int]:
     vocabulary = layout.vocabulary
     # A special token has no text, so it could stand in for an end that is not allowed yet.
-    never = {*vocabulary.missing, *suppressed, *(() if layout.unconstrained else vocabulary.special)}
+    never = {
+        *vocabulary.missing,
+        *suppressed,
+        *(() if layout.unconstrained else (*vocabulary.special, *vocabulary.thinking[:1])),
+    }
     return never - set(layout.eos_token_id)
 
 

@@ -20,6 +20,7 @@ class Hypothesis(NamedTuple):
     met: list[bool]
     finish_reason: FinishReason
     verdict: float | None = None
+    thinking: int = 0  # tokens before the answer
 
     @property
     def logprob(self) -> float:
@@ -64,9 +65,13 @@ class Processors(Protocol):
     reserved: int  # tokens at the end of the budget that a processor fills itself
     changes_scores: bool
     stops_outputs: bool
+    truncates: bool
 
     def process(self, rows: Sequence[int], tokens: Tensor, logprobs: Tensor) -> Tensor:
         """New scores [R, K, vocab] for the beams that have written ``tokens`` [R, K, length]."""
+
+    def truncated(self, logprobs: Tensor) -> Tensor:
+        """Which of each beam's likeliest tokens [rows, k] may not be drawn."""
 
     def stops(self, rows: Sequence[int], tokens: Tensor) -> Tensor:
         """[R, n]: which of the outputs ``tokens`` [R, n, length] are complete."""
@@ -76,7 +81,7 @@ class Task(NamedTuple):
     """One search: a request, or one of its openers or samples."""
 
     prompt: list[int]  # the decoder's
-    source: list[int] | None
+    source: Sequence[int] | None
     program: Program
     options: Options
     seed: int

@@ -7,40 +7,65 @@ from .bart import Bart
 from .base import Family, Tuning
 from .causal import Causal
 from .t5 import T5
+from .whisper import Features, Whisper
+
+__all__ = ["CAUSAL", "ENCODER_DECODER", "Family", "Features", "Tuning", "Whisper", "adapt", "check_config", "unwrap"]
 
 # Each is tested against its stock forward pass. Others may keep state outside attention, or shape their attention
 # with a mask that never reaches a custom attention function, and would then run without an error but wrongly.
 CAUSAL = (
-    "gpt2", "gpt_neox", "opt", "llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text",
-    "phi", "phi3", "olmo2", "granite", "smollm3", "starcoder2",
+    "apertus", "arcee", "biogpt", "cohere", "cohere2", "ernie4_5", "exaone4", "gemma", "gemma2", "gemma3",
+    "gemma3_text", "gemma4_text", "glm", "glm4", "glm4_moe", "gpt2", "gpt_bigcode", "gpt_neox", "granite", "granitemoe",
+    "helium", "hunyuan_v1_dense", "llama", "ministral", "ministral3", "mistral", "mixtral", "nemotron", "olmo", "olmo2",
+    "olmo3", "olmoe", "opt", "phi", "phi3", "phimoe", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "seed_oss", "smollm3",
+    "stablelm", "starcoder2",
 )  # fmt: skip
-FAMILIES: dict[str, type[Family]] = dict.fromkeys(CAUSAL, Causal) | {"t5": T5, "bart": Bart, "marian": Bart}
+FAMILIES: dict[str, type[Family]] = {
+    **dict.fromkeys(CAUSAL, Causal),
+    **dict.fromkeys(("t5", "mt5"), T5),
+    **dict.fromkeys(("bart", "blenderbot", "m2m_100", "marian", "mbart", "pegasus"), Bart),
+    "whisper": Whisper,
+}
 ENCODER_DECODER = tuple(kind for kind in FAMILIES if kind not in CAUSAL)
+_WRONG = {"gpt_oss": "its attention has sinks", "deepseek_v3": "its keys and values differ in size"}
+_UNSUPPORTED = (
+    "add_cross_attention",
+    "use_bidirectional_attention",
+    "num_kv_shared_layers",
+    "hidden_size_per_layer_input",
+)
 
 
-def check_config(config: Any) -> None:
+def check_config(config: Any, unlisted: bool = False) -> None:
     kind = config.model_type
-    if kind not in FAMILIES:
-        raise ModelError(f"model type {kind!r} cannot run on the forked cache. Supported: {', '.join(FAMILIES)}")
+    if kind in _WRONG:
+        raise ModelError(f"model type {kind!r} cannot run on the forked cache: {_WRONG[kind]}")
+    if kind not in FAMILIES and (not unlisted or config.is_encoder_decoder):
+        way = "" if config.is_encoder_decoder else " To try it after a check of its logits, pass allow_unlisted=True."
+        raise ModelError(
+            f"model type {kind!r} is not known to run on the forked cache.{way} Listed: {', '.join(FAMILIES)}"
+        )
     if (kind in ENCODER_DECODER) != bool(config.is_encoder_decoder):
         raise ModelError(f"half of a {kind!r} model is not supported: load it with AutoModelForSeq2SeqLM")
-    for option in ("add_cross_attention", "use_bidirectional_attention"):
-        if getattr(config, option, False):
-            raise ModelError(f"a {kind!r} model with {option}=True is not supported")
+    config = config if config.is_encoder_decoder else config.get_text_config()
+    for option in _UNSUPPORTED:
+        if getattr(config, option, False) not in (False, None, "vision"):
+            raise ModelError(f"a {kind!r} model with {option}={getattr(config, option)} is not supported")
     rope = getattr(config, "rope_parameters", None) or {}
     for parameters in (rope, *(value for value in rope.values() if isinstance(value, dict))):
-        if parameters.get("rope_type") in ("dynamic", "longrope"):
+        nested = parameters is not rope and parameters.get("rope_type") == "longrope"
+        if nested or (parameters.get("rope_type") == "dynamic" and not parameters.get("alpha")):
             raise ModelError(
                 f"a {kind!r} model with {parameters['rope_type']!r} rotary scaling is not supported: "
                 "its positions depend on the longest row of a batch"
             )
 
 
-def check_model(model: Any) -> None:
+def check_model(model: Any, unlisted: bool) -> None:
     name = type(model).__name__
     if not hasattr(model, "config") or not hasattr(model, "base_model"):
         raise ModelError(f"expected a transformers model, not {name}. To load by name, use Decoder.from_pretrained")
-    check_config(model.config)
+    check_config(model.config, unlisted)
     if not model.can_generate() or model.get_output_embeddings() is None:
         raise ModelError(f"{name} has no language-model head")
     if not any(part.__module__.startswith("transformers.models.") for part in type(model).__mro__):
@@ -61,6 +86,13 @@ def unwrap(model: Any) -> Any:
 
 
 def adapt(model: Any, tuning: Tuning | None = None) -> Family:
-    model = unwrap(model)
-    check_model(model)
-    return FAMILIES[model.config.model_type](model, tuning or Tuning())
+    model, tuning = unwrap(model), tuning or Tuning()
+    check_model(model, tuning.unlisted)
+    if model.config.model_type in FAMILIES:
+        return FAMILIES[model.config.model_type](model, tuning)
+    from .trial import check_logits  # it runs the model, and the runner imports this package
+
+    check_logits(plain := Causal(model, Tuning()))
+    family = Causal(model, tuning) if tuning.compile or tuning.quantize else plain
+    family.checked_length = plain.checked_length
+    return family

@@ -1,6 +1,8 @@
 """What every family of models provides."""
 
 import abc
+import functools
+import threading
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +10,7 @@ from torch import Tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ...errors import ModelError
+from ...tensors import upload
 from .. import products
 from ..attention import ATTENTION, ForwardContext, register_attention
 from ..int8 import input_sizes
@@ -26,16 +29,22 @@ class Family(abc.ABC):
     """Runs a model on rows of one token each. It shares the model's weights and leaves the model as it is."""
 
     cross_attention: str | None = None  # the name of the layers that read the source
+    listens = False  # its source is audio
+    checked_length: int | None = None  # the positions up to which it runs as transformers would, if not all
 
     def __init__(self, model: Any, tuning: Tuning) -> None:
         register_attention()
         self.config, self.device, self.dtype = model.config, model.device, model.dtype
-        self.encoder_decoder = self.cross_attention is not None
+        self.encoder_decoder, self._model = self.cross_attention is not None, model
+        self.config = self.config if self.encoder_decoder else self.config.get_text_config()
         self.module = shared_weight_copy(model, ATTENTION)
         self.body = self.module.get_decoder() if self.encoder_decoder else self.module.base_model
+        self.body = getattr(self.body, "language_model", self.body)
+        # The pass that this thread is in. Some models would drop a keyword on its way down to their attention.
+        self.current = threading.local()
         self.embedding = self.body.get_input_embeddings()
         for name, layer in self.body.named_modules():
-            layer.reads_source = name.rpartition(".")[2] == self.cross_attention
+            layer.reads_source, layer.current = name.rpartition(".")[2] == self.cross_attention, self.current
         self.vocab: int = self.module.get_output_embeddings().weight.shape[0]
         if tuning.quantize and not (
             self.device.type == "cpu" and self.dtype == torch.float32 and products.has_onednn()
@@ -57,7 +66,14 @@ class Family(abc.ABC):
     @property
     def context_length(self) -> int | None:
         """The most positions that the model takes."""
-        return self.config.max_position_embeddings
+        return min(
+            filter(None, (getattr(self.config, "max_position_embeddings", None), self.checked_length)), default=None
+        )
+
+    @functools.cached_property
+    def stock(self) -> Any:
+        """The model with transformers' own attention, in evaluation mode."""
+        return shared_weight_copy(self._model, "eager")
 
     @property
     @abc.abstractmethod
@@ -78,9 +94,9 @@ class Family(abc.ABC):
         """[heads, distances], added to an attention score by how far back the key lies."""
         return None
 
-    def encode(self, ids: Tensor) -> Tensor:
+    def encode(self, source: Any) -> Tensor:
         """The encoder's states [tokens, dim] for one source."""
-        return self.module.get_encoder()(input_ids=ids[None])[0][0]
+        return self.module.get_encoder()(input_ids=upload(torch.tensor([source]), self.device))[0][0]
 
     @abc.abstractmethod
     def run(self, vectors: Tensor, forked: ForwardContext, head: bool, source: Tensor | None = None) -> Tensor:
@@ -105,7 +121,7 @@ def _compiled(forward: Any) -> Any:
 
 class EncoderDecoder(Family):
     def run(self, vectors: Tensor, forked: ForwardContext, head: bool, source: Tensor | None = None) -> Tensor:
-        inputs, common = vectors[:, None], {"use_cache": False, "return_dict": True, "forked": forked}
+        inputs, common, self.current.forked = vectors[:, None], {"use_cache": False, "return_dict": True}, forked
         # The layers project their source on every call. After the first, give them one token to waste it on.
         states = (vectors[:1] if source is None else source)[None]
         if not head:

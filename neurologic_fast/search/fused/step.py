@@ -31,7 +31,7 @@ class FusedSearch(Search):
 
     def expand(self, state: State, forward: Forward) -> Expansion:
         layout, active, special = self.layout, forward.active.view(-1), self.special
-        if layout.filtered or layout.tokens_per_beam > MOST_POPS or not self._narrow:
+        if layout.filtered or self.plugins.truncates or layout.drawn_from > MOST_POPS or not self._narrow:
             return dense(super().expand(state, forward))
         shortlist = Shortlist(layout, self.settings, special, self.matcher, state)
         offer, faulty, raw = shortlist.offer, shortlist.faulty, layout.penalizes_repeats or self.plugins.changes_scores
