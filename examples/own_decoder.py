@@ -1,50 +1,39 @@
-"""A different decoder from the same parts: a particle filter, which resamples where a beam search would select."""
+"""A serving engine's loop: our bitmask and that of an xgrammar JSON schema, one after the other on the same logits."""
 
 import torch
+import xgrammar
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from neurologic_fast import Constraints, ForkedCache, Matcher
-from neurologic_kernels import vocab_scan
+from neurologic_fast import BitmaskMatcher, Constraints, apply_token_bitmask
 
-PARTICLES, TOKENS, REWARD = 24, 20, 5.0
+NAME, TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 60
+SCHEMA = {"type": "object", "properties": {"caption": {"type": "string"}}, "required": ["caption"]}
 
-tokenizer = AutoTokenizer.from_pretrained("openai-community/gpt2")
-model = AutoModelForCausalLM.from_pretrained("openai-community/gpt2")
-prompt = tokenizer("The man")["input_ids"]
-constraints = Constraints(tokenizer, include=["frisbee", ["catch", "caught"]], exclude=["dog"], stop=["."])
+tokenizer, model = AutoTokenizer.from_pretrained(NAME), AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
+question = "In JSON, write a caption for a photo in which a dog has caught a frisbee in the park."
+prompt = tokenizer.apply_chat_template([{"role": "user", "content": question}], add_generation_prompt=True)["input_ids"]
+vocab = model.config.vocab_size
 
-matcher = Matcher(constraints)
-cache = ForkedCache(model, [prompt], slots=PARTICLES * TOKENS, max_tokens=TOKENS)
-state, branches = matcher.start([prompt]), cache.roots()
-history, need = torch.tensor([prompt]), torch.zeros(1)
-torch.manual_seed(0)
+compiler = xgrammar.GrammarCompiler(xgrammar.TokenizerInfo.from_huggingface(tokenizer, vocab_size=vocab))
+grammar = xgrammar.GrammarMatcher(compiler.compile_json_schema(SCHEMA, any_whitespace=False))
+constraints = Constraints(tokenizer, include=["frisbee", ["catch", "caught"]], exclude=["dog"])
+phrases = BitmaskMatcher(constraints, prompt, max_new_tokens=TOKENS)
 
-for remaining in reversed(range(TOKENS)):
-    branches, logits = cache.extend(branches, history[:, -1])
+bitmask = xgrammar.allocate_token_bitmask(2, vocab)  # the engine owns it: here, a row for each matcher
+written = []
+while not phrases.is_terminated():
+    with torch.no_grad():
+        logits = model(torch.tensor([prompt + written])).logits[0, -1]  # an engine would keep a cache
+    grammar.fill_next_token_bitmask(bitmask, 0)
+    phrases.fill_next_token_bitmask(bitmask, 1)
+    apply_token_bitmask(logits, bitmask[0] & bitmask[1])
 
-    # Offer each particle its 20 likeliest legal tokens, and the tokens of the phrases that it lacks.
-    banned, guides = matcher.banned(state)[0], matcher.guides(state)[0]
-    banned[:, tokenizer.eos_token_id] = True
-    scan = vocab_scan(logits, 20, blocked=banned, pick=guides)
-    tokens = torch.cat([scan.top_ids, guides], 1).clamp(min=0)  # [particles, offers]
-    repeated = (guides[:, :, None] == scan.top_ids[:, None]).any(2)
-    logprobs = torch.cat([scan.top_logprobs, scan.picked.masked_fill(repeated, -torch.inf)], 1)
-    match = matcher.advance(state, tokens[None])
+    # Neither matcher knows of the other, so try a token on a fork: the object may not close before the phrases are in.
+    for token in logits.argsort(descending=True).tolist():
+        trial = phrases.fork()
+        closes = '"' in tokenizer.decode(token) and tokenizer.decode(written).count('"') >= 3
+        if trial.accept_token(token) and (trial.is_satisfied() or not closes) and grammar.accept_token(token):
+            break
+    phrases, written = trial, [*written, token]
 
-    # Draw the next particles from all offers, favouring those that bring the phrases nearer.
-    gain = need[:, None] - match.need.view_as(tokens)
-    usable = match.allowed[0] & (match.need[0] <= remaining) & (match.can_end[0] | (remaining > 0))
-    weights = (logprobs + REWARD * gain).flatten().masked_fill(~usable, -torch.inf)
-    drawn = torch.multinomial(weights.softmax(0), PARTICLES, replacement=True)
-    parents = drawn // tokens.shape[1]
-
-    # Forking copies slot numbers and automaton states, never keys or values.
-    state, branches, need = match.state.select(drawn[None]), branches.select(parents), match.need[0, drawn]
-    history = torch.cat([history[parents], tokens.flatten()[drawn, None]], 1)
-    cache.keep(branches)
-    stopped = match.stopped[0, drawn]
-    if stopped.any():
-        history = history[stopped]
-        break
-
-print(tokenizer.decode(history[0]))
+print(tokenizer.decode(written, skip_special_tokens=True))

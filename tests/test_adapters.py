@@ -15,7 +15,7 @@ PROMPTS = ["the old man runs", "a"]
 INCLUDE, EXCLUDE = ["red wine", "dog", "🦊"], ["the", "a", "dog red", "wine dog"]
 
 
-def generate(model, tokenizer, **options):
+def generate(model, tokenizer, /, **options):
     """The new tokens of each row, for two prompts of different lengths."""
     side = "right" if model.config.is_encoder_decoder else "left"
     inputs = tokenizer(PROMPTS, return_tensors="pt", padding=True, padding_side=side)
@@ -88,8 +88,6 @@ def test_custom_generate_says_what_it_cannot_do(bpe):
     model = wordy_model("gpt2", bpe, 0)
     with pytest.warns(UserWarning, match="red wine"):
         generate(model, bpe, custom_generate=custom_generate(bpe, "red wine"), max_new_tokens=1)
-    with pytest.raises(InputError, match="output_scores"):
-        generate(model, bpe, custom_generate=custom_generate(bpe), output_scores=True, return_dict_in_generate=True)
     with pytest.raises(InputError, match="go to generate"):
         custom_generate(bpe, num_beams=3)
 
@@ -129,7 +127,7 @@ def test_the_processor_follows_rows_that_change_places(bpe):
     assert masked[:, man].isinf().nonzero().tolist() == [[3 - first]]
 
 
-@pytest.mark.parametrize("name", ["custom_generate", "logits_processor", "own_decoder"])
+@pytest.mark.parametrize("name", ["custom_generate", "logits_processor", "own_decoder", "particle_filter"])
 def test_the_examples_keep_their_constraints(name, capsys):
     runpy.run_path(str(Path(__file__).parents[1] / "examples" / f"{name}.py"))
     text = capsys.readouterr().out

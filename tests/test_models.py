@@ -1,32 +1,31 @@
 """The forked cache gives the logits of each family's stock forward pass, and leaves the model alone."""
 
 import copy
-import json
 
 import pytest
 import torch
 import transformers
+from released_configs import LONGROPE, MIXED, released_model
 
-from bench.judge import has, rescore
-from bench.synthetic import WORDS, tiny_model
-from neurologic_fast import Decoder, ForkedCache, LimitError, ModelError
+from bench.judge import rescore
+from bench.synthetic import tiny_model
+from neurologic_fast import Decoder, ForkedCache, LimitError, ModelError, custom_generate
 from neurologic_fast.decoder import session_of
 from neurologic_fast.runtime.families import CAUSAL, ENCODER_DECODER
 
 VOCAB = 97
-MIXED = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
-VARIANTS = [(kind, {}) for kind in CAUSAL + ENCODER_DECODER] + [
+KINDS = [kind for kind in CAUSAL + ENCODER_DECODER if kind != "whisper"]
+VARIANTS = [
+    ("qwen2_moe", {"use_sliding_window": True, **MIXED}),
+    ("mixtral", {"sliding_window": 4}),
     ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
     ("gpt2", {"hidden_size": 256, "initializer_range": 0.05}),  # wide enough for oneDNN
     ("llama", {"hidden_size": 256, "initializer_range": 0.05}),
-    ("mistral", {"sliding_window": 4}),
     ("phi3", {"sliding_window": 4}),
-    ("starcoder2", {"sliding_window": 4}),
     ("qwen2", {"use_sliding_window": True, **MIXED}),
     ("qwen3", {"use_sliding_window": True, **MIXED}),
     ("smollm3", {"use_sliding_window": True, **MIXED}),
     ("gemma2", {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 3.0, **MIXED}),
-    ("gemma3_text", MIXED),
     ("granite", {"embedding_multiplier": 3.0, "logits_scaling": 2.0, "attention_multiplier": 0.2}),
     ("t5", {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}),
 ]
@@ -63,6 +62,42 @@ def check_tree(model, tolerance, backend="auto"):
 )
 def test_logits_equal_the_stock_forward_pass(kind, config):
     check_tree(tiny_model(kind, VOCAB, **config), 5e-4)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_released_config_gives_transformers_logits_and_greedy_tokens(bpe, kind):
+    model = released_model(kind, len(bpe))
+    check_tree(model, 1e-3)
+    side = "right" if model.config.is_encoder_decoder else "left"
+    inputs = bpe(["the old man runs in the park", "red wine"], return_tensors="pt", padding=True, padding_side=side)
+    options = {**inputs, "max_new_tokens": 10, "do_sample": False, "num_beams": 1}
+    assert (
+        model.generate(**options, custom_generate=custom_generate(bpe)).tolist() == model.generate(**options).tolist()
+    )
+    ids = model.generate(**options, custom_generate=custom_generate(bpe, "dog"))
+    new = ids[:, 1 if model.config.is_encoder_decoder else inputs["input_ids"].shape[1] :]
+    assert all(bpe(" dog")["input_ids"][0] in row or "dog" in bpe.decode(row).lower() for row in new.tolist())
+
+
+def test_longrope_is_refused_where_its_frequencies_would_change(bpe):
+    model = tiny_model("phi3", len(bpe), rope_parameters=LONGROPE, original_max_position_embeddings=48)
+    with pytest.raises(LimitError, match="48"):
+        Decoder(model, bpe).generate("the", "dog", max_new_tokens=60)
+
+
+def test_an_unlisted_type_runs_on_request_if_its_logits_are_right(bpe):
+    model = tiny_model("persimmon", len(bpe))
+    with pytest.raises(ModelError, match="allow_unlisted"):
+        Decoder(model, bpe)
+    out = Decoder(model, bpe, allow_unlisted=True).generate("the", "dog", max_new_tokens=6)
+    assert out.logprob == pytest.approx(rescore(model, bpe("the")["input_ids"], out.token_ids), abs=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["mamba", "bloom", "lfm2", "gpt_oss", "deepseek_v3"])
+def test_an_unlisted_type_that_would_run_wrongly_is_refused(bpe, kind):
+    more = {"lfm2": {"layer_types": ["conv", "full_attention"]}}.get(kind, {})
+    with pytest.raises(ModelError, match=kind):
+        Decoder(tiny_model(kind, len(bpe), **more), bpe, allow_unlisted=True)
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])
@@ -163,25 +198,6 @@ def test_models_that_would_run_wrongly_are_refused_by_name(bpe):
     ]:
         with pytest.raises(ModelError, match=message):
             Decoder(model, bpe)
-
-
-def test_marians_own_tokenizer(tmp_path):
-    """It is pure Python over SentencePiece, with one model for each language."""
-    sentencepiece = pytest.importorskip("sentencepiece")
-    pieces = {"</s>": 0, "<unk>": 1, "<pad>": 2}
-    for side, words in (("source", WORDS[:12]), ("target", WORDS[12:])):
-        with (tmp_path / side).open("wb") as file:
-            options = {"vocab_size": 50, "hard_vocab_limit": False, "character_coverage": 1.0, "minloglevel": 2}
-            sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(words * 9), model_writer=file, **options)
-        trained = sentencepiece.SentencePieceProcessor(model_file=str(tmp_path / side))
-        for index in range(3, len(trained)):
-            pieces.setdefault(trained.id_to_piece(index), len(pieces))
-    (tmp_path / "vocab").write_text(json.dumps(pieces))
-    tokenizer = transformers.MarianTokenizer(*(str(tmp_path / name) for name in ("source", "target", "vocab")))
-    model = tiny_model("marian", len(pieces), pad_token_id=2, decoder_start_token_id=2)
-    out = Decoder(model, tokenizer).generate("the old man", ["straße", "red wine"], "ho", max_new_tokens=30)
-    assert has("straße", out.text) and has("red wine", out.text) and not has("ho", out.text)
-    assert out.logprob == pytest.approx(rescore(model, tokenizer("the old man")["input_ids"], out.token_ids), abs=1e-3)
 
 
 def test_a_tokenizer_whose_tokens_do_not_join_up_is_refused():

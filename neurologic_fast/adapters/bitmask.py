@@ -53,7 +53,8 @@ class BitmaskMatcher:
             raise InputError("a bitmask cannot hold a bias. Use ConstraintProcessor")
         self._most = None if max_new_tokens is None else whole_number("max_new_tokens", max_new_tokens, 1)
         self._masks, program = _masks.setdefault(self._guard, OrderedDict()), constraints.__wrapped__
-        self._ample = sum(len(one.tokens) + 4 for one in program.spellings) + 8  # more tokens change no mask
+        # More tokens than these change no mask.
+        self._ample = sum(2 * len(one.tokens) + 4 for one in program.spellings) + program.tokens_needed + 8
         state = self._guard.matcher.start([list(map(int, prompt))])
         self._first = self._step = _Step(state, _key(state), bool(state.met.all()))
 

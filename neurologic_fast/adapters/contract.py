@@ -45,7 +45,8 @@ def check_contract(config: Any, arguments: Mapping[str, Any], model_inputs: Mapp
     asked = [name for name in asked if name != "guidance_scale" or config.num_beams > 1]
     for name, value in model_inputs.items():
         text_only = name == "token_type_ids" and model.config.model_type == "gemma3" and not value.any()
-        if name not in _MODEL_INPUTS and value is not None and value is not False and not text_only:
+        absent = value is None or value is False or (isinstance(value, Mapping) and not value)
+        if name not in _MODEL_INPUTS and not absent and not text_only:
             asked.append(name)
     positions, mask = model_inputs.get("position_ids"), model_inputs.get("attention_mask")
     if positions is not None:

@@ -10,12 +10,14 @@ from torch import Tensor
 
 from ..constraints.classes import token_classes
 from ..constraints.compiled import Constraints
+from ..constraints.completion import completions
 from ..constraints.matching import BatchMatcher, Match, MatchState, unstarted
 from ..constraints.planning import Plans
 from ..constraints.program import Program
 from ..constraints.tables import UNREACHABLE
 from ..errors import InputError
 from ..search.options import checked
+from ..tensors import tree_map
 
 # A token's cost is 0 while there is time. The cheapest tokens that other processors have left are the ones to keep.
 _LATE, LAST_RESORT, FORBIDDEN = 1 << 12, 1 << 29, 1 << 30
@@ -54,6 +56,7 @@ class Guard:
         self._silent = torch.tensor(silent, device=device) & ~self._is_end
         self._plans = Plans(program) if program.negated or program.ordered > 1 else None
         self._spare = int(bool(program.ban_lists or program.negated))
+        self._longest = max((len(one.tokens) for one in program.spellings), default=0)
         self._ban_mask = functools.lru_cache(_REMEMBERED_MASKS)(functools.partial(_ban_mask, self.matcher))
 
     def advance(self, state: MatchState, tokens: Tensor) -> Match:
@@ -71,6 +74,7 @@ class Guard:
         allowed, can_end, satisfied = (x.view(states, n) for x in (match.allowed, match.can_end, match.satisfied))
         need = (self._planned(match) if self._plans else match.need).view(states, n)
         allowed, cost = allowed & ~(match.stopped & ~match.satisfied).view(states, n), torch.zeros_like(need)
+        allowed &= ~_no_character(match.state.carry).view(states, n)
         if remaining is not None:
             # It aims to be done a token early, since the last may be a forced end id. Where a ban might stand between
             # two phrases, it leaves another token to step round it.
@@ -78,16 +82,39 @@ class Guard:
             hurried = torch.where(satisfied, 0, need.clamp(min=1) + spare + 1 - remaining).clamp(0, _LATE - 1)
             cost = (need - remaining).clamp(0, UNREACHABLE) * _LATE + hurried
             allowed &= can_end | (remaining > 0)
+            need = need.masked_fill((match.state.carry & 3).view(states, n) > remaining, UNREACHABLE)
         cost += LAST_RESORT * (self._silent[:n] | (need >= UNREACHABLE))  # a forced start id has no text
         ending = torch.where(satisfied, 0, torch.where(can_end & (remaining == 0), 2 * LAST_RESORT - 1, FORBIDDEN))
         cost = torch.where(self._is_end[:n], ending, cost.masked_fill(~allowed, FORBIDDEN)).int()
         cost, gain = _spread(cost, of_token, len(examples), FORBIDDEN), None
+        if self._spare and remaining is not None:
+            slack = remaining - torch.where(allowed, need, 0).clamp(max=self._program.tokens_needed).amax(1)
+            self._step_round(state, cost, slack <= self._longest + (~state.met[0]).sum(1) + 1, remaining)
         if matcher.ban_columns:
             cost.masked_fill_(self._banned(state, remaining), FORBIDDEN)
         if boost or matcher.biased:
             earned = (match.state.earned + match.state.credit).view(states, n) - (state.earned + state.credit).T
             gain = _spread(earned + boost * match.guided.view(states, n), of_token, len(examples), 0)
         return Verdicts(cost, gain)
+
+    def _step_round(self, state: MatchState, cost: Tensor, soon: Tensor, remaining: int) -> None:
+        """Where a ban stands in the way of a phrase that is due ``soon`` [U], only a way round it stays cheap."""
+        matcher, following = self.matcher, self.matcher.next_tokens(state)
+        which, kind, spelling = ((torch.stack(following, 2)[0] >= 0) & soon[:, None, None]).nonzero().T
+        at, ahead, blocked = state.progress[0, which, spelling] * kind, state.select(which[None]), set()
+        while len(which):
+            match = matcher.advance(ahead, matcher.tables.spellings.tokens[0, spelling, at][None, :, None])
+            blocked.update(which[~match.allowed[0]].tolist())
+            more = (match.allowed[0] & (at + 1 < matcher.tables.spellings.length[0, spelling])).nonzero()[:, 0]
+            which, spelling, at, ahead = which[more], spelling[more], at[more] + 1, match.state.select(more[None])
+        for one in blocked:
+            start = tree_map(Tensor.cpu, state.select(which.new_tensor([[one]])))
+            if firsts := [way[0] for way in completions(self._on_host, start, 0, remaining + 1)]:
+                cost[one].clamp_(min=_LATE)[firsts] = 0
+
+    @functools.cached_property
+    def _on_host(self) -> BatchMatcher:
+        return BatchMatcher.of([self._program])
 
     def _planned(self, match: Match) -> Tensor:
         plans, state = self._plans, match.state
@@ -120,6 +147,14 @@ def distinct_states(state: MatchState) -> tuple[MatchState, Tensor]:
     distinct, which = keys.unique(dim=0, return_inverse=True)
     rows = which.new_empty(len(distinct)).scatter_(0, which, torch.arange(len(which), device=which.device))
     return state.select(rows[None]), which
+
+
+def _no_character(carry: Tensor) -> Tensor:
+    """Whether these first bytes can only become an overlong form, a surrogate or a number past Unicode's last."""
+    bits, size = 6 * (carry & 3), carry >> 2 & 3
+    low, high = carry >> 4 << bits, ((carry >> 4) + 1 << bits) - 1
+    least = torch.where(size == 1, 0x80, torch.where(size == 2, 0x800, 0x10000))
+    return (carry != 0) & ((high < least) | (low > 0x10FFFF) | ((low >= 0xD800) & (high <= 0xDFFF)))
 
 
 def _spread(values: Tensor, of_token: Tensor, classes: int, others: float) -> Tensor:

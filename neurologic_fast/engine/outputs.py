@@ -33,6 +33,8 @@ def repaired(task: Task, state: State, found: list[Hypothesis], unusable: set[in
     if found and better is None:
         return found
     tokens = better or replay.tokens[: replay.clean]
+    if better and task.forced_end is not None and len(better) < task.options.max_new_tokens:
+        tokens = better + [task.forced_end] * (better[-1] not in task.options.eos_token_id)
     met = [True] * len(task.program.clauses) if better else replay.met(replay.clean)
     one = Hypothesis(tokens, score(task, tokens), 0.0, met, _reason(task, tokens, False))
     return [one.normalized(one.logprob, task.options.length_penalty)]

@@ -6,12 +6,10 @@ negation will block the way. The repair backs up, and tries the required phrases
 
 import torch
 
-from ..constraints.matching import BatchMatcher, MatchState
-from ..tensors import take
+from ..constraints.completion import completions
+from ..constraints.matching import BatchMatcher
 from .task import Task
 
-_WIDTH = 64
-_FILLERS = (",", " and", " a", " the", " ", "-")  # to part two phrases that must not touch, or to add length
 _CHECKPOINT = 8  # the repair tries every so many tokens on its way back, so a stream can prove that it will stop there
 
 
@@ -20,8 +18,6 @@ class Replay:
 
     def __init__(self, task: Task, unusable: set[int]) -> None:
         self._task, self._unusable, self._matcher = task, unusable, BatchMatcher.of([task.program])
-        spelled = map(task.program.vocabulary.spell_shortest, _FILLERS)
-        self._fillers = [ids[0] for ids in spelled if ids and len(ids) == 1]
         self._states = [self._matcher.start([task.prompt])]
         self.tokens: list[int] = []
         self.clean = 0  # the length of the longest start that breaks no constraint by ending
@@ -54,38 +50,9 @@ class Replay:
 
     def _completed(self, cut: int) -> list[int] | None:
         options = self._task.options
-        for rest in self._completions(self._states[cut], options.min_new_tokens - cut, options.max_new_tokens - cut):
+        least, most = options.min_new_tokens - cut, options.max_new_tokens - cut
+        for rest in completions(self._matcher, self._states[cut], least, most - (self._task.forced_end is not None)):
             whole = self.tokens[:cut] + rest
             if self._unusable.isdisjoint(whole) and set(whole[:-1]).isdisjoint(options.eos_token_id):
                 return whole
         return None
-
-    def _completions(self, state: MatchState, least: int, most: int) -> list[list[int]]:
-        """A beam search on the tokens still needed, over distinct states."""
-        matcher = self._matcher
-        written: list[list[int]] = [[]]
-        idle, fewest = 0, float("inf")
-        for length in range(1, most + 1):
-            wanted = matcher.next_tokens(state)
-            required = matcher.constraint_tokens(wanted)
-            tokens = torch.cat([required, required.new_tensor(self._fillers).expand(1, len(written), -1)], 2)
-            match = matcher.advance(state, tokens.clamp(min=0), wanted)
-            width, flat_tokens = tokens.shape[2], tokens.flatten().tolist()
-            open_ = (match.allowed[0] & (tokens.flatten() >= 0)).nonzero()[:, 0]
-            order = open_[match.need[0, open_].argsort(stable=True)].tolist()
-            done = [written[i // width] + [flat_tokens[i]] for i in order[:_WIDTH] if match.satisfied[0, i]]
-            if done and length >= least:
-                return done[:4]
-            distinct: dict[bytes, int] = {}
-            for index in order:
-                if not match.stopped[0, index] and len(distinct) < _WIDTH:
-                    distinct.setdefault(b"".join(part[0, index].numpy().tobytes() for part in match.state), index)
-            if not distinct:
-                break
-            need = int(match.need[0, order[0]])
-            idle, fewest = (0, need) if need < fewest or length < least else (idle + 1, fewest)
-            if idle > 2 * matcher.tables.spellings.tokens.shape[2] + 8:
-                break
-            written = [written[index // width] + [flat_tokens[index]] for index in distinct.values()]
-            state = take(match.state, torch.tensor([list(distinct.values())]))
-        return []

@@ -120,10 +120,13 @@ def _compiled(forward: Any) -> Any:
 
 
 class EncoderDecoder(Family):
+    def idle_source(self, vectors: Tensor) -> Tensor:
+        """The layers project their source on every call. After the first, this gives them a token to waste it on."""
+        return vectors[None, :1]
+
     def run(self, vectors: Tensor, forked: ForwardContext, head: bool, source: Tensor | None = None) -> Tensor:
         inputs, common, self.current.forked = vectors[:, None], {"use_cache": False, "return_dict": True}, forked
-        # The layers project their source on every call. After the first, give them one token to waste it on.
-        states = (vectors[:1] if source is None else source)[None]
+        states = self.idle_source(vectors) if source is None else source[None]
         if not head:
             return self.body(inputs_embeds=inputs, encoder_hidden_states=states, **common)[0][:, 0]
         return self.module(decoder_inputs_embeds=inputs, encoder_outputs=(states,), **common)[0][:, 0]

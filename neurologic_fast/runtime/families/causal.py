@@ -1,5 +1,6 @@
 """Decoder-only models."""
 
+import math
 from typing import Any
 
 from torch import Tensor
@@ -25,11 +26,18 @@ class Causal(Family):
 
     @property
     def kv_shape(self) -> tuple[int, int, int]:
-        config, heads = self.config, self.config.num_attention_heads
-        dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-        return config.num_hidden_layers, getattr(config, "num_key_value_heads", None) or heads, dim
+        """Gemma 4's layers differ in shape, and there it is the largest."""
+        differ = getattr(self.config, "is_heterogeneous", False)
+        configs = [*self.config.per_layer_config] if differ else [self.config]
+        return self.config.num_hidden_layers, *max(map(_heads, configs), key=math.prod)
 
     def run(self, vectors: Tensor, forked: ForwardContext, head: bool, source: Tensor | None = None) -> Tensor:
         self.current.forked = forked
         module, common = self.module if head else self.body, {"use_cache": False, "return_dict": True}
         return module(inputs_embeds=vectors[:, None], position_ids=forked.positions, **common)[0][:, 0]
+
+
+def _heads(config: Any) -> tuple[int, int]:
+    heads = config.num_attention_heads
+    dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return getattr(config, "num_key_value_heads", None) or heads, dim

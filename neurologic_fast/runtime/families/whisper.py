@@ -28,6 +28,9 @@ class Whisper(Bart):
     def context_length(self) -> int:
         return self.config.max_target_positions
 
+    def idle_source(self, vectors: Tensor) -> Tensor:
+        return vectors[:, None]  # its layers want one for each row
+
     def encode(self, source: Any) -> Tensor:
         return self.module.get_encoder()(source.values[None].to(self.device, self.dtype))[0][0]
 
