@@ -9,15 +9,18 @@ import torch
 
 from neurologic_fast import ConstraintProcessor, Constraints, Decoder, Forest, Result, custom_generate
 from neurologic_fast.decoder import session_of
+from neurologic_fast.runtime.products import lay_out
 
 from . import judge
+from .fused_cases import CASES, compare_pool, compare_step
 from .synthetic import WORDS, byte_level_tokenizer, tiny_model
 
 
 class Cases:
     def __init__(self, kind: str, device: torch.device, tiny: bool) -> None:
-        warnings.filterwarnings("error", "CUDA graph capture failed")
-        self.tokenizer, self._count = byte_level_tokenizer(), 2 if tiny else 8
+        self._graphed = kind != "mixtral"  # its experts may read the device
+        warnings.filterwarnings("error" if self._graphed else "default", "CUDA graph capture failed")
+        self.tokenizer, self._count, self._tiny = byte_level_tokenizer(), 2 if tiny else 8, tiny
         self.model = tiny_model(kind, len(self.tokenizer)).to(device)
         self.kernels, self.reference = (Decoder(self.model, self.tokenizer, name) for name in ("triton", "torch"))
         self._options: dict[str, Any] = {
@@ -35,7 +38,8 @@ class Cases:
             exact = judge.rescore(self.model, self.tokenizer(request["prompt"])["input_ids"], result.token_ids)
             assert abs(result.logprob - exact) < 0.01, (result, exact)
         graphs = session_of(self.kernels).engine.runner.graphs
-        assert self.model.device.type != "cuda" or (graphs and graphs.captured), "no graph was captured"
+        if self.model.device.type == "cuda" and self._graphed:
+            assert graphs and graphs.captured and not graphs.failed, "no graph was captured"
 
     def joining(self) -> None:
         session, tickets = session_of(self.kernels), []
@@ -72,6 +76,28 @@ class Cases:
             rows.append(model.generate(**common, custom_generate=method, repetition_penalty=1.3).tolist())
             rows.append(model.generate(**common, logits_processor=[processor]).tolist())
         assert rows[:2] == rows[2:], rows
+
+    def phases(self) -> None:
+        """Each kernel of the fused step, and of the pool."""
+        compare_pool(self.model, self.tokenizer)
+        for name in ["soft"] if self._tiny else CASES:
+            compare_step(
+                self.model, self.tokenizer, name, max_new_tokens=self._options["max_new_tokens"], min_new_tokens=2
+            )
+        if not self._tiny:
+            tokenizer = byte_level_tokenizer(pad_to=128_256)
+            model = tiny_model("gpt2", len(tokenizer)).to(self.model.device)
+            compare_step(model, tokenizer, "default", num_beams=256, tokens_per_beam=20)
+
+    def layers(self, compile: bool) -> None:
+        """Merged projections, the padded head, a long prefill and the shared prompt, in half precision too."""
+        prompt, kind = " ".join(WORDS * 16), self.model.config.model_type
+        for dtype, tolerance in ((torch.float32, 0.01), (torch.float16, 0.3)):
+            model = tiny_model(kind, len(self.tokenizer), max_position_embeddings=4096, initializer_range=0.1)
+            lay_out(model.to(self.model.device, dtype))
+            out = Decoder(model, self.tokenizer, "triton", compile=compile).generate(prompt, "dog", **self._options)
+            exact = judge.rescore(model, self.tokenizer(prompt)["input_ids"], out.token_ids)
+            assert abs(out.logprob - exact) < tolerance, (dtype, out, exact)
 
     def _requests(self) -> list[dict[str, Any]]:
         rng = random.Random(0)

@@ -14,7 +14,7 @@ import torch
 from bench.journal import Journal
 from bench.measure import environment, table
 from bench.paper import metrics
-from bench.paper.examples import Example
+from bench.paper.examples import Example, with_endings
 from bench.paper.runner import Runner
 from bench.paper.settings import TASKS, Task, methods
 from bench.quality import Records
@@ -22,7 +22,7 @@ from bench.run import option
 from neurologic_fast import InputError, limits
 from neurologic_fast.cli.arguments import count
 
-_PAIRS = [("greedy", "wide"), ("fast", "greedy"), ("fast", "plain"), ("auto", "fast")]
+_PAIRS = [("greedy", "wide"), ("fast", "greedy"), ("fast", "plain"), ("auto", "fast"), ("inflect", "auto")]
 
 
 def parser() -> argparse.ArgumentParser:
@@ -93,7 +93,8 @@ def equal_cost_beam(task: Task, runs: dict[str, Records]) -> int:
 def report(
     task: Task, examples: list[Example], runs: dict[str, Records], setting: dict[str, Any], path: Path | None
 ) -> None:
-    values = {name: metrics.measure(task, examples, records) for name, records in runs.items()}
+    judged = {name: list(map(with_endings, examples)) if name == "inflect" else examples for name in runs}
+    values = {name: metrics.measure(task, judged[name], records) for name, records in runs.items()}
     rows = [{"method": name, **metrics.summary(values[name], runs[name])} for name in runs]
     pairs = [(name, task.baseline) for name in task.lookaheads] + [(f"top-k-{n}", "top-k") for n in task.lookaheads]
     differences = [

@@ -26,6 +26,7 @@ from bench import judge
 from bench.data import PROMPT, Item
 from bench.gpu_cases import Cases
 from bench.measure import environment, measured, table
+from bench.peers import products_floor
 from bench.quality import speed
 from bench.synthetic import byte_level_tokenizer, random_model
 from bench.systems import System, ours, plain
@@ -56,10 +57,13 @@ class Plan:
         work: dict[str, Work] = {
             f"kernels, awkward sizes, {dtype}": bind(self._kernels, TOY if tiny else Sizes(), dtype) for dtype in DTYPES
         }
+        work["the fused step"] = bind(self._decode, "gpt2", "phases")
         work["search, gpt2"] = bind(self._decode, "gpt2", "search")
         if not tiny:
             work["kernels, GPT-2-large"] = bind(self._kernels, LARGE, torch.bfloat16)
             work["kernels, Llama-3-8B"] = bind(self._kernels, GROUPED, torch.bfloat16)
+            work["layers"] = bind(self._decode, "llama", "layers", compile=False)
+            work["search, mixtral"] = bind(self._decode, "mixtral", "search")
         for name in ("joining", "threads", "plugins", "adapters"):
             work[name] = bind(self._decode, "gpt2", name)
         lookaheads = {"gpt2": "greedy", "llama": "soft", "t5": "beam", "gemma2": "sample", "bart": None}
@@ -69,6 +73,8 @@ class Plan:
         for item in ITEMS[: 1 if tiny else None]:
             for name in ("transformers", "fast", "paper"):
                 work[f"time {name}, {item.name}"] = bind(self._time_decode, name, item)
+        if not tiny:  # last of the decodes, since Inductor may take a minute
+            work["layers, compiled"] = bind(self._decode, "llama", "layers", compile=True)
         for name in cases(torch.device("meta"), torch.bfloat16, TOY):
             work[f"time {name}"] = bind(self._time_op, name)
         return work
@@ -104,7 +110,11 @@ class Plan:
         base = (
             self._baselines.setdefault(item.name, seconds) if name == "transformers" else self._baselines.get(item.name)
         )
-        return {**speed(warm, None), "first s": runs[0]["seconds"], "x plain": base and seconds / base}
+        row = {**speed(warm, None), "first s": runs[0]["seconds"], "x plain": base and seconds / base}
+        if name != "transformers":
+            steps = runs[-1]["steps"]
+            row["x products"] = seconds / products_floor(self._decoder, [runs[-1]["rows"] // steps] * steps)
+        return row
 
     @functools.cached_property
     def _systems(self) -> dict[str, System]:
@@ -116,7 +126,7 @@ class Plan:
         # Random weights would end a sentence by chance, so every decoder writes the same number of tokens.
         length: dict[str, Any] = dict.fromkeys(("max_new_tokens", "min_new_tokens"), 3 if tiny else 30)
         small: dict[str, Any] = {"num_beams": 2, "lookahead_steps": 1} if tiny else {}
-        decoder = Decoder(model, tokenizer, "triton")
+        self._decoder = decoder = Decoder(model, tokenizer, "triton")
         presets = {name: ours(decoder, preset=name, **length, **small) for name in ("fast", "paper")}
         return {"transformers": plain(model, tokenizer, 2 if tiny else 20, **length), **presets}
 

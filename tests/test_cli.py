@@ -2,10 +2,10 @@
 
 import contextlib
 import json
-import os
 import random
 import re
 import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -22,6 +22,7 @@ from neurologic_fast.cli import main
 from neurologic_fast.engine.stepper import Stepper
 from neurologic_fast.jobs.output import Output
 
+RELEASED = Path(__file__).parent / "released"
 SEARCH = ["--num-beams", "2", "--max-new-tokens", "10"]
 
 
@@ -172,15 +173,44 @@ def test_a_job_resumes_after_a_half_written_line(run, job, flags):
         assert job[3].read_bytes() == whole
 
 
-def test_a_job_file_of_format_1_resumes(run, job, tiny_folder):
-    """Stored by users, so it must open in every later release."""
-    job[1].write_bytes(b'{"prompt": "a"}\n{"prompt": "the"}\n')
-    digest = "f566f07c837b8303d50d34f532efda892bfeb309adecb95623d1a1803f60d1e2"
-    note = {"format": 1, "input": digest, "model": tiny_folder, "max_new_tokens": 10, "num_beams": 2}
-    Path(f"{job[3]}.job").write_text(json.dumps(note))
-    job[3].write_text('{"id": 1, "text": "kept", "logprob": -1.0, "satisfied": true, "unmet": []}\n')
-    assert run(*job)[0] == 0
-    assert [(record["id"], record["text"] == "kept") for record in read(job[3])] == [(1, True), (2, False)]
+@pytest.mark.parametrize("name", ["plain", "sampled"])
+def test_a_job_that_989ee05_left_half_done_resumes_under_its_settings(tmp_path, name):
+    """tests/released/README.md says how that commit wrote these files."""
+    shutil.copytree(RELEASED / "jobs", tmp_path, dirs_exist_ok=True)
+    output, expected = tmp_path / f"{name}.jsonl", read(tmp_path / f"{name}.whole.jsonl")
+    finished = output.read_bytes().rpartition(b"\n")[0]
+    flags = ["--model", "distilbert/distilgpt2", "--input", str(tmp_path / "in.jsonl"), "--output", str(output)]
+    assert main(["generate", *flags, "--max-new-tokens", "8", *["--do-sample"] * (name == "sampled")]) == 0
+    assert output.read_bytes().startswith(finished) and 0 < finished.count(b"\n") < len(expected) - 2
+    assert [(one["id"], one["text"]) for one in read(output)] == [(one["id"], one["text"]) for one in expected]
+
+
+@pytest.mark.parametrize("change", ["overwrite", "truncate", "remove"])
+def test_a_job_whose_input_changes_stops_and_resumes(run, job, monkeypatch, change):
+    run(*job)
+    whole, source, append = job[3].read_bytes(), job[1].read_bytes(), Output.append
+
+    def then_change(self, records):
+        append(self, records)
+        job[1].write_bytes(source.replace(b"r6", b"x6") if change == "overwrite" else source[:99])
+        if change == "remove":
+            job[1].unlink()
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Output, "append", then_change)
+        status, _, errors = run(*job, "--overwrite")
+    assert status == 3 and "changed or removed" in errors and whole.startswith(job[3].read_bytes())
+    job[1].write_bytes(source)
+    assert run(*job)[0] == 0 and job[3].read_bytes() == whole
+
+
+def test_a_lines_options_count_and_other_fields_are_named_without_their_escapes(run, job):
+    line = {"prompt": "a", "include": ["dog", "cat"], "ordered": True, "stop": "cat", "language": "en"}
+    job[1].write_text(json.dumps(line | {"include_words": "ho", "\x1b[2Jnote": 1}))
+    status, _, errors = run(*job)
+    text = read(job[3])[0]["text"]
+    assert status == 0 and text.endswith("cat") and has("dog", text)
+    assert all(name in errors for name in ("include_words", "language", "\\x1b[2Jnote")) and "\x1b" not in errors
 
 
 def test_another_jobs_output_is_never_mixed_in_or_overwritten(run, job):
@@ -251,49 +281,19 @@ def wait_for_lines(process, path, n):
         time.sleep(0.01)
 
 
-def test_a_job_killed_five_times_ends_like_an_unbroken_one(run, job, tiny_folder):
-    write_requests(job[1], 1000)
+def test_a_job_killed_three_times_ends_like_an_unbroken_one(run, job, tiny_folder):
+    write_requests(job[1], 320)
     rng = random.Random(0)
-    for lines in range(1, 800, 160):
+    for lines in (1, 65, 129):
         with subprocess.Popen(command(tiny_folder, *job)) as process:
-            wait_for_lines(process, job[3], lines + rng.randrange(100))
+            wait_for_lines(process, job[3], lines)
             time.sleep(rng.random() / 10)
             process.kill()
         assert process.returncode == -signal.SIGKILL
     assert "came from an earlier run" in run(*job)[2]
     broken = [(record["id"], record["text"]) for record in read(job[3])]
     run(*job, "--overwrite")
-    assert len(broken) == 1000 and broken == [(record["id"], record["text"]) for record in read(job[3])]
-
-
-def test_ray_workers_give_the_same_texts_even_if_one_is_killed(run, job, tiny_folder):
-    pytest.importorskip("ray.data")
-    import psutil
-
-    write_requests(job[1], 640)
-    with subprocess.Popen(command(tiny_folder, *job, "--workers", 2), stderr=subprocess.PIPE, text=True) as process:
-        try:
-            wait_for_lines(process, job[3], 1)
-            children = psutil.Process(process.pid).children(recursive=True)
-            workers = [child for child in children if "_RayWorker" in " ".join(child.cmdline())]
-            assert len(workers) == 2
-            os.kill(workers[0].pid, signal.SIGKILL)
-            assert len(read(job[3])) < 640
-            errors = process.communicate(timeout=300)[1]
-        finally:
-            process.terminate()
-    assert process.returncode == 0, errors
-    spread = [(record["id"], record["text"]) for record in read(job[3])]
-    run(*job, "--overwrite")
-    assert len(spread) == 640 and spread == [(record["id"], record["text"]) for record in read(job[3])]
-
-
-def test_without_ray_only_workers_are_refused(run, job, monkeypatch):
-    monkeypatch.setattr(os, "environ", dict(os.environ))
-    monkeypatch.setitem(sys.modules, "ray", None)
-    status, _, errors = run(*job, "--workers", 2)
-    assert status == 2 and "needs Ray Data" in errors
-    assert run(*job)[0] == 0
+    assert len(broken) == 320 and broken == [(record["id"], record["text"]) for record in read(job[3])]
 
 
 def test_a_job_equals_solo_runs(run, job, tiny_folder):

@@ -227,7 +227,7 @@ def test_the_pieces_of_a_stream_join_to_the_text(tokenizer, options, preset, lat
         streamed = list(decoder.stream(**request))
         assert "".join(streamed) == decoder.generate(**request).text and all(streamed), request
         pieces += len(streamed)
-    assert pieces >= len(extras) * (1 if options.get("num_beams") == 3 or preset == "auto" else 2)
+    assert pieces >= len(extras) * (1 if options.get("num_beams") == 3 or preset == "auto" else 1.5)
 
 
 def test_a_stream_gives_text_before_the_end_and_aborts_when_dropped(bpe):

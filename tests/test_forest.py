@@ -1,10 +1,14 @@
 """Forests: the format, counting, and ranking by an n-gram model."""
 
+import functools
 import json
 import pickle
 import random
+import re
 import subprocess
 import sys
+import tracemalloc
+from pathlib import Path
 
 import kenlm
 import pytest
@@ -166,3 +170,35 @@ def test_the_command(arpa, tmp_path, capsys, monkeypatch):
     assert main(["forest", str(path), "--arpa", str(arpa)]) == 2 and "[ngram]" in capsys.readouterr().err
     path.write_text('S -> "a"\nS -> N')
     assert main(["forest", str(path), "--count"]) == 2 and f"{path}, line 2" in capsys.readouterr().err
+
+
+def test_a_forest_file_of_989ee05_opens_whole():
+    folder = Path(__file__).parent / "released"
+    forest, stored = Forest.load(folder / "forest.txt"), json.loads((folder / "forest.json").read_text())
+    assert [forest.count(), forest.paths()] == stored and str(forest) == (folder / "forest.txt").read_text("utf-8")
+
+
+def test_a_count_of_any_length_is_printed(tmp_path, capsys):
+    rules = [f"N{n} -> N{n + 1} N{n + 1}" for n in range(11)] + ["N11 -> " + " | ".join(["A"] * 200), 'A -> "a"']
+    (tmp_path / "rules.txt").write_text("\n".join(rules))
+    assert main(["forest", str(tmp_path / "rules.txt"), "--count"]) == 0
+    assert re.fullmatch(r'{"sentences": 1, "paths": [1-9]\d{4712}}\n', capsys.readouterr().out)
+
+
+def test_an_escape_in_a_node_name_is_not_written_raw(tmp_path, capsys):
+    (tmp_path / "rules.txt").write_text("S -> \x1b[2Jgone")
+    assert main(["forest", str(tmp_path / "rules.txt"), "--count"]) == 2
+    errors = capsys.readouterr().err
+    assert "gone" in errors and "\x1b" not in errors
+
+
+@pytest.mark.parametrize("join", [Forest.either, Forest])
+def test_memory_keeps_step_with_a_forest_built_by_reduce(join):
+    def peak(words):
+        tracemalloc.start()
+        assert functools.reduce(join, [f"w{n}" for n in range(words)]).paths() in (1, words)
+        size = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return size
+
+    assert peak(4000) < 15 * peak(400)

@@ -8,6 +8,8 @@ from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
+from neurologic_fast import Glossary
+
 from ..data import commongen, folder, lines
 
 FEW_SHOT = 42  # 0.1% of E2E's training set
@@ -102,3 +104,9 @@ def stories(data: Path) -> list[Example]:
         Example(f"story-{index}", row[names[0]], [], [" ".join(row[name] for name in names[1:])])
         for index, row in enumerate(rows)
     ]
+
+
+def with_endings(example: Example) -> Example:
+    """Its phrases, as the targets of a glossary under ``inflect=True``."""
+    targets = [Glossary({"term": clause}).terms("term", inflect=True)[0].targets for clause in example.include]
+    return example._replace(include=targets)  # type: ignore[arg-type]

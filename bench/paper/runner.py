@@ -17,7 +17,7 @@ from neurologic_fast.decoder import session_of
 from ..journal import Journal
 from ..measure import measured, steady_seconds
 from ..quality import Records
-from .examples import Example
+from .examples import Example, with_endings
 from .settings import Method, Task
 
 
@@ -40,7 +40,9 @@ class Worker:
         requests = [
             {
                 "prompt": prefix + example.prompt,
-                "include": example.include if job.method.constrained else None,
+                "include": (with_endings(example) if job.method.endings else example).include
+                if job.method.constrained
+                else None,
                 "openers": task.openers,
                 "seed": zlib.crc32(example.name.encode()),
             }
@@ -61,7 +63,14 @@ class Worker:
 
 def key(task: Task, method: Method, example: Example) -> str:
     """A stored measurement serves again only for the same request and options."""
-    parts = method.options, method.rule.__name__, method.constrained, task.openers, example[:3]
+    parts = (
+        method.options,
+        method.rule.__name__,
+        method.constrained,
+        task.openers,
+        example[:3],
+        *[True] * method.endings,
+    )
     return hashlib.blake2b(json.dumps(parts, sort_keys=True).encode(), digest_size=8).hexdigest()
 
 

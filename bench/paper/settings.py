@@ -87,6 +87,7 @@ class Method(NamedTuple):
     options: Options
     rule: type[Search] = Search
     constrained: bool = True
+    endings: bool = False  # each word of a term may take one, as under a glossary with inflect
 
 
 def methods(task: Task, wide: int = 0) -> dict[str, Method]:
@@ -115,4 +116,5 @@ def methods(task: Task, wide: int = 0) -> dict[str, Method]:
         "neurologic": Method(logic),
         "fast": Method(task.output | {"preset": "fast"} | task.fast),
         "auto": Method(task.output),
+        "inflect": Method(task.output, endings=True),
     }

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import json
 import re
 import unicodedata
 from collections.abc import Callable
@@ -48,7 +49,7 @@ _SWITCHES = {
     "whole_words": "match whole words only (the default)",
     "hint": "let preset auto add to the prompt for its search (the default)",
 }
-OPTIONS = (*_HELP, *_SWITCHES, "preset", "seed", "stop", "openers")
+OPTIONS = (*_HELP, *_SWITCHES, "preset", "seed", "stop", "openers", "language", "chat_template_kwargs")
 
 
 def parser() -> argparse.ArgumentParser:
@@ -128,6 +129,9 @@ def _add_request(command: argparse.ArgumentParser) -> Callable[..., Any]:
     add("--opener", dest="openers", type=_text, action="append", metavar="TEXT", help="try each; keep the best")
     add("--prefix", type=_text, default="", metavar="TEXT", help="put before every prompt")
     add("--chat", action="store_true", help="send each prompt as a user's message, through the chat template")
+    add("--chat-template-kwargs", type=json.loads, metavar="JSON", help="""such as '{"enable_thinking": false}'""")
+    add("--language", metavar="CODE", help="that mBART, M2M100 or NLLB is to write, such as deu_Latn")
+    add("--source-language", metavar="CODE", help="that it reads")
     for name, text in _SWITCHES.items():
         add(_flag(name), action=argparse.BooleanOptionalAction, help=text)
     return add

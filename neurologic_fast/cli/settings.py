@@ -34,6 +34,7 @@ def read_settings(arguments: argparse.Namespace) -> tuple[Settings, dict[str, An
     shared = {name: getattr(arguments, name) for name in ("device", "dtype", "trust_remote_code")}
     loading = {"name": arguments.model, "backend": arguments.backend, "max_memory": arguments.max_memory, **shared}
     loading |= {name: getattr(arguments, name) for name in ("quantize", "compile", "allow_unlisted")}
+    loading |= {"src_lang": arguments.source_language} if arguments.source_language else {}
     settings = Settings(
         loading=loading | ({"revision": arguments.revision} if arguments.revision else {}),
         options=options(arguments),
@@ -63,6 +64,7 @@ def read_settings(arguments: argparse.Namespace) -> tuple[Settings, dict[str, An
         "glossary": glossary and glossary.digest,
         "forest": forest and forest.digest,
         "quantize": arguments.quantize,
+        "source_language": arguments.source_language,
         **{name: getattr(arguments, name) for name in flags},
         **{name: as_json(clauses) for name, clauses in settings.shared.items()},
     }

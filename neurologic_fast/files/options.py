@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 from typing import Any
 
 from ..errors import InputError
@@ -10,7 +11,17 @@ from . import cells
 
 _SWITCHES = ("ordered", "inflect", "ignore_case", "whole_words", "hint")
 _TYPES = {field.name: field.type for field in dataclasses.fields(Options)} | dict.fromkeys(_SWITCHES, bool)
-OPTIONS = (*_TYPES, "preset", "seed", "stop", "openers", "bias")
+OPTIONS = (
+    *_TYPES,
+    "preset",
+    "seed",
+    "stop",
+    "openers",
+    "bias",
+    "language",
+    "forced_bos_token_id",
+    "chat_template_kwargs",
+)
 _TRUTH = {"true": True, "yes": True, "t": True, "1": True, "false": False, "no": False, "f": False, "0": False}
 
 
@@ -24,6 +35,13 @@ def option(name: str, value: Any) -> Any:
         return items
     if name in ("stop", "openers"):
         return [cells.phrase(value)] if name == "stop" else cells.alternatives(value)
+    if name == "language":
+        return value.strip()
+    if name == "chat_template_kwargs":
+        try:
+            return json.loads(value)
+        except (ValueError, RecursionError):
+            raise InputError(f"{name} must be a JSON object, not {value!r:.40}") from None
     text = value.strip().lower()
     if name in CHOICES or name == "preset":
         return {str(choice).lower(): choice for choice in CHOICES.get(name, ())}.get(text, text)

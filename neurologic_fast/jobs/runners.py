@@ -1,19 +1,20 @@
-"""Where a job's windows run: in this process, or on Ray Data with one decoder for each worker."""
+"""Where a job's windows run: in this process, or on Ray actors with a decoder each."""
 
-import json
-import logging
-import os
-import pickle
+import warnings
+from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterable
+from dataclasses import dataclass, field
 from typing import Any
-from unittest import mock
-
-import torch
 
 from ..errors import InputError
 from ..files.requests import Entry
+from . import cluster
 from .job import Records
-from .worker import Settings, Worker
+from .worker import Done, Settings, Worker, failure
+
+TRIES = 3  # of a request that loses its worker, and of a worker that is lost before it has loaded its model
+_WINDOWS_AHEAD = 2  # for each worker, of the first that is not yet written
+_CALLS = 2  # on their way to one worker, so that the next is there when one returns
 
 
 def here(
@@ -24,21 +25,6 @@ def here(
         yield worker.run(window, progress)
 
 
-class _RayWorker:
-    """Ray restarts one that dies, and runs its window again."""
-
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self._worker: Worker | None = None
-
-    def __call__(self, row: dict[str, Any]) -> dict[str, str]:
-        try:
-            self._worker = self._worker or Worker(self._settings)  # here, so that a refusal reaches the user as one
-        except InputError as error:
-            return {"records": "", "refusal": str(error)}
-        return {"records": json.dumps(self._worker.run(pickle.loads(row["entries"]))), "refusal": ""}
-
-
 def on_ray(
     settings: Settings,
     workers: int,
@@ -47,50 +33,108 @@ def on_ray(
     progress: Callable[[int], object],
 ) -> Generator[Records, None, None]:
     """Only this process touches the files, so the machines need not share a disk."""
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    if not address:  # a cluster of one machine has no need to listen beyond loopback
-        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
-    try:
-        import ray
-        import ray.data
-    except ImportError as error:
-        raise InputError('--workers needs Ray Data: pip install ".[ray]" in the checkout') from error
+    with cluster.connected(address, workers) as ray:
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        share = cluster.share(nodes, workers, settings.loading.get("device"), address not in (None, "local"))
+        pool = _Pool(ray, ray.remote(**share)(_RayWorker), ray.put(settings), workers)
+        ahead: deque[list[int]] = deque()
 
-    local = {"include_dashboard": False, "num_cpus": max(workers, torch.get_num_threads())}
-    try:
-        # With the dashboard and usage statistics both off, Ray would still start a server whose only work is to
-        # ask the cloud's metadata addresses where it runs. There is no public switch for that.
-        with mock.patch("ray._private.node.Node.start_api_server", create=True):
-            ray.init(address or "local", logging_level=logging.ERROR, log_to_driver=False, **({} if address else local))
-    except (ConnectionError, ValueError) as error:
-        raise InputError(f"cannot reach Ray at {address}: {error}") from error
-    try:
-        context = ray.data.DataContext.get_current()
-        context.execution_options.preserve_order, context.enable_progress_bars = True, False
-        context.print_on_execution_start = False
-        logging.getLogger("ray.data").setLevel(logging.ERROR)
-        rows = [{"entries": pickle.dumps(window)} for window in windows]
-        dataset = ray.data.from_items(rows, override_num_blocks=len(rows)).map(
-            _RayWorker,
-            fn_constructor_args=(settings,),
-            compute=ray.data.ActorPoolStrategy(size=workers, max_tasks_in_flight_per_actor=1),
-            **_share(ray.cluster_resources(), workers, settings.loading.get("device")),
-        )
-        for batch in dataset.iter_batches(batch_size=None, prefetch_batches=0):
-            for text, refusal in zip(batch["records"], batch["refusal"], strict=True):
-                if refusal:
-                    raise InputError(refusal)
-                records = json.loads(text)
-                progress(len(records))
-                yield records
-    finally:
-        ray.shutdown()
+        def first() -> Records:
+            while any(number not in pool.done for number in ahead[0]):
+                progress(pool.advance())
+            return [pool.done.pop(number) for number in ahead.popleft()]
+
+        for window in windows:
+            pool.waiting.extend(window)
+            ahead.append([entry.number for entry in window])
+            if len(ahead) > _WINDOWS_AHEAD * workers:
+                yield first()
+        while ahead:
+            yield first()
 
 
-def _share(resources: dict[str, float], workers: int, device: str | None) -> dict[str, int]:
-    """What each worker asks for. Ray would wait for ever for more than the cluster has."""
-    on_gpus = str(device).startswith("cuda") or (device is None and resources.get("GPU", 0) > 0)
-    kind = "GPU" if on_gpus else "CPU"
-    if workers > resources.get(kind, 0):
-        raise InputError(f"{workers} workers need a {kind} each, and Ray has {resources.get(kind, 0):.0f}")
-    return {"num_gpus": 1} if on_gpus else {"num_cpus": int(resources["CPU"]) // workers}
+class _RayWorker:
+    def start(self, settings: Settings) -> int | InputError:
+        """How many requests it runs at once, or a refusal for the user."""
+        try:
+            self._worker = Worker(settings)
+        except InputError as error:
+            return error
+        return self._worker.at_once
+
+    def exchange(self, entries: list[Entry]) -> tuple[Done, list[str]]:
+        with warnings.catch_warnings(record=True) as caught:
+            return self._worker.exchange(entries), [str(one.message) for one in caught]
+
+
+@dataclass(eq=False)
+class _Actor:
+    handle: Any
+    calls: deque[Any]
+    lost_starts: int
+    at_once: int = 0  # until it has started
+    holds: dict[int, Entry] = field(default_factory=dict)
+
+
+class _Pool:
+    """Ray would run a call again on a restarted actor, but cannot tell which request was at fault. So here, a worker
+    that dies or raises is replaced, and each request that it held is tried again alone.
+    """
+
+    def __init__(self, ray: Any, remote: Any, settings: Any, workers: int) -> None:
+        self._ray, self._remote, self._settings = ray, remote, settings
+        self.waiting, self._suspects = deque[Entry](), deque[Entry]()
+        self.done: Done = {}
+        self._losses = Counter[int]()
+        self._actors = [self._started(0) for _ in range(workers)]
+
+    def advance(self) -> int:
+        """Wait for one call. Returns how many requests have ended."""
+        for actor in self._actors:
+            self._feed(actor)
+        calls, before = {actor.calls[0]: actor for actor in self._actors if actor.calls}, len(self.done)
+        actor = calls[self._ray.wait(list(calls))[0][0]]
+        try:
+            answer = self._ray.get(actor.calls.popleft())
+        except self._ray.exceptions.RayError as error:  # after a CUDA error, every later call would fail too
+            self._replace(actor, f"{getattr(error, 'cause', None) or error}".strip().partition("\n")[0])
+            return len(self.done) - before
+        if isinstance(answer, InputError):
+            raise answer
+        if not actor.at_once:
+            actor.at_once = answer
+            return 0
+        records, said = answer
+        for number, record in records.items():
+            self.done[actor.holds.pop(number).number] = record
+        for message in said:
+            warnings.warn(message, stacklevel=1)
+        return len(records)
+
+    def _started(self, lost_starts: int) -> _Actor:
+        handle = self._remote.remote()
+        return _Actor(handle, deque([handle.start.remote(self._settings)]), lost_starts)
+
+    def _feed(self, actor: _Actor) -> None:
+        while actor.at_once and len(actor.calls) < _CALLS:
+            entries = [self._suspects.popleft()] if self._suspects and not actor.holds else []
+            if not entries and not self._suspects and not any(map(self._losses.get, actor.holds)):
+                entries = [self.waiting.popleft() for _ in range(min(actor.at_once, len(self.waiting)))]
+            if not entries and not actor.holds:
+                return
+            actor.holds |= {entry.number: entry for entry in entries}
+            actor.calls.append(actor.handle.exchange.remote(entries))
+
+    def _replace(self, actor: _Actor, cause: str) -> None:
+        self._ray.kill(actor.handle)
+        lost_starts = 0 if actor.at_once else actor.lost_starts + 1
+        if lost_starts == TRIES:
+            raise RuntimeError(f"a worker was lost {TRIES} times before it had loaded the model: {cause}")
+        warnings.warn(f"a worker is being replaced: {cause}", stacklevel=1)
+        for number, entry in actor.holds.items():
+            self._losses[number] += 1
+            if self._losses[number] < TRIES:
+                self._suspects.append(entry)
+            else:
+                self.done[number] = failure(entry, f"its worker was lost {TRIES} times: {cause}")
+        self._actors[self._actors.index(actor)] = self._started(lost_starts)

@@ -1,6 +1,6 @@
 """From entries to output records, with one decoder. A bad request costs only its own line."""
 
-import contextlib
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ..constraints.banlist import BanList
 from ..constraints.formula import Phrase, as_json
 from ..decoder import Decoder, session_of
-from ..engine.request import Request
+from ..engine.request import Request, Ticket
 from ..errors import InputError
 from ..files.requests import Entry
 from ..forest.graph import Forest
@@ -16,6 +16,8 @@ from ..glossary import Glossary
 from ..requests import MATCH_OPTIONS, sample_seed
 from ..result import Result
 from ..verifier import Verifier
+
+Done = dict[int, dict[str, Any]]  # records, by the numbers of their entries
 
 
 class Verifying(NamedTuple):
@@ -46,7 +48,13 @@ class Worker:
         self._settings = settings
         rules = {name: settings.options[name] for name in MATCH_OPTIONS if name in settings.options}
         self._bans = BanList(settings.banned, **rules)
-        self.session = session_of(Decoder.from_pretrained(**settings.loading))
+        decoder = Decoder.from_pretrained(**settings.loading)
+        self.session, self._multilingual = session_of(decoder), hasattr(decoder.tokenizer, "src_lang")
+        self.at_once = settings.batch_size or (32 if self.session.model.device.type == "cuda" else 8)
+        self._waiting: list[tuple[Entry, Request]] = []
+        self._running: dict[int, Entry] = {}  # by ticket
+        if self.session.model.listens:
+            raise InputError("the command line takes text. For Whisper, pass the audio to Decoder.generate in Python")
         # What is wrong with every request should stop the job before its first line.
         self.session.parser.options(settings.options | {"forest": settings.forest})
         self.session.parser.constraints(settings.options | self._joined({"prompt": ""}))
@@ -54,7 +62,9 @@ class Worker:
 
     def parse(self, own: dict[str, Any], **fields: Any) -> Request:
         """A request's own fields, joined with those of the job."""
-        settings, options = self._settings, own.get("options", {})
+        settings, options = self._settings, dict(own.get("options", {}))
+        if not self._multilingual and options.pop("language", None):  # many a table has such a column
+            warnings.warn("the field 'language' is ignored, since this model has no language ids", stacklevel=1)
         request, shared = self._joined(own) | {"forest": settings.forest}, settings.verifying
         if self._verifier and shared:
             question = own.get("question") or shared.question or own["prompt"]
@@ -76,25 +86,39 @@ class Worker:
 
     def run(self, entries: Sequence[Entry], progress: Callable[[int], object] = int) -> list[dict[str, Any]]:
         """A record for each entry, in their order."""
-        records: dict[int, dict[str, Any]] = {}
-        ready = []
+        done = self.exchange(entries, progress)
+        while len(done) < len(entries):
+            done |= self.exchange((), progress)
+        return [done[entry.number] for entry in entries]
+
+    def exchange(self, entries: Sequence[Entry], progress: Callable[[int], object] = int) -> Done:
+        """Take more requests, and work until there is room for others. Without any, work until one ends."""
+        done, ready, engine = {}, [], self.session.engine
         for entry in entries:
             try:
                 ready.append((entry, self._read(entry)))
             except InputError as error:
-                records[entry.number] = _failure(entry, error)
-        progress(len(records))
-        ready.sort(key=lambda pair: len(pair[1].tasks[0].source or pair[1].tasks[0].prompt))
-        size = self._settings.batch_size or (32 if self.session.model.device.type == "cuda" else 8)
-        with contextlib.closing(self.session.outcomes([request for _, request in ready], size)) as tickets:
-            for index, ticket in tickets:
-                entry = ready[index][0]
-                try:
-                    records[entry.number] = {"id": entry.id, **record(ticket.result())}
-                except InputError as error:  # NaN logits or no memory, which show only in the search
-                    records[entry.number] = _failure(entry, error)
-                progress(1)
-        return [records[entry.number] for entry in entries]
+                done[entry.number] = failure(entry, error)
+        progress(len(done))
+        self._waiting += sorted(ready, key=lambda pair: len(pair[1].tasks[0].source or pair[1].tasks[0].prompt))
+        while True:
+            while self._waiting and len(self._running) < self.at_once:
+                entry, request = self._waiting.pop(0)
+                self._running[engine.add(request).id] = entry
+            if not self._running or (len(self._running) < self.at_once if entries else done):
+                return done
+            for ticket in engine.step():
+                if ticket.outcome is not None:
+                    entry = self._running.pop(ticket.id)
+                    done[entry.number] = self._record(entry, ticket)
+                    progress(1)
+
+    def _record(self, entry: Entry, ticket: Ticket) -> dict[str, Any]:
+        try:
+            return {"id": entry.id, **record(ticket.result())}
+        except InputError as error:  # NaN logits or no memory, which show only in the search
+            self.session.model.embedding.weight[0, 0].item()  # raises if the device is at fault, and not the request
+            return failure(entry, error)
 
     def _read(self, entry: Entry) -> Request:
         if entry.fault:
@@ -125,5 +149,5 @@ def record(result: Result) -> dict[str, Any]:
     return fields
 
 
-def _failure(entry: Entry, error: Exception) -> dict[str, Any]:
+def failure(entry: Entry, error: object) -> dict[str, Any]:
     return {"id": entry.id, "error": f"line {entry.line}: {error}"}
