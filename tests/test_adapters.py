@@ -1,5 +1,6 @@
-"""The three ways in for other decoders."""
+"""The ways in for other decoders."""
 
+import re
 import runpy
 from pathlib import Path
 
@@ -132,3 +133,13 @@ def test_the_examples_keep_their_constraints(name, capsys):
     runpy.run_path(str(Path(__file__).parents[1] / "examples" / f"{name}.py"))
     text = capsys.readouterr().out
     assert has("frisbee", text) and (has("catch", text) or has("caught", text)) and not has("dog", text)
+
+
+def test_the_code_in_the_manual_keeps_its_constraints(gpt2):
+    page = (Path(__file__).parents[1] / "docs" / "back-end.md").read_text(encoding="utf-8")
+    blocks, inputs = re.findall(r"```python\n(.*?)```", page, re.DOTALL), gpt2.tokenizer("The man", return_tensors="pt")
+    assert len(blocks) == 3
+    for block in blocks:
+        exec(block, names := {"model": gpt2.model, "tokenizer": gpt2.tokenizer, "inputs": inputs})
+        text = gpt2.tokenizer.decode(names["ids"][0])
+        assert has("frisbee", text) and not has("dog", text)
