@@ -99,12 +99,19 @@ def surprise(name: str, texts: dict[str, list[str]]) -> dict[str, list[float]]:
     return {system: [nats(text) for text in some if text] for system, some in texts.items()}
 
 
+def _key(system: str, request: Record) -> tuple[str, ...]:
+    return system, request["prompt"], *request["include"]
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kind", choices=MODELS)
     parser.add_argument("--model")
     parser.add_argument("--held-back", action="store_true", help="the third that is kept for final figures")
     parser.add_argument("--size", type=int, help="take only so many")
+    parser.add_argument(
+        "--batch-size", type=int, default=1, help="sooner done, but the times are then those of batches"
+    )
     parser.add_argument("--no-asked", action="store_true", help="leave out the model asked to use the words")
     parser.add_argument("--judge", metavar="NAME", help="a larger model for fluency, such as gpt2-large")
     parser.add_argument("--resume", type=Path, help="keep each measurement in this file, and skip those in it")
@@ -114,22 +121,28 @@ def main(argv: list[str] | None = None) -> None:
     decoder = Decoder.from_pretrained(name)
     decoder.generate("Warm up", "a", "b", max_new_tokens=2)
     setting = {"model": name, "kind": kind, **environment(decoder.model.device)}
+    setting |= {"batch size": arguments.batch_size} if arguments.batch_size > 1 else {}
     journal = Journal(arguments.resume, setting)
-    done = {(record["system"], record["prompt"], *record["include"]): record for record in journal.records}
+    done = {_key(record["system"], record): record for record in journal.records}
     results: dict[str, list[Record]] = {
         s: [] for s in ("own", "asked", "auto") if s != "asked" or not arguments.no_asked
     }
-    for request in requests(kind, arguments.held_back)[: arguments.size]:
+    chosen = requests(kind, arguments.held_back)[: arguments.size]
+    for at in range(0, len(chosen), arguments.batch_size):
+        batch = chosen[at : at + arguments.batch_size]
         for system, records in results.items():
-            if not (record := done.get((system, request["prompt"], *request["include"]))):
-                with measured(decoder.model.device) as spent:
-                    out = decoder.generate(**call(kind, system, request))
-                figures = {"seconds": steady_seconds(spent, decoder.model.device), "tokens": len(out.token_ids)}
+            missing = [request for request in batch if _key(system, request) not in done]
+            with measured(decoder.model.device) as spent:
+                outs = decoder.generate_batch([call(kind, system, request) for request in missing])
+            for request, out in zip(missing, outs, strict=True):
+                figures = {
+                    "seconds": steady_seconds(spent, decoder.model.device) / len(outs),
+                    "tokens": len(out.token_ids),
+                }
                 text = request["prompt"] * (kind == "sentence") + out.text
-                record = journal.add(
-                    {"system": system, **request, "text": text, "finish_reason": out.finish_reason} | figures
-                )
-            records.append(record)
+                record = {"system": system, **request, "text": text, "finish_reason": out.finish_reason} | figures
+                done[_key(system, request)] = journal.add(record)
+            records += [done[_key(system, request)] for request in batch]
 
     texts = {system: [record["text"] for record in records] for system, records in results.items()}
     fluency = surprise(arguments.judge, texts) if arguments.judge else {}

@@ -179,10 +179,10 @@ def test_a_forest_file_of_989ee05_opens_whole():
 
 
 def test_a_count_of_any_length_is_printed(tmp_path, capsys):
-    rules = [f"N{n} -> N{n + 1} N{n + 1}" for n in range(11)] + ["N11 -> " + " | ".join(["A"] * 200), 'A -> "a"']
+    rules = [f"N{n} -> N{n + 1} N{n + 1}" for n in range(11)] + ["N11 -> " + " | ".join(f'"w{n}"' for n in range(200))]
     (tmp_path / "rules.txt").write_text("\n".join(rules))
     assert main(["forest", str(tmp_path / "rules.txt"), "--count"]) == 0
-    assert re.fullmatch(r'{"sentences": 1, "paths": [1-9]\d{4712}}\n', capsys.readouterr().out)
+    assert re.fullmatch(r'{"sentences": ([1-9]\d{4712}), "paths": \1}\n', capsys.readouterr().out)
 
 
 def test_an_escape_in_a_node_name_is_not_written_raw(tmp_path, capsys):

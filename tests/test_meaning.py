@@ -63,8 +63,8 @@ def test_a_bias_is_for_whole_phrases_does_not_loop_and_stays_out_of_logprob(gpt2
     assert out.logprob == pytest.approx(
         rescore(gpt2.model, gpt2.tokenizer(prompt)["input_ids"], out.token_ids), abs=0.01
     )
-    assert has("the", gpt2.generate(prompt, **options).text)
-    assert not has("the", gpt2.generate(prompt, bias={"the": -30.0}, **options).text)
+    assert has("our", gpt2.generate(prompt, **options).text)
+    assert not has("our", gpt2.generate(prompt, bias={"our": -30.0}, **options).text)
 
 
 @pytest.mark.parametrize("preset", ["auto", "fast"])

@@ -17,7 +17,7 @@ from .engine import Engine
 from .request import Request
 
 _REQUEST = {"prompt": "a", "include": ["red wine", "dog"], "exclude": "a", "stop": ".", "preset": "paper"}
-_SIZES = {"num_beams": 3, "max_new_tokens": 6, "lookahead_steps": 2}
+_SIZES = {"num_beams": 3, "max_new_tokens": 10, "lookahead_steps": 2}
 _passed: set[torch.device] = set()
 
 
