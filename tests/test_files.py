@@ -14,6 +14,7 @@ import pytest
 
 from neurologic_fast import Glossary, InputError, Pattern, limits
 from neurologic_fast.files import cells
+from neurologic_fast.files.options import option
 from neurologic_fast.files.requests import RequestFile
 from neurologic_fast.files.terms import banned_phrases
 from neurologic_fast.files.text import TextFile
@@ -314,3 +315,10 @@ Glossary.load(sys.argv[1])"""
 def test_an_encoding_that_does_not_fit(save, encoding, message):
     with pytest.raises(InputError, match=message):
         save("prompt\nThe man\n".encode("utf-16-le"), encoding=encoding)
+
+
+@pytest.mark.parametrize("cell", ["1,200", "1.200", "1\u202f200", "１２００", "1200.0"])
+def test_a_whole_number_as_spreadsheets_format_it(cell):
+    assert option("max_new_tokens", cell) == 1200
+    with pytest.raises(InputError, match="may mean thousands"):
+        option("max_new_tokens", "1.000")

@@ -174,7 +174,7 @@ def test_the_command(arpa, tmp_path, capsys, monkeypatch):
 
 def test_a_forest_file_of_989ee05_opens_whole():
     folder = Path(__file__).parent / "released"
-    forest, stored = Forest.load(folder / "forest.txt"), json.loads((folder / "forest.json").read_text())
+    forest, stored = Forest.load(folder / "forest.txt"), json.loads((folder / "forest.counts").read_text())
     assert [forest.count(), forest.paths()] == stored and str(forest) == (folder / "forest.txt").read_text("utf-8")
 
 

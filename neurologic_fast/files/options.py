@@ -3,6 +3,8 @@
 import contextlib
 import dataclasses
 import json
+import re
+import unicodedata
 from typing import Any
 
 from ..errors import InputError
@@ -42,7 +44,11 @@ def option(name: str, value: Any) -> Any:
             return json.loads(value)
         except (ValueError, RecursionError):
             raise InputError(f"{name} must be a JSON object, not {value!r:.40}") from None
-    text = value.strip().lower()
+    text = unicodedata.normalize("NFKC", value).strip().lower()
+    if _TYPES.get(name, int) is int and re.fullmatch(r"\d{1,3}([,. ']\d{3})+", text):
+        if re.fullmatch(r"\d+\.000", text):
+            raise InputError(f"{name} is {value!r}, which may mean thousands or not. Write it without the point")
+        text = re.sub(r"\D", "", text)
     if name in CHOICES or name == "preset":
         return {str(choice).lower(): choice for choice in CHOICES.get(name, ())}.get(text, text)
     with contextlib.suppress(KeyError, ValueError):

@@ -90,6 +90,8 @@ class RequestFile:
     def _request(self, line: int, fields: dict[str, Any]) -> dict[str, Any]:
         if fields.get("prompt") is None:
             raise InputError("it has no prompt")
+        if self._table and not fields["prompt"]:
+            self.file.note(line, "the prompt is empty, so the model starts from nothing", "empty prompt")
         request, given = {"prompt": fields["prompt"]}, {}
         for name, value in fields.items():
             if self._table and value in _MISSING and name not in ("id", "prompt"):
