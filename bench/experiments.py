@@ -92,5 +92,5 @@ def int8_rollouts(decoder: Decoder) -> Around:
 
 def stock_products(decoder: Decoder) -> Decoder:
     """A decoder on PyTorch's default matrix products."""
-    with mock.patch("neurologic_fast.runtime.shared_weights._has_onednn", return_value=False):
+    with mock.patch("neurologic_fast.runtime.products.has_onednn", return_value=False):
         return Decoder(decoder.model, decoder.tokenizer)

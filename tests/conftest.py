@@ -1,4 +1,7 @@
+import atexit
+import collections
 import functools
+import gc
 import os
 
 import pytest
@@ -13,6 +16,24 @@ from bench.synthetic import byte_level_tokenizer, sentencepiece_tokenizer, tiny_
 from neurologic_fast import Decoder
 
 pretrained = functools.cache(functools.partial(Decoder.from_pretrained, dtype="float32"))
+gc.freeze()  # or every full collection would walk all of torch and transformers
+atexit.register(gc.unfreeze)
+gc.set_threshold(20_000)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="run the cases that the marker `thin` leaves out")
+
+
+def pytest_collection_modifyitems(config, items):
+    seen, kept = collections.Counter(), []
+    for item in items:
+        mark, name = item.get_closest_marker("thin"), (item.path, item.originalname)
+        if not mark or config.getoption("--all") or seen[name] % mark.args[0] == 0:
+            kept.append(item)
+        seen[name] += 1
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = kept
 
 
 @pytest.fixture(scope="session")

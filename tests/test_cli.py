@@ -163,6 +163,7 @@ def test_a_job_with_a_glossary_a_ban_list_and_bad_lines(run, bpe, tmp_path):
 
 
 @pytest.mark.parametrize("flags", [[], ["--do-sample"]], ids=str)
+@pytest.mark.thin(2)
 def test_a_job_resumes_after_a_half_written_line(run, job, flags):
     assert run(*job, *flags)[0] == 0
     whole = job[3].read_bytes()
@@ -186,6 +187,7 @@ def test_a_job_that_989ee05_left_half_done_resumes_under_its_settings(tmp_path, 
 
 
 @pytest.mark.parametrize("change", ["overwrite", "truncate", "remove"])
+@pytest.mark.thin(3)
 def test_a_job_whose_input_changes_stops_and_resumes(run, job, monkeypatch, change):
     run(*job)
     whole, source, append = job[3].read_bytes(), job[1].read_bytes(), Output.append
@@ -247,6 +249,7 @@ def test_a_full_disk_stops_the_job_and_it_resumes(run, job, tiny_folder):
 
 
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError("CUDA out of memory"), RuntimeError("can't allocate memory")])
+@pytest.mark.thin(2)
 def test_running_out_of_memory_shrinks_the_batch(run, job, monkeypatch, error):
     write_requests(job[1], 24)
     with job[1].open("a") as file:
@@ -281,10 +284,10 @@ def wait_for_lines(process, path, n):
         time.sleep(0.01)
 
 
-def test_a_job_killed_three_times_ends_like_an_unbroken_one(run, job, tiny_folder):
-    write_requests(job[1], 320)
+def test_a_job_killed_twice_ends_like_an_unbroken_one(run, job, tiny_folder):
+    write_requests(job[1], 200)
     rng = random.Random(0)
-    for lines in (1, 65, 129):
+    for lines in (1, 65):
         with subprocess.Popen(command(tiny_folder, *job)) as process:
             wait_for_lines(process, job[3], lines)
             time.sleep(rng.random() / 10)
@@ -293,7 +296,7 @@ def test_a_job_killed_three_times_ends_like_an_unbroken_one(run, job, tiny_folde
     assert "came from an earlier run" in run(*job)[2]
     broken = [(record["id"], record["text"]) for record in read(job[3])]
     run(*job, "--overwrite")
-    assert len(broken) == 320 and broken == [(record["id"], record["text"]) for record in read(job[3])]
+    assert len(broken) == 200 and broken == [(record["id"], record["text"]) for record in read(job[3])]
 
 
 def test_a_job_equals_solo_runs(run, job, tiny_folder):

@@ -46,6 +46,7 @@ def until_end(tokens, ends):
     [{}, {"lookahead": "greedy"}, {"lookahead": "sample", "seed": 3}, {"do_sample": True, "seed": 1}],
     ids=str,
 )
+@pytest.mark.thin(3)
 def test_each_row_of_a_batch_equals_its_solo_run(bpe, kind, options):
     decoder, rng = Decoder(wordy_model(kind, bpe, 0), bpe), random.Random(1)
     requests = [random_request(rng) for _ in range(3)] + [

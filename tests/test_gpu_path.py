@@ -163,14 +163,19 @@ def test_the_package_works_without_triton(tiny_folder):
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["torch", "True"]
 
 
-def test_every_kernel_compiles_for_real_gpus(device):
-    run = subprocess.run([sys.executable, SCRIPTS / "compile_check.py", "--quick"], capture_output=True, text=True)
+@pytest.mark.thin(2)
+@pytest.mark.parametrize("capability", ["80", "90"])
+def test_every_kernel_compiles_for_real_gpus(device, capability):
+    command = [sys.executable, SCRIPTS / "compile_check.py", "--quick", "--capability", capability]
+    run = subprocess.run(command, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
-    assert "sm_80" in run.stdout and "sm_90" in run.stdout
+    assert f"sm_{capability}" in run.stdout
 
 
-def test_the_gpu_check_runs_at_a_tiny_size(device):
-    command = [sys.executable, SCRIPTS / "gpu_check.py", "--tiny"]
+@pytest.mark.thin(2)
+@pytest.mark.parametrize("only", ["time", ""])
+def test_the_gpu_check_runs_at_a_tiny_size(device, only):
+    command = [sys.executable, SCRIPTS / "gpu_check.py", "--tiny", "--only", only]
     run = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"HF_HUB_OFFLINE": "1"})
     assert run.returncode == 0, run.stdout + run.stderr
     assert "All checks passed" in run.stdout

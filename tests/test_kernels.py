@@ -21,6 +21,7 @@ SIZES = {
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("sizes", SIZES)
+@pytest.mark.thin(2)
 def test_kernels_equal_their_references(device, dtype, sizes):
     check_kernels(device, dtype, SIZES[sizes])
 

@@ -68,6 +68,7 @@ def run(task, data, model, *more, source=None):
 
 
 @pytest.mark.parametrize("task", TASKS)
+@pytest.mark.thin(2)
 def test_each_task_runs_with_all_its_methods(task, data, bpe, tiny_folder):
     report = run(task, data, saved("marian", bpe, data / "model") if task == "translation" else tiny_folder)
     rows = {row["method"]: row for row in report["results"]}

@@ -137,7 +137,7 @@ def attend_shared(
     launch(
         _shared_kernel, (blocks, heads // group, splits), query, pool, bias, spans, out,
         query.stride(0), pitch, 0 if bias is None else bias.shape[1], rows, scale,
-        WIDE=wide, GROUP=group, KEYS=32 if wide or dim > 128 else 64, **sizes,
+        WIDE=wide, GROUP=group, KEYS=32 if wide or dim > 128 or group * dim >= 512 else 64, **sizes,
         num_warps=8 if wide or dim > 128 else 4, num_stages=1 if wide else 2, maxnreg=255,
     )  # fmt: skip
     return out
