@@ -82,8 +82,8 @@ def test_a_long_prompt_with_fused_prefill_and_shared_attention(bpe, device, kind
 def test_auto_takes_torch_when_the_fused_step_is_wrong(bpe, device, monkeypatch):
     session, select = session_of(Decoder(tiny_model("gpt2", len(bpe)).to(device), bpe, "torch")), FusedSearch.select
     monkeypatch.setattr(trial, "_passed", set())
-    monkeypatch.setattr(trial, "_SIZES", trial._SIZES | {"lookahead_steps": 0})
     with monkeypatch.context() as patch, pytest.warns(UserWarning, match="fused step does not work.*it wrote"):
+        patch.setitem(trial._SIZES, "lookahead_steps", 0)
         patch.setattr(FusedSearch, "select", lambda self, candidates, rank: select(self, candidates, rank * 0))
         assert not trial.step_works(session.model, session.parser, 1 << 30)
-    assert trial.step_works(session.model, session.parser, 1 << 30)
+    assert trial.step_works(session.model, session.parser, 1 << 30) and trial._passed

@@ -1,7 +1,6 @@
 """Before "auto" trusts the fused step on a device, it runs a short search both ways. The model takes no part."""
 
 import warnings
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -16,8 +15,8 @@ from ..runtime.runner import ModelRunner
 from .engine import Engine
 from .request import Request
 
-_REQUEST = {"prompt": "a", "include": ["red wine", "dog"], "exclude": "a", "stop": ".", "preset": "paper"}
-_SIZES = {"num_beams": 3, "max_new_tokens": 10, "lookahead_steps": 2}
+_REQUEST = {"prompt": "a", "include": ["red wine", "dog"], "exclude": "a", "stop": "."}
+_SIZES = {"preset": "paper", "num_beams": 3, "num_return_sequences": 3, "max_new_tokens": 10, "lookahead_steps": 2}
 _passed: set[torch.device] = set()
 
 
@@ -50,9 +49,9 @@ def step_works(model: Family, parser: RequestParser, budget: int) -> bool:
     return True
 
 
-def _tokens(model: Family, backend: str, request: Request, budget: int) -> Sequence[int]:
+def _tokens(model: Family, backend: str, request: Request, budget: int) -> list[list[int]]:
     engine = Engine(_Dice(model, backend, Meter()), budget, ())
     ticket = engine.add(request)
     while ticket.outcome is None:
         engine.step()
-    return ticket.result().token_ids
+    return [one.token_ids for one in ticket.result().nbest]
