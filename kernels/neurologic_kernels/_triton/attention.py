@@ -118,7 +118,8 @@ def _tiles(query: Tensor, kv_heads: int, lanes: int) -> dict[str, int]:
     few = rows * kv_heads <= 8  # programs, which the interpreter pays for
     if heads > kv_heads and not widen_dot(query.dtype) and (few or not interpreting()):
         group = max(16, triton.next_power_of_2(heads // kv_heads))
-        return {"DOT": True, "M": group, "KEYS": 64 if lanes <= 128 else 32, "num_warps": 4, "num_stages": 3}
+        keys, warps = (64, 4) if lanes <= 128 else (32, 8)
+        return {"DOT": True, "M": group, "KEYS": keys, "num_warps": warps, "num_stages": 3}
     warps = max(1, lanes * query.dtype.itemsize // 128)
     return {"DOT": False, "M": rows_a_program(rows * heads, 1, 1 << 15 >> lanes.bit_length()), "KEYS": 32,
             "num_warps": min(8, warps), "num_stages": 1}  # fmt: skip

@@ -69,6 +69,7 @@ def finish(settings: Settings, state: State, candidates: Candidates, rank: Tenso
     new = Finished(*carve(rank, *((x.dtype, x.shape) for x in old)))
     sizes = candidate_block(n)
     sizes["num_warps"] = max(4, sizes["num_warps"])  # for the copies
+    sizes["maxnreg"] = min(255, 2048 // sizes["num_warps"])  # left to itself, ptxas spills to fit a round number
     places, depth = old.tokens.shape[1:]
     launch(
         _finish_kernel, (tasks,), rank, state.length, settings, candidates, beams, old, new, n, beams.alive.shape[1],
