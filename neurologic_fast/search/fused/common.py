@@ -41,6 +41,13 @@ def among(tokens: tl.tensor, ids: tl.tensor, count: int) -> tl.tensor:
 
 
 @triton.jit
+def gather_columns(x: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    """It gathers in one dimension, since in two, triton 3.6 fails to compile some pairs of shapes."""
+    places = tl.arange(0, x.shape[0])[:, None] * x.shape[1] + columns.to(tl.int32)
+    return tl.reshape(tl.gather(tl.reshape(x, (x.numel,)), tl.reshape(places, (places.numel,)), 0), columns.shape)
+
+
+@triton.jit
 def before(x: tl.tensor) -> tl.tensor:
     """[rows, n], each moved one place on. The first stays."""
     return tl.gather(x, tl.broadcast_to(tl.maximum(tl.arange(0, x.shape[1]) - 1, 0)[None, :], x.shape), 1)
@@ -51,7 +58,7 @@ def wanted(met: tl.tensor, follows: tl.tensor, clause: tl.tensor, weight: tl.ten
     """BatchMatcher.wanted. The first two are [rows, clauses], and the others [rows, spellings]."""
     due = (~met & ((before(met.to(tl.int32)) != 0) | ~follows)).to(tl.int32)
     due = tl.where(tl.cumsum(due, 1) <= _OFFERED, due, 0)
-    return ((tl.gather(due, clause.to(tl.int32), 1) != 0) | (weight > 0)) & (length > 0)
+    return ((gather_columns(due, clause) != 0) | (weight > 0)) & (length > 0)
 
 
 @triton.jit

@@ -26,7 +26,7 @@ from .. import noise
 from ..match import label_weights
 from ..settings import Layout, Settings
 from ..state import Candidates, Expansion, State
-from .common import among, automaton, before, wanted
+from .common import among, automaton, before, gather_columns, wanted
 
 _UNREACHABLE, _REPEAT_BIAS = tl.constexpr(tables.UNREACHABLE), tl.constexpr(matching.REPEAT_BIAS)
 _OPENER, _ENDING = tl.constexpr(vocabulary.OPENER), tl.constexpr(vocabulary.ENDING)
@@ -152,7 +152,7 @@ def _match_kernel(
     progress = tl.where((progress < length) & wanted(met, follows, clause, weight, length), progress, 0)
     tl.store(new.progress + lane[:, None] * n_spellings + s, progress, real[:, None] & has)
     share = progress.to(tl.float32) / tl.maximum(length, 1).to(tl.float32)
-    again = tl.gather(seen, tl.load(spellings.flag + own, has, 0).to(tl.int32), 1) > 0
+    again = gather_columns(seen, tl.load(spellings.flag + own, has, 0)) > 0
     credit = tl.max(share * tl.where(again, tl.minimum(weight, _REPEAT_BIAS), weight), 1)
     partial = tl.max(tl.where(weight == 0, share, 0.0), 1)
     least = tl.load(tables.cost + task[:, None] * clauses + clause, has, 0).to(tl.int32)

@@ -49,7 +49,7 @@ def _finish_kernel(
     done = 0
     while done < places:  # a few places at a time, to stay within the registers
         some = done + tl.arange(0, 16)
-        source = tl.reshape(tl.gather(origin, tl.minimum(some, PLACES - 1)[None, :], 1), (16,))
+        source = tl.gather(tl.reshape(origin, (PLACES,)), tl.minimum(some, PLACES - 1), 0)
         to, stays, joins = task * places + some, (some < places) & (source >= 0), (some < places) & (source < 0)
         kept, came = task * places + source, task * n + ~source
         tl.store(new.length + to, tl.where(stays, tl.load(old.length + kept, stays, 0), length), some < places)
