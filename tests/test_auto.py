@@ -110,3 +110,18 @@ def test_a_reply_is_whole(smol):
     own, out = smol.generate(prompt), smol.generate(prompt, phrases)
     assert all(has(phrase, out.text) for phrase in phrases) and out.token_ids[-1] == smol.tokenizer.eos_token_id
     assert len(out.token_ids) >= 0.6 * len(own.token_ids) and repeats(out.text) <= repeats(own.text)
+
+
+@pytest.mark.parametrize("obeyed", [False, True])
+def test_a_search_that_runs_beside_its_draft_saves_steps_and_changes_nothing(gpt2, obeyed, monkeypatch):
+    decoder, options = gpt2, {"max_new_tokens": 6, "num_beams": 1}
+    own = decoder.generate("The old", **options).text
+    include = own.split()[:3] if obeyed else ["kite", "sea", "wind"]
+    with decoder.profile() as together:
+        out = decoder.generate("The old", include, **options)
+    assert out.satisfied and (out.text == own) == obeyed
+    assert "".join(decoder.stream("The old", include, **options)) == out.text
+    monkeypatch.setattr("neurologic_fast.auto.plan._BY_CHANCE", 99)
+    with decoder.profile() as in_turn:
+        assert decoder.generate("The old", include, **options).token_ids == out.token_ids
+    assert together.steps == in_turn.steps if obeyed else together.steps < in_turn.steps

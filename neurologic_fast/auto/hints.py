@@ -5,7 +5,7 @@ import re
 from ..constraints.formula import required, text_of
 from ..constraints.program import Program
 
-CONTEXT = "It was an ordinary day. "
+CONTEXT = "It is an ordinary day. "
 _BARE = re.compile(r"[A-Z][A-Za-z']*( [A-Za-z']+){0,5}")  # the first words of a sentence, and nothing before them
 
 

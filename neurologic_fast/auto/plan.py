@@ -18,6 +18,7 @@ _REPLY = Regret(stray_penalty=1.0, spacing=12.0)
 _FAITHFUL = Regret(stray_penalty=1.5, brevity_penalty=2.0, baseline=0.0)
 _SHORTEST_REPLY, _SHORTEST_FAITHFUL = 0.68, 0.82  # of the draft's length
 _LOOP = 12  # tokens that occur twice in a row only where a text has begun to go round
+_BY_CHANCE = 2  # the most clauses that one sentence is at all likely to meet unasked
 _SOFT, _STRICT = 1.0, 6.0  # nats for each token by which a repeat grows
 
 
@@ -39,6 +40,10 @@ class Plan(NamedTuple):
         if program.unconstrained:
             return draft._replace(then=lambda found, _: self._final(found))
         audit = Audit(program, self.draft.prompt)
+        if not self.search.regret and len(program.goals) > _BY_CHANCE and not program.vocabulary.thinking:
+            # This search takes nothing from the draft, whose one row can then share its passes.
+            search = self.search._replace(seed=seed, then=functools.partial(self._after_search, [], []))
+            draft = draft._replace(beside=search)
         return draft._replace(
             then=functools.partial(self._after_draft, audit, seed),
             kept=audit.kept if self._wanted == 1 else lambda _: 0,

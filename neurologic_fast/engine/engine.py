@@ -20,7 +20,7 @@ from ..runtime.kv_pool import Held, Prompt
 from ..runtime.runner import ModelRunner
 from ..search.settings import Layout, layout_of, unusable_tokens
 from ..search.state import State, held_slots
-from ..search.task import Task
+from ..search.task import Hypothesis, Task
 from ..tensors import one_row
 from . import outputs
 from .memory import out_of_memory
@@ -51,13 +51,13 @@ class Engine:
         # Which opener wins is not known before the end.
         first = request.tasks[0]
         final = FinalText(first, self._unusable(first)) if stream and len(request.openers) == 1 else None
-        ticket = Ticket(next(self._ids), request, list(request.tasks), final)
+        ticket = Ticket(next(self._ids), request, request.starting, final)
         self._tickets[ticket.id] = ticket
         return ticket
 
     def add_all(self, requests: Sequence[Request]) -> list[Ticket]:
         """No step comes between them."""
-        tickets = [Ticket(next(self._ids), request, list(request.tasks)) for request in requests]
+        tickets = [Ticket(next(self._ids), request, request.starting) for request in requests]
         self._tickets |= {ticket.id: ticket for ticket in tickets}
         return tickets
 
@@ -170,19 +170,21 @@ class Engine:
         if task.rescorer:
             with runner.meter.phase("judge"):
                 found = task.rescorer.conclude(found)
-        if task.then:
-            following = task.then(found, self._score)
-            if isinstance(following, Task):
-                if ticket.stream and not seat.place:
-                    ticket.stream = FinalText(following, self._unusable(following))
-                ticket.tasks[seat.place] = following._replace(observer=task.observer)
-                return
-            found = following
-        everything = ticket.found | {seat.place: found}
-        if len(everything) < len(ticket.request.tasks):
+        n = len(ticket.request.tasks)
+        following = task.then(found, self._score) if task.then else found
+        if isinstance(following, Task) and not task.beside:
+            if ticket.stream and not seat.place:
+                ticket.stream = FinalText(following, self._unusable(following))
+            ticket.tasks[seat.place] = following._replace(observer=task.observer)
+            return
+        found = [] if isinstance(following, Task) else following
+        needless: dict[int, list[Hypothesis]] = {seat.place + n: []} if found and task.beside else {}
+        everything = ticket.found | needless | {seat.place: found}
+        if len(everything) < len(ticket.tasks):
             ticket.found = everything
         else:
-            self._end(ticket, outputs.result(ticket.request, [everything[place] for place in sorted(everything)]))
+            chosen = [everything[place] or everything.get(place + n, []) for place in range(n)]
+            self._end(ticket, outputs.result(ticket.request, chosen))
 
     def _score(self, task: Task, tokens: list[int]) -> list[float]:
         """It uses the slots of the task that has just ended, and a prompt number that the next release frees."""

@@ -19,6 +19,11 @@ class Request(NamedTuple):
     later: Sequence[Task] = ()  # stages that may follow, for their size
     terms: Sequence[Term] = ()
 
+    @property
+    def starting(self) -> list[Task]:
+        """Its tasks, and then what runs beside each. Either all have that or none."""
+        return self.tasks + [task.beside for task in self.tasks if task.beside]
+
 
 @dataclass(eq=False)
 class Ticket:
@@ -26,7 +31,7 @@ class Ticket:
 
     id: int
     request: Request
-    tasks: list[Task]  # the stage that each of the request's has reached
+    tasks: list[Task]  # the stage that each of the request's starting tasks has reached
     stream: FinalText | None = None
     found: dict[int, list[Hypothesis]] = field(default_factory=dict)  # by task, for those that have ended
     outcome: Result | Exception | None = None

@@ -24,7 +24,10 @@ class Explanation:
     """Run ``request``, which is the given one with observers, and then ask for the report."""
 
     def __init__(self, request: Request, shown: int) -> None:
-        tasks = [task._replace(observer=functools.partial(self._observe, at)) for at, task in enumerate(request.tasks)]
+        tasks = [
+            task._replace(observer=functools.partial(self._observe, at), beside=None)
+            for at, task in enumerate(request.tasks)
+        ]
         self.request, self._shown = request._replace(tasks=tasks), shown
         self._steps: list[list[str]] = [[] for _ in tasks]
 

@@ -98,6 +98,7 @@ class Task(NamedTuple):
     written: int = 0  # tokens at the end of the prompt that an earlier stage wrote
     # A stage of a longer plan: from its outputs, the next stage or the final ones.
     then: Callable[[list[Hypothesis], Score], "Task | list[Hypothesis]"] | None = None
+    beside: "Task | None" = None  # the next stage, if it is known and so likely to be needed that it runs at once
     kept: Callable[[list[int]], int] | None = None  # how many of these first tokens the later stages will keep
 
     @property

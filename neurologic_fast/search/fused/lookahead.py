@@ -202,7 +202,7 @@ def roll_out(plan: RolloutPlan) -> RolledOut:
             _follow_kernel, (triton.cdiv(lanes, each),), upper, ranking.base, ranking.weight, scan, inherited, phrases,
             branches, special.eos_ids, stop, moving, trail, firsts, lanes, n, depth, steps, spellings,
             branches.path.shape[1], len(special.eos_ids), int(plan.constrained),
-            AS_REWARD=ranking.as_reward, ROWS=each, SPELLINGS=block(spellings),
+            AS_REWARD=ranking.as_reward, ROWS=each, SPELLINGS=block(spellings), maxnreg=255,
         )  # fmt: skip
         history += [unflat(branches, (lanes, 1))] * (1 if depth else 2)
 
