@@ -31,13 +31,17 @@ def milliseconds(work: Callable[..., object], *arguments: Any) -> float:
 
 
 def processor(bench: Bench) -> list[Row]:
+    return [_processor(bench, bans) for bans in ([], ["police", "arrested"])]
+
+
+def _processor(bench: Bench, bans: list[str]) -> Row:
     """Beam 20 for a fixed number of tokens. Each request compiles its own constraints, and that counts."""
     model, tokenizer = bench.stock_model(), bench.decoder.tokenizer
     lengths, spent = dict.fromkeys(("min_new_tokens", "max_new_tokens"), _TOKENS), list[float]()
 
     def constrained(item: Item) -> Row:
         start, width = time.perf_counter(), len(tokenizer(PROMPT)["input_ids"])
-        constraints = Constraints(tokenizer, item.include, ["police", "arrested"])
+        constraints = Constraints(tokenizer, item.include, bans)
         own = ConstraintProcessor(constraints, prompt_length=width, max_new_tokens=_TOKENS)
         spent[:] = [compiling := time.perf_counter() - start]
 
@@ -49,13 +53,17 @@ def processor(bench: Bench) -> list[Row]:
         figures = plain(model, tokenizer, 20, logits_processor=[timed], **lengths)(item)
         return figures | {"seconds": figures["seconds"] + compiling, "inside": sum(spent)}
 
-    results = bench.run({"plain": plain(model, tokenizer, 20, **lengths), "processor": constrained})
+    results = bench.run({f"plain {bans}": plain(model, tokenizer, 20, **lengths), f"processor {bans}": constrained})
     base, whole = (sum(record["seconds"] for record in records) for records in results.values())
-    inside = sum(record["inside"] for record in results["processor"])
-    covered = statistics.mean(all(record["covered"]) for record in results["processor"])
+    inside = sum(record["inside"] for record in results[f"processor {bans}"])
+    covered = statistics.mean(all(record["covered"]) for record in results[f"processor {bans}"])
     steps = _TOKENS * len(bench.items)
-    row = {"part": "processor, a step", "ms": 1000 * inside / steps, "% added": 100 * inside / (whole - inside)}
-    return [row | {"x plain": whole / base, "coverage %": 100.0 * covered}]
+    row = {
+        "part": f"processor, a step, {len(bans)} bans",
+        "ms": 1000 * inside / steps,
+        "% added": 100 * inside / (whole - inside),
+    }
+    return row | {"x plain": whole / base, "coverage %": 100.0 * covered}
 
 
 def bitmask(bench: Bench) -> list[Row]:
@@ -96,7 +104,7 @@ def request(bench: Bench) -> list[Row]:
 
 def glossary(bench: Bench) -> list[Row]:
     rng, words = random.Random(0), Sweep(bench.decoder).words
-    terms = Glossary((" ".join(rng.choices(words, k=1 + at % 3)), "Ziel") for at in range(55_000))
+    terms = Glossary((" ".join(rng.choices(words, k=1 + at % 3)), "Ziel") for at in range(58_000))
     sentences, rows = [" ".join(rng.choices(words, k=25)) for _ in range(200)], []
     for inflect in (False, True):
         times = [milliseconds(lambda text: terms.terms(text, inflect=inflect), text) for text in sentences]  # noqa: B023

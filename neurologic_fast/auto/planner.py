@@ -17,6 +17,7 @@ from .plan import Plan
 _SHORT = 48  # tokens. Up to here the likeliest text is a sentence; beyond, it is one that stops short.
 _GPU_BEAMS = 256  # their forward pass takes a third longer than that of 48
 _GPU_CACHE_SHARE = 4  # the wider beam may take one part in so many of the memory budget
+_HEARD_PARTIAL_WEIGHT = 2.0
 _REGRET = {"tokens_per_beam": 6, "clause_reward": 6.0, "length_penalty": 0.0, "drop_trailing": True}
 
 
@@ -49,7 +50,10 @@ class Planner:
             search = draft._replace(program=program, options=self._wide(program, lengths | dict(given)))
             search = self._hinted(search, prompt, opener) if hint else search
             return Plan(draft, search, search.options.length_penalty)
-        search = draft._replace(program=program.anywhere(), options=_narrow(program, options, given), regret=Regret())
+        narrow = _narrow(program, options, given)
+        if model.listens:  # a spelling that it did not hear is so unlikely that it would begin it again and again
+            narrow = dataclasses.replace(narrow, partial_weight=_HEARD_PARTIAL_WEIGHT)
+        search = draft._replace(program=program.anywhere(), options=narrow, regret=Regret())
         return Plan(draft, search, options.length_penalty)
 
     def _wide(self, program: Program, given: dict[str, Any]) -> Options:
