@@ -7,7 +7,7 @@ from samples import wordy_model
 
 from bench.judge import count, has, rescore
 from bench.synthetic import WORDS
-from neurologic_fast import AtLeast, Decoder, Glossary, Not, Pattern
+from neurologic_fast import AtLeast, BanList, Decoder, Glossary, Not, Pattern
 
 GERMAN = "translate English to German: "
 SHORT = {"max_new_tokens": 12, "num_beams": 2}
@@ -133,3 +133,12 @@ def test_a_glossary_file_in_python(t5, tmp_path):
     (tmp_path / "terms.csv").write_text("source,target\ninvoice,Faktura\nGerman,Unsinn\n", encoding="utf-8")
     out = t5.generate(GERMAN + "We sent the invoice.", glossary=Glossary.load(tmp_path / "terms.csv"))
     assert [term.source for term in out.terms] == ["invoice"] and has("Faktura", out.text)
+
+
+@pytest.mark.parametrize(("banned", "longer"), [("cat", "catch"), (Pattern("*s"), "STRASSE")], ids=repr)
+def test_an_alternative_may_pass_through_a_banned_one(tiny, banned, longer):
+    assert has(longer, tiny.generate("the", [[banned, longer]], [banned], **SHORT).text)
+
+
+def test_a_separator_is_a_line_break():
+    assert BanList(["\n"]).find("a\x1db") == "\n"

@@ -23,7 +23,7 @@ _SAME = {
     **dict.fromkeys("‘’‚‛ʼ´‹›", "'"),
     **dict.fromkeys("“”„‟«»", '"'),
     **dict.fromkeys("‐‑", "-"),
-    **dict.fromkeys("\n\r\v\f\x85\u2028\u2029", "\n"),
+    **dict.fromkeys("\n\r\v\f\x1c\x1d\x1e\x85\u2028\u2029", "\n"),
     "\t": "\t",
     **{chr(point): "" for low, high in _INVISIBLE for point in range(low, high + 1)},
 }

@@ -104,7 +104,18 @@ class Program:
             flags[index] = (*flags.get(index, ()), flag)
         entries = [Entry(p, own, len(own) > 1) for index, own in flags.items() for p in required(self.clauses[index])]
         entries += [Entry(phrase, (flag,)) for flag, phrase in enumerate([*self.negated, *self.bias], len(self.goals))]
-        self.automaton = compile_phrases(entries, Rules(self.normalization, whole_words)) if entries else None
+        # A banned alternative would seem to meet its clause inside a longer one, as "cat" does in "cat" + "ch".
+        lost = [
+            entry
+            for entry in entries[: len(entries) - len(self.negated) - len(self.bias)]
+            if own
+            and (
+                entry.phrase in banned if isinstance(entry.phrase, Pattern) else own[0].find(entry.phrase, whole_words)
+            )
+        ]
+        others = {entry.flags for entry in entries if entry not in lost}
+        matched = [entry for entry in entries if entry not in lost or entry.flags not in others]
+        self.automaton = compile_phrases(matched, Rules(self.normalization, whole_words)) if entries else None
 
         self._bans_in = {entry.phrase: ban for entry in entries if (ban := self._ban_in(sample(entry.phrase)))}
         self._check_consistent()
