@@ -22,14 +22,15 @@ gc.set_threshold(20_000)
 
 
 def pytest_addoption(parser):
-    parser.addoption("--all", action="store_true", help="run the cases that the marker `thin` leaves out")
+    parser.addoption("--all", action="store_true", help="run the cases that the markers `thin` and `slow` leave out")
 
 
 def pytest_collection_modifyitems(config, items):
     seen, kept = collections.Counter(), []
     for item in items:
         mark, name = item.get_closest_marker("thin"), (item.path, item.originalname)
-        if not mark or config.getoption("--all") or seen[name] % mark.args[0] == 0:
+        usual = not item.get_closest_marker("slow") and (not mark or seen[name] % mark.args[0] == 0)
+        if usual or config.getoption("--all"):
             kept.append(item)
         seen[name] += 1
     config.hook.pytest_deselected(items=[item for item in items if item not in kept])

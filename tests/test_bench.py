@@ -47,6 +47,7 @@ def test_bleu_is_sacrebleus_and_intervals_are_paired(data):
     assert summary["BLEU-4"] == pytest.approx(expected) and summary["score vs reference"] == "+1.0 [1.0, 1.0]"
 
 
+@pytest.mark.slow
 def test_the_frontier_runs(tiny_folder, data):
     flags = ["--model", tiny_folder, "--data", data, "--sets", 1, "--plot", data / "plot.png", "--json", data / "out"]
     frontier.main(list(map(str, flags)))

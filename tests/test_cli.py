@@ -237,6 +237,7 @@ def test_another_jobs_output_is_never_mixed_in_or_overwritten(run, job):
     assert "another input" in refused()
 
 
+@pytest.mark.slow
 def test_a_full_disk_stops_the_job_and_it_resumes(run, job, tiny_folder):
     def small_disk():
         resource.setrlimit(resource.RLIMIT_FSIZE, (3000, 3000))
@@ -284,6 +285,7 @@ def wait_for_lines(process, path, n):
         time.sleep(0.01)
 
 
+@pytest.mark.slow
 def test_a_job_killed_twice_ends_like_an_unbroken_one(run, job, tiny_folder):
     write_requests(job[1], 200)
     rng = random.Random(0)

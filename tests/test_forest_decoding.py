@@ -123,6 +123,7 @@ def test_bad_requests(tiny, options, error, message):
         tiny.generate("the", **{"forest": Forest("red", Forest.either("cat", "dog"))} | options)
 
 
+@pytest.mark.slow
 def test_real_models_choose_the_fluent_sentence(gpt2, t5):
     subject, verb = Forest.either("A dog", "An dog", "Two dogs"), Forest.either("are", "is", "am")
     forest = Forest(subject, verb, "barking", Forest.attached("."))

@@ -13,6 +13,7 @@ REQUEST = {"prompt": "the man", "include": ["red wine", "dog"], "exclude": "cat"
 
 
 @pytest.mark.parametrize("name", fused_cases.CASES)
+@pytest.mark.thin(2)
 def test_each_phase_equals_its_reference(bpe, device, name):
     fused_cases.compare_step(wordy_model("gpt2", bpe, 0).to(device), bpe, name)
 

@@ -40,6 +40,7 @@ def pair(kind, tokenizer, device):
     ],
     ids=str,
 )
+@pytest.mark.thin(2)
 def test_a_decode_through_kernels_and_graphs_equals_the_torch_one(bpe, device, kind, options):
     kernels, reference, queue = pair(kind, bpe, device)
     with warnings.catch_warnings():
@@ -143,6 +144,7 @@ def test_a_failed_capture_warns_and_goes_on(bpe, device):
     assert session_of(kernels).engine.runner.graphs.failed
 
 
+@pytest.mark.slow
 def test_auto_takes_torch_when_a_kernel_is_wrong(device, monkeypatch):
     from neurologic_kernels._triton import select
 
@@ -181,6 +183,7 @@ def test_the_gpu_check_runs_at_a_tiny_size(device, only):
     assert "All checks passed" in run.stdout
 
 
+@pytest.mark.slow
 def test_the_gpu_check_stops_when_its_time_is_up(device):
     command = [sys.executable, SCRIPTS / "gpu_check.py", "--tiny", "--seconds", "0"]
     run = subprocess.run(command, capture_output=True, text=True)

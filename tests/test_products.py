@@ -37,6 +37,7 @@ def test_what_cannot_be_quantized_is_named(bpe):
         Decoder(tiny_model("gpt2", len(bpe)), bpe, quantize="int4")
 
 
+@pytest.mark.slow
 def test_compiled_layers_give_the_same_tokens(bpe, monkeypatch):
     """With a back end that only counts the graphs, since Inductor would take minutes. gpu_check.py runs Inductor."""
     graphs, compile = [], torch.compile

@@ -68,7 +68,7 @@ def run(task, data, model, *more, source=None):
 
 
 @pytest.mark.parametrize("task", TASKS)
-@pytest.mark.thin(2)
+@pytest.mark.thin(6)
 def test_each_task_runs_with_all_its_methods(task, data, bpe, tiny_folder):
     report = run(task, data, saved("marian", bpe, data / "model") if task == "translation" else tiny_folder)
     rows = {row["method"]: row for row in report["results"]}
@@ -82,6 +82,7 @@ def test_each_task_runs_with_all_its_methods(task, data, bpe, tiny_folder):
         assert {row["rule kept"] for name, row in rows.items() if name != "plain"} == {"100.0"}
 
 
+@pytest.mark.slow
 def test_a_task_resumes_on_workers_and_reads_rocstories(data, tiny_folder):
     flags = "--resume", data / "log", "--threads", 1, "--methods", "sample", "beam"
     first = run("commongen", data, tiny_folder, *flags, "--size", 1)
