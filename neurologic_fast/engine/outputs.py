@@ -70,7 +70,8 @@ def result(request: Request, found: list[list[Hypothesis]]) -> Result:
 def _output(request: Request, task: Task, opener: str | None, found: Hypothesis) -> Result:
     program = request.program
     unmet = [copy.copy(clause) for clause, met in zip(program.clauses, found.met, strict=False) if not met]
-    text, thought = task.text(found.tokens), task.text(found.tokens[: found.thinking])
+    text = task.text(found.tokens)
+    thought = task.text(found.tokens[: found.thinking]) if found.thinking else ""
     before, n = thought[-1:] or program.vocabulary.last_character(task.prompt), len(thought)
     matches = [span and (span[0] + n, span[1] + n) for span in program.matches(text[n:], before)]
     return Result(
