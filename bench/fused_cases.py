@@ -1,5 +1,6 @@
-"""Each phase of the fused step beside its torch reference, on the inputs that the reference's search reaches."""
+"""Each phase of the fused and the native step beside its torch reference, on the inputs that a search reaches."""
 
+import copy
 import dataclasses
 import random
 from typing import Any
@@ -15,6 +16,7 @@ from neurologic_fast.search.expand import Forward
 from neurologic_fast.search.fused.common import dense
 from neurologic_fast.search.fused.step import FusedSearch
 from neurologic_fast.search.lookahead import RolledOut, RolloutPlan
+from neurologic_fast.search.native import NativeSearch
 from neurologic_fast.search.state import EMPTY, Candidates, Expansion, Finished, State
 from neurologic_fast.search.step import Search
 from neurologic_fast.tensors import leaves, tree_map, tree_where
@@ -51,7 +53,7 @@ class Compared(Search):
             torch.testing.assert_close(one, other, atol=limit, rtol=limit, msg=f"{phase}, tensor {at}: {{}}".format)
 
     @property
-    def _fused(self) -> FusedSearch:
+    def _fused(self) -> Search:
         return FusedSearch(*(getattr(self, field.name) for field in dataclasses.fields(self)))
 
     def expand(self, state: State, forward: Forward) -> Expansion:
@@ -97,11 +99,19 @@ class Compared(Search):
         return theirs
 
 
-def compare_step(model: Any, tokenizer: Any, name: str, **options: Any) -> None:
+class ComparedNatively(Compared):
+    @property
+    def _fused(self) -> Search:
+        matcher = copy.copy(self.matcher)
+        matcher.is_native = True
+        return NativeSearch(self.layout, self.settings, self.special, matcher, self.plugins, self.runner)
+
+
+def compare_step(model: Any, tokenizer: Any, name: str, backend: str = "triton", **options: Any) -> None:
     """Two requests of other lengths share the steps."""
     tokenizer.chat_template = tokenizer.chat_template or "{{ messages[0].content }}"
     decoder = Decoder(model, tokenizer, "torch")
-    session_of(decoder).engine.stepper.search_class = Compared
+    session_of(decoder).engine.stepper.search_class = Compared if backend == "triton" else ComparedNatively
     given: dict[str, Any] = {
         "prompt": "the man the",
         "include": ["red wine", "dog"],
@@ -113,7 +123,7 @@ def compare_step(model: Any, tokenizer: Any, name: str, **options: Any) -> None:
     decoder.generate_batch([{}, {"prompt": "a (", "include": ["ho"] * bool(given["include"])}], **given)
 
 
-def compare_pool(model: Any, tokenizer: Any, rows: int = 37, depth: int = 67) -> None:
+def compare_pool(model: Any, tokenizer: Any, rows: int = 37, depth: int = 67, backend: str = "triton") -> None:
     family, rng, results = session_of(Decoder(model, tokenizer, "torch")).model, random.Random(0), []
 
     def below(high: int, *shape: int) -> Tensor:
@@ -121,8 +131,8 @@ def compare_pool(model: Any, tokenizer: Any, rows: int = 37, depth: int = 67) ->
 
     branches, active = Branches(below(2, rows), below(2500, rows, depth), below(depth, rows)), below(3, rows) > 0
     known, inputs = below(2500, rows) * below(2, rows) - 1, (below(99, rows), below(9, rows, 4).to(family.dtype))
-    for backend in ("triton", "torch"):
-        pool = KVPool(family, backend)
+    for name in (backend, "torch"):
+        pool = KVPool(family, name)
         pool.placement = pool.reserve({0: Prompt((1, 2), ()), 1: Prompt((3,), (4, 5, 6))}, 2500 + 2 * rows)
         pool.retain(Held(branches.path, branches.length, active), Held(known[:, None], None, ~active))
         passes = (

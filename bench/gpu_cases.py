@@ -94,7 +94,7 @@ class Cases:
         prompt, kind = " ".join(WORDS * 16), self.model.config.model_type
         for dtype, tolerance in ((torch.float32, 0.01), (torch.float16, 0.3)):
             model = tiny_model(kind, len(self.tokenizer), max_position_embeddings=4096, initializer_range=0.1)
-            lay_out(model.to(self.model.device, dtype))
+            lay_out(model.to(self.model.device, dtype), native=False)
             out = Decoder(model, self.tokenizer, "triton", compile=compile).generate(prompt, "dog", **self._options)
             exact = judge.rescore(model, self.tokenizer(prompt)["input_ids"], out.token_ids)
             assert abs(out.logprob - exact) < tolerance, (dtype, out, exact)

@@ -1,10 +1,9 @@
 """What our time is held against besides transformers: CTranslate2, and the matrix products alone."""
 
-import multiprocessing
+import functools
 import statistics
 import tempfile
-from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,46 +15,56 @@ from neurologic_fast.runtime.products import weight_of
 from .data import PROMPT, Item
 from .judge import covered
 from .measure import measured
+from .process import in_process
 from .systems import COMMON, STOP, System
 
 _generators: list[Any] = []  # in the peer's process
 
 
+def ctranslate2_process(name: str, device: torch.device, compute_type: str, kind: str) -> Callable[..., Any]:
+    """``kind`` is Generator or Translator. It has as many threads as torch."""
+    from ctranslate2.converters import TransformersConverter
+
+    call = in_process()
+    with tempfile.TemporaryDirectory() as folder:
+        TransformersConverter(name).convert(folder, force=True)
+        call(_load, kind, folder, device.type, compute_type, torch.get_num_threads())
+    return functools.partial(call, _generate if kind == "Generator" else _translate)
+
+
 def ctranslate2(
     name: str, tokenizer: Any, device: torch.device, compute_type: str, beams: int, **lengths: int
 ) -> System:
-    """Its beam search without constraints, on as many threads as torch has.
-
-    It has a process of its own, since two pools of OpenMP threads in one make both wait for each other.
-    """
-    from ctranslate2.converters import TransformersConverter
-
-    process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-    with tempfile.TemporaryDirectory() as folder:
-        TransformersConverter(name).convert(folder, force=True)
-        process.submit(_load, folder, device.type, compute_type, torch.get_num_threads()).result()
+    """Its beam search without constraints."""
+    generate = ctranslate2_process(name, device, compute_type, "Generator")
     prompt, own = tokenizer.tokenize(PROMPT), COMMON | lengths
     settings = {name: own[name] for name in ("length_penalty", "no_repeat_ngram_size")}
     settings |= {"max_length": own["max_new_tokens"], "min_length": own.get("min_new_tokens", 0), "beam_size": beams}
 
     def run(item: Item) -> dict[str, Any]:
-        figures, ids = process.submit(_generate, prompt, end_token=[tokenizer.eos_token, STOP], **settings).result()
+        figures, ids = generate(prompt, end_token=[tokenizer.eos_token, STOP], **settings)
         text, steps = tokenizer.decode(ids), max(1, len(ids))
         return figures | {"steps": steps, "rows": steps * beams, "text": text, "covered": covered(item.include, text)}
 
     return run
 
 
-def _load(folder: str, device: str, compute_type: str, threads: int) -> None:
-    from ctranslate2 import Generator
+def _load(kind: str, folder: str, device: str, compute_type: str, threads: int) -> None:
+    import ctranslate2
 
-    _generators.append(Generator(folder, device, compute_type=compute_type, intra_threads=threads))
+    _generators.append(getattr(ctranslate2, kind)(folder, device, compute_type=compute_type, intra_threads=threads))
 
 
 def _generate(prompt: list[str], **settings: Any) -> tuple[dict[str, Any], list[int]]:
     with measured(torch.device("cpu")) as figures:
         (out,) = _generators[0].generate_batch([prompt], include_prompt_in_result=False, **settings)
     return figures, out.sequences_ids[0]
+
+
+def _translate(source: list[str], **settings: Any) -> tuple[dict[str, Any], list[str]]:
+    with measured(torch.device("cpu")) as figures:
+        (out,) = _generators[0].translate_batch([source], **settings)
+    return figures, out.hypotheses[0]
 
 
 def products_floor(decoder: Decoder, rows: Sequence[int]) -> float:

@@ -1,4 +1,4 @@
-"""Our decoder beside the plain beam search of transformers and CTranslate2, in turns within one run."""
+"""Our decoder beside transformers, CTranslate2 and llama.cpp, which have no constraints, in turns within one run."""
 
 import argparse
 import json
@@ -10,14 +10,16 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # so that it also 
 
 import torch
 
-from bench import judge
+from bench import judge, long_text
 from bench.arrivals import serve
 from bench.data import PROMPT
 from bench.launches import launches_by_step
 from bench.measure import table
 from bench.peers import ctranslate2, products_floor
 from bench.quality import Quality, phases, speed
-from bench.systems import COMMON, STOP, Bench, add_arguments, ours, plain
+from bench.roofline import rates
+from bench.systems import COMMON, STOP, Bench, System, add_arguments, ours, plain
+from neurologic_fast import Decoder
 from neurologic_fast.search.options import PRESETS
 
 
@@ -32,19 +34,74 @@ def option(text: str) -> tuple[str, Any]:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_arguments(parser)
+    parser.add_argument("--task", default="keywords", choices=["keywords", *long_text.ITEMS])
+    parser.add_argument("--phrases", action="store_true", help="a reply has required phrases in place of bans")
+    parser.add_argument("--repeats", type=int, default=1, help="run the requests so many times")
     parser.add_argument("--preset", default="auto", choices=PRESETS)
     parser.add_argument("--num-beams", type=int, help="ours and the baseline's; by default the preset's, and 20")
     parser.add_argument("--option", type=option, action="append", default=[], metavar="NAME=VALUE")
     parser.add_argument("--no-baseline", action="store_true")
-    parser.add_argument("--tokens", type=int, help="every decoder writes exactly so many")
+    parser.add_argument("--tokens", type=int, help="every decoder writes exactly so many; a reply at most")
     parser.add_argument("--ctranslate2", action="store_true", help="run that too, in the same precision as ours")
+    parser.add_argument("--llama-cpp", action="store_true", help="for a reply: in f16, or beside int8 in q8_0")
     parser.add_argument("--floor", action="store_true", help="time the matrix products alone, and count launches")
     parser.add_argument("--stream", type=int, metavar="N", help="also serve the requests as a stream, N at a time")
     parser.add_argument("--quality-against", type=Path, metavar="FILE", help="another run's --resume file")
     parser.add_argument("--profile", nargs="?", type=Path, const=Path("trace.json"), metavar="TRACE")
     arguments = parser.parse_args(argv)
 
+    if arguments.llama_cpp and arguments.task != "reply":
+        parser.error("--llama-cpp goes with --task reply")
+    if arguments.ctranslate2 and arguments.task == "reply":
+        parser.error("--ctranslate2 goes with --task keywords or translation")
     bench = Bench(arguments)
+    bench.items = long_text.ITEMS.get(arguments.task, bench.items)[: arguments.sets]
+    # Each turn has another name, since a journal skips what it has seen.
+    bench.items += [
+        item._replace(name=item.name + " " * n) for n in range(1, arguments.repeats) for item in bench.items
+    ]
+    _keywords(bench, arguments) if arguments.task == "keywords" else _long_text(bench, arguments)
+
+
+def _long_text(bench: Bench, arguments: argparse.Namespace) -> None:
+    decoder, options, systems = (
+        bench.decoder,
+        {"preset": arguments.preset, **dict(arguments.option)},
+        dict[str, System](),
+    )
+    if arguments.task == "reply":
+        tokens, precision = arguments.tokens or 48, "q8_0" if arguments.quantize else "f16"
+        if arguments.llama_cpp:
+            systems[f"llama.cpp {precision}"] = long_text.llama_cpp_reply(decoder, precision, tokens)
+        systems["ours"] = long_text.our_reply(decoder, arguments.phrases, max_new_tokens=tokens, **options)
+    else:
+        beams, precision = arguments.num_beams or 5, arguments.quantize or "float32"
+        if arguments.ctranslate2:
+            peer = long_text.ctranslate2_translation(arguments.model, decoder, precision, beams)
+            systems[f"CTranslate2 {precision}, beam {beams}"] = peer
+        systems["ours"] = long_text.our_translation(decoder, num_beams=beams, **options)
+    results, rows = bench.run(systems), list[dict[str, Any]]()
+    for name, records in results.items():
+        seconds, model_rows = (sum(record[figure] for record in records) for figure in ("seconds", "rows"))
+        tokens = sum(len(record["token_ids"]) for record in records)
+        rows.append({"decoder": name, "seconds": seconds, "tokens": tokens, "ms/token": 1000 * seconds / tokens})
+        rows[-1] |= {"rows/token": model_rows / tokens}
+    if len(rows) > 1:
+        rows[1] |= {f"x {figure}": rows[1][figure] / rows[0][figure] for figure in ("seconds", "ms/token")}
+        rows[1] |= {"same text": sum(a["token_ids"] == b["token_ids"] for a, b in zip(*results.values(), strict=True))}
+    rows[-1] |= _inside(decoder, results["ours"])
+    bench.report(rows, phases=phases(results["ours"]))
+
+
+def _inside(decoder: Decoder, records: list[dict[str, Any]]) -> dict[str, Any]:
+    """Compiling a request and starting it are no part of a step."""
+    shares = phases(records)
+    in_steps = sum(share for phase, share in shares.items() if phase not in ("compile", "prepare"))
+    outside = {"% of a step outside the model": 100 * (1 - shares["forward"] / in_steps)}
+    return outside | (rates(decoder, records) if decoder.backend == "native" else {})
+
+
+def _keywords(bench: Bench, arguments: argparse.Namespace) -> None:
     decoder, model, beams = bench.decoder, bench.stock_model(), arguments.num_beams or 20
     lengths = dict.fromkeys(("min_new_tokens", "max_new_tokens"), arguments.tokens) if arguments.tokens else {}
     options = {
@@ -70,6 +127,7 @@ def main(argv: list[str] | None = None) -> None:
         passes = [round(record["rows"] / record["steps"]) for record in results[name] for _ in range(record["steps"])]
         rows[-1]["x products"] = seconds[name] / products_floor(decoder, passes)
         rows[-1]["launches/step"] = launches_by_step(decoder, requests[0], 3)[-1]
+    rows[-1] |= _inside(decoder, results[name])
     prompt = decoder.tokenizer(PROMPT)["input_ids"]
     errors = [abs(r["logprob"] - judge.rescore(model, prompt, r["token_ids"])) for r in results[name]]
     rows[-1] |= {"mean logprob error": f"{sum(errors) / len(errors):.1e}", "max logprob error": f"{max(errors):.1e}"}

@@ -11,6 +11,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from neurologic_fast import Decoder
+from neurologic_fast.decoder import session_of
+from neurologic_kernels.backend import BACKENDS
 
 from .data import BUILT_IN, PROMPT, Item, commongen
 from .journal import Journal
@@ -22,13 +24,18 @@ STOP = "."
 System = Callable[[Item], dict[str, Any]]
 
 
+def profiled(decoder: Decoder, *request: Any, **options: Any) -> dict[str, Any]:
+    with decoder.profile() as profile, measured(decoder.model.device) as figures:
+        out = decoder.generate(*request, **options)
+    figures |= {"steps": profile.steps, "rows": profile.rows, "phases": dict(profile.seconds)}
+    return figures | {"text": out.text, "token_ids": out.token_ids, "logprob": out.logprob, "score": out.score}
+
+
 def ours(decoder: Decoder, around: Callable[[Item], Any] = contextlib.nullcontext, **options: Any) -> System:
     def run(item: Item) -> dict[str, Any]:
-        with around(item), decoder.profile() as profile, measured(decoder.model.device) as figures:
-            out = decoder.generate(PROMPT, item.include, stop=[STOP], **COMMON | {"preset": "fast"} | options)
-        figures |= {"steps": profile.steps, "rows": profile.rows, "phases": dict(profile.seconds)}
-        figures |= {"text": out.text, "token_ids": out.token_ids, "logprob": out.logprob, "score": out.score}
-        return figures | {"covered": covered(item.include, out.text, PROMPT)}
+        with around(item):
+            figures = profiled(decoder, PROMPT, item.include, stop=[STOP], **COMMON | {"preset": "fast"} | options)
+        return figures | {"covered": covered(item.include, figures["text"], PROMPT)}
 
     return run
 
@@ -58,6 +65,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", default="openai-community/gpt2")
     parser.add_argument("--device")
     parser.add_argument("--dtype", choices=["float32", "float16", "bfloat16"])
+    parser.add_argument("--backend", choices=BACKENDS, default="auto")
     parser.add_argument("--quantize", choices=["int8"])
     parser.add_argument("--compile", action="store_true")
     parser.add_argument("--threads", type=int)
@@ -80,16 +88,15 @@ class Bench:
         self.items = self.items[: arguments.sets]
         tuning = {name: value for name in ("quantize", "compile") if (value := getattr(arguments, name))}
         self.decoder = Decoder.from_pretrained(
-            arguments.model, device=arguments.device, dtype=arguments.dtype, **tuning
+            arguments.model, device=arguments.device, dtype=arguments.dtype, backend=arguments.backend, **tuning
         )
-        self.device, dtype = self.decoder.model.device, self.decoder.model.dtype
-        self.setting = {"model": arguments.model, "dtype": str(dtype), **tuning, **environment(self.device)}
+        self.device, self.dtype = self.decoder.model.device, session_of(self.decoder).model.dtype
+        self.setting = {"model": arguments.model, "dtype": str(self.dtype), "backend": self.decoder.backend, **tuning}
+        self.setting |= environment(self.device)
 
     def stock_model(self) -> Any:
         """A copy of its own for the baseline, exactly as transformers loads it."""
-        return AutoModelForCausalLM.from_pretrained(self.arguments.model, dtype=self.decoder.model.dtype).to(
-            self.device
-        )
+        return AutoModelForCausalLM.from_pretrained(self.arguments.model, dtype=self.dtype).to(self.device)
 
     def run(self, systems: dict[str, System], warm_up: bool = True) -> dict[str, list[dict[str, Any]]]:
         """Every system on every item, in turns, so that a slow spell of the machine falls on all alike."""

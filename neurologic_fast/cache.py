@@ -32,7 +32,7 @@ class ForkedCache:
         sources: Sequence[Sequence[int]] | None = None,
         backend: str = "auto",
     ) -> None:
-        self._runner = ModelRunner(adapt(model), backend, Meter())
+        self._runner = ModelRunner(*adapt(model, backend), Meter())
         if not prompts or not all(prompts):
             raise InputError("a forked cache needs one or more prompts, each with at least one token")
         if self._runner.model.encoder_decoder != (sources is not None) or (sources and len(sources) != len(prompts)):
@@ -58,7 +58,9 @@ class ForkedCache:
             raise LimitError(f"a branch already has max_tokens={self._max_tokens} tokens")
         if limit and int((pool.spans()[branches.prompt, 1] + branches.length).max()) >= limit:
             raise LimitError(f"a branch has reached the model's context of {limit} tokens")
+        tokens = tokens if tokens.is_floating_point() else tokens.long()
         branches, rows = pool.extend(branches, torch.ones_like(tokens, dtype=torch.bool), tokens, len(tokens))
+        self._runner.choose_pass()
         return branches, self._runner.logits(rows)
 
     def keep(self, *branches: Branches) -> None:

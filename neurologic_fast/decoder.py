@@ -17,7 +17,7 @@ from .session import Session, Sessions
 class Decoder:
     """Constrained generation with ``model``, which is never changed. Calls from several threads share steps.
 
-    ``backend`` is "auto", "triton" or "torch". ``max_memory`` is how many bytes the running requests may take
+    ``backend`` is "auto", "triton", "native" or "torch". ``max_memory`` is how many bytes the running requests may take
     besides the weights; others wait their turn. ``compile`` runs the layers through torch.compile, and
     ``quantize="int8"`` their products in 8 bits. ``allow_unlisted`` tries a model type that is not known to work.
     """
@@ -54,9 +54,11 @@ class Decoder:
         trust_remote_code: bool = False,
         **loading: Any,
     ) -> "Decoder":
-        """Load by hub name or folder: on the GPU if there is one, else on the CPU in float32."""
+        """Load by hub name or folder: on the GPU if there is one, else on the CPU, which computes in float32."""
         _tuning(compile, quantize, allow_unlisted)
-        model, tokenizer = load(name, device, dtype, allow_unlisted, trust_remote_code=trust_remote_code, **loading)
+        model, tokenizer = load(
+            name, device, dtype, backend, allow_unlisted, trust_remote_code=trust_remote_code, **loading
+        )
         return cls(
             model,
             tokenizer,
@@ -69,7 +71,7 @@ class Decoder:
 
     @property
     def backend(self) -> str:
-        """The one in use: "triton" or "torch"."""
+        """The one in use: "triton", "native" or "torch"."""
         return session_of(self).backend
 
     def generate(self, prompt: Any = "", include: Any = None, exclude: Any = None, **options: Any) -> Result:

@@ -4,10 +4,13 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
+
+_UNMEASURED = nullcontext()
 
 
 @dataclass
@@ -47,21 +50,29 @@ class Meter:
             profile.steps += steps
             profile.rows += rows
 
-    @contextmanager
-    def phase(self, name: str) -> Iterator[None]:
-        outer = self.clock.open
-        try:
-            self._switch((*outer, name))
-            if torch.autograd._profiler_enabled():  # noqa: SLF001
-                with torch.profiler.record_function(f"neurologic/{name}"):
-                    yield
-            else:
-                yield
-        finally:
-            self._switch(outer)
+    def phase(self, name: str) -> AbstractContextManager[None]:
+        """It costs next to nothing while no one is measuring."""
+        traced = torch.autograd._profiler_enabled()  # noqa: SLF001
+        return _Phase(self, name, traced) if self._profiles or traced else _UNMEASURED
 
-    def _switch(self, phases: tuple[str, ...]) -> None:
+    def switch(self, phases: tuple[str, ...]) -> None:
         clock, now = self.clock, time.perf_counter()
         for profile in list(self._profiles.values()) if clock.open else ():
             profile.seconds[clock.open[-1]] += now - clock.since
         clock.open, clock.since = phases, now
+
+
+class _Phase:
+    def __init__(self, meter: Meter, name: str, traced: bool) -> None:
+        self._meter, self._name, self._outer = meter, name, meter.clock.open
+        self._range = torch.profiler.record_function(f"neurologic/{name}") if traced else None
+
+    def __enter__(self) -> None:
+        self._meter.switch((*self._outer, self._name))
+        if self._range:
+            self._range.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        if self._range:
+            self._range.__exit__(*error)
+        self._meter.switch(self._outer)

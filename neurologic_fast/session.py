@@ -15,7 +15,7 @@ from .profiling import Meter
 from .requests import RequestParser
 from .result import Result
 from .runtime.cuda import CudaQueue
-from .runtime.devices import choose_backend, default_budget
+from .runtime.devices import default_budget
 from .runtime.families import Tuning, adapt, unwrap
 from .runtime.runner import ModelRunner
 from .runtime.shared_weights import fingerprint
@@ -27,12 +27,11 @@ class Session:
     def __init__(
         self, model: Any, tokenizer: Any, backend: str, max_memory: int | None, tuning: Tuning, meter: Meter
     ) -> None:
-        self.model, self.meter = adapt(model, tuning), meter
-        self.fingerprint = fingerprint(model, self.model.copied)
         try:
-            self.backend = choose_backend(backend, self.model.device, self.model.dtype)
+            self.model, self.backend = adapt(model, backend, tuning)
         except BackendError as error:
             raise InputError(str(error)) from error
+        self.meter, self.fingerprint = meter, fingerprint(model, self.model.copied)
         config = unwrap(model).generation_config
         banned = [ids[0] for ids in config.bad_words_ids or () if len(ids) == 1]
         self._suppressed = [*(config.suppress_tokens or ()), *banned]

@@ -24,7 +24,10 @@ def tree_map(function: Callable[..., Any], tree: Tree, *others: Any) -> Tree:
         return function(tree, *others)
     if not isinstance(tree, tuple):
         return tree
-    parts = [tree_map(function, *same) for same in zip(tree, *others, strict=True)]
+    parts = [
+        function(*same) if type(same[0]) is Tensor else tree_map(function, *same)
+        for same in zip(tree, *others, strict=True)
+    ]
     return type(tree)(*parts) if hasattr(tree, "_fields") else tuple(parts)  # type: ignore[return-value]
 
 

@@ -15,7 +15,9 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 from bench.synthetic import byte_level_tokenizer, sentencepiece_tokenizer, tiny_model
 from neurologic_fast import Decoder
 
-pretrained = functools.cache(functools.partial(Decoder.from_pretrained, dtype="float32"))
+pretrained = functools.cache(
+    functools.partial(Decoder.from_pretrained, dtype="float32" if torch.cuda.is_available() else None)
+)
 gc.freeze()  # or every full collection would walk all of torch and transformers
 atexit.register(gc.unfreeze)
 gc.set_threshold(20_000)

@@ -218,7 +218,7 @@ def test_more_clauses_than_a_word_has_bits(bpe):
 
 
 def test_the_search_stops_once_no_beam_can_win(bpe, monkeypatch):
-    decoder = Decoder(wordy_model("gpt2", bpe, 0), bpe)
+    decoder = Decoder(wordy_model("gpt2", bpe, 0), bpe, "torch")  # whose rule can be patched
 
     def run():
         with decoder.profile() as profile:

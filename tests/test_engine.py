@@ -135,14 +135,14 @@ def test_a_request_fails_alone(bpe, late):
 
 def test_a_cache_that_cannot_be_allocated_costs_only_its_request(bpe, monkeypatch):
     decoder = decoder_for("gpt2", bpe)
-    session, allocate = session_of(decoder), torch.Tensor.new_empty
+    session, allocate = session_of(decoder), torch.empty
 
-    def cramped(tensor, *shape, **options):
+    def cramped(*shape, **options):
         if len(shape) == 4 and shape[0] > 200:
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return allocate(tensor, *shape, **options)
+        return allocate(*shape, **options)
 
-    monkeypatch.setattr(torch.Tensor, "new_empty", cramped)
+    monkeypatch.setattr(torch, "empty", cramped)
     requests = [session.parse({"prompt": "a", "include": "dog"}, SMALL | {"num_beams": n}) for n in (3, 90, 3)]
     outcomes = {index: ticket.outcome for index, ticket in session.outcomes(requests)}
     assert isinstance(outcomes[1], LimitError)

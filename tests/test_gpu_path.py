@@ -162,7 +162,7 @@ def test_the_package_works_without_triton(tiny_folder):
         "import sys; sys.modules['triton'] = None; from neurologic_fast import Decoder;"
         f"d = Decoder.from_pretrained({tiny_folder!r}); print(d.backend, d.generate('a', 'dog').satisfied)"
     )
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["torch", "True"]
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["native", "True"]
 
 
 @pytest.mark.thin(2)

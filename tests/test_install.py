@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[1]
 README = (ROOT / "README.md").read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow), "git, without a compiler"])
 def test_the_readme_example_runs_from_an_installation(tmp_path, source):
     def run(*command, **options):
         done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **{"cwd": tmp_path} | options)
@@ -27,7 +27,7 @@ def test_the_readme_example_runs_from_an_installation(tmp_path, source):
 
     copy, site = tmp_path / "copy", tmp_path / "site"
     shutil.copytree(
-        ROOT, copy, ignore=shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "data", "runs")
+        ROOT, copy, ignore=shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "*.so", "build", "data", "runs")
     )
     if source == "wheel":
         run(sys.executable, "-m", "build", "--outdir", tmp_path, copy)
@@ -40,7 +40,8 @@ def test_the_readme_example_runs_from_an_installation(tmp_path, source):
         ):
             run("git", *step, cwd=copy)
         package = f"git+{copy.as_uri()}"
-    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, package)
+    compiler = {"CC": "false", "CXX": "false"} if source == "git, without a compiler" else {}
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, package, env=os.environ | compiler)
     shutil.rmtree(copy)
 
     # -S leaves out the editable installation, and the dependencies come in by path.
@@ -54,6 +55,8 @@ def test_the_readme_example_runs_from_an_installation(tmp_path, source):
         )
         text = run(*python, site / "bin" / "neurologic-fast", *flags, env=env)
     assert has("frisbee", text) and not has("dog", text)
+    fault = run(*python, "-c", "from neurologic_kernels import native; print(native.fault())", env=env)
+    assert "were not built" in fault if compiler else fault == "None\n"
 
 
 def test_every_option_is_documented():

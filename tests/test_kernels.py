@@ -1,4 +1,4 @@
-"""Each kernel equals its torch reference, and both follow the stated rules on the inputs that break other kernels."""
+"""Each kernel equals its torch reference, and all follow the stated rules on the inputs that break other kernels."""
 
 import subprocess
 import sys
@@ -10,7 +10,7 @@ from neurologic_kernels import BackendError, Context, forked_attention, grouped_
 from neurologic_kernels.checks import Sizes, cases, check_kernels, compare
 
 VOCAB = 50_257
-both = pytest.mark.parametrize("backend", ["torch", "triton"])
+each = pytest.mark.parametrize("backend", ["torch", "triton", "native"])
 SIZES = {
     "awkward": Sizes(),
     "single": Sizes(rows=1, vocab=63, heads=1, kv_heads=1, head_dim=8, prompt=1, depth=1, candidates=3, beam=1),
@@ -26,6 +26,11 @@ def test_kernels_equal_their_references(device, dtype, sizes):
     check_kernels(device, dtype, SIZES[sizes])
 
 
+@pytest.fixture
+def device(device, request):
+    return torch.device("cpu") if "native" in request.node.name else device
+
+
 def test_the_comparison_can_fail():
     with pytest.raises(AssertionError, match="some_op"):
         compare("some_op", lambda backend: torch.tensor([backend == "torch"]), torch.float32)
@@ -36,7 +41,7 @@ def test_the_random_trie_fires_flags_and_joins_characters(device):
     assert len(match.first.unique()) > 10 and match.broken.any() and not match.broken.all() and match.carry.any()
 
 
-@both
+@each
 def test_scan_equals_log_softmax_and_a_stable_sort(device, backend):
     logits = torch.randn(3, 4500, generator=torch.Generator().manual_seed(0)).round(decimals=1).to(device)
     blocked, pick = logits[0] > 2.5, torch.tensor([[0, -1, 4499]] * 3, device=device)
@@ -48,7 +53,7 @@ def test_scan_equals_log_softmax_and_a_stable_sort(device, backend):
     assert scan.picked[:, 1].isneginf().all()
 
 
-@both
+@each
 def test_a_padding_lane_never_wins(device, backend):
     logits = torch.full((3, VOCAB), -torch.inf, device=device)
     logits[1, :49_152] = -50.0  # the last tile is all -inf
@@ -58,7 +63,7 @@ def test_a_padding_lane_never_wins(device, backend):
     assert torch.equal(scan.top_logprobs.isneginf(), scan.top_ids < 0)
 
 
-@both
+@each
 def test_masked_tiles_make_no_nan(device, backend):
     ids = torch.tensor([[0], [40_000], [VOCAB - 1]], device=device)
     logits = torch.full((3, VOCAB), -torch.inf, device=device).scatter(1, ids, -7.0)
@@ -66,13 +71,13 @@ def test_masked_tiles_make_no_nan(device, backend):
     assert torch.equal(scan.top_ids, ids)
     assert scan.top_logprobs.tolist() == scan.picked.tolist() == [[0.0]] * 3
     table = torch.randn(VOCAB, 8, device=device)
-    if backend == "torch" or device.type == "cuda":
+    if backend != "triton" or device.type == "cuda":
         torch.testing.assert_close(soft_embedding(logits, table, backend=backend), table[ids[:, 0]])
     else:  # the interpreter would take minutes at this width
         torch.testing.assert_close(soft_embedding(logits[:1, :4200], table[:4200], backend=backend), table[:1])
 
 
-@both
+@each
 def test_ties_go_to_the_lowest_id_and_nan_never_wins(device, backend):
     logits = torch.zeros(2, 9000, device=device)
     logits[:, [8999, 4100, 300]] = 2.0
@@ -87,7 +92,7 @@ def test_ties_go_to_the_lowest_id_and_nan_never_wins(device, backend):
     assert rounds.tolist() == [[0, 0, 1, 1, 2, -1]]
 
 
-@both
+@each
 def test_offsets_are_64_bit(device, backend):
     # Only the pages that are touched take memory.
     storage = torch.empty((1 << 31) + (1 << 20), dtype=torch.float16, device=device)
@@ -105,7 +110,7 @@ def test_offsets_are_64_bit(device, backend):
     assert torch.equal(pool[last, 1], 3 * ones[0])
 
 
-@both
+@each
 def test_attention_equals_causal_attention_and_ignores_unused_slots(device, backend):
     query, key, value = torch.randn(3, 9, 2, 8, generator=torch.Generator().manual_seed(0)).to(device)
     pool, at = torch.full((20, 2, 2, 8), torch.nan, device=device), torch.arange(9, device=device)
@@ -118,7 +123,7 @@ def test_attention_equals_causal_attention_and_ignores_unused_slots(device, back
     assert not out[8].any() and pool[11:].isnan().all()
 
 
-@both
+@each
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 def test_a_nan_stays_with_its_prompt(device, backend, poison, dtype):
@@ -137,7 +142,7 @@ def test_a_nan_stays_with_its_prompt(device, backend, poison, dtype):
     torch.testing.assert_close(poisoned[2:], clean[2:])
 
 
-@both
+@each
 def test_soft_embedding_is_the_expected_embedding(device, backend):
     logits, table = torch.randn(5, 333, device=device), torch.randn(333, 20, device=device)
     torch.testing.assert_close(soft_embedding(logits, table, 0.6, backend=backend), (logits / 0.6).softmax(1) @ table)

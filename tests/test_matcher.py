@@ -71,7 +71,9 @@ def last(tokenizer, text, prompt="", **constraints):
     return all(match.allowed for match in matches), matches[-1]
 
 
-@pytest.mark.parametrize(("backend", "rounds"), [("torch", int(os.environ.get("TEXTS", 150))), ("triton", 5)])
+@pytest.mark.parametrize(
+    ("backend", "rounds"), [("native", int(os.environ.get("TEXTS", 150))), ("torch", 50), ("triton", 5)]
+)
 def test_clauses_and_bans_agree_with_the_judge(tokenizer, backend, rounds, request):
     device = request.getfixturevalue("device") if backend == "triton" else "cpu"
     vocabulary, found = Vocabulary.of(tokenizer), set()

@@ -61,7 +61,7 @@ def check_tree(model, tolerance, backend="auto"):
     ("kind", "config"), VARIANTS, ids=lambda value: "-".join(value) if isinstance(value, dict) else value
 )
 def test_logits_equal_the_stock_forward_pass(kind, config):
-    check_tree(tiny_model(kind, VOCAB, **config), 5e-4)
+    check_tree(tiny_model(kind, VOCAB, **config), 5e-4, "torch")  # test_native_models.py has these natively
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -15,13 +15,13 @@ from neurologic_fast.search.fused.step import FusedSearch
 onednn = pytest.mark.skipif(not products.has_onednn(), reason="needs oneDNN")
 
 
-@onednn
+@pytest.mark.parametrize("backend", ["native", pytest.param("torch", marks=onednn)])
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "t5"])
-def test_int8_stays_near_float32_and_leaves_the_model_alone(bpe, kind):
+def test_int8_stays_near_float32_and_leaves_the_model_alone(bpe, kind, backend):
     scale = {"initializer_factor": 0.5} if kind == "t5" else {"initializer_range": 0.05}
     model = tiny_model(kind, len(bpe), hidden_size=256, **scale)
     before = {name: value.clone() for name, value in model.state_dict().items()}
-    decoder, options = Decoder(model, bpe, quantize="int8"), {"max_new_tokens": 8, "num_beams": 3}
+    decoder, options = Decoder(model, bpe, backend, quantize="int8"), {"max_new_tokens": 8, "num_beams": 3}
     out = decoder.generate("the man", "red wine", **options)
     assert has("red wine", out.text)
     assert 1e-5 < abs(out.logprob - rescore(model, bpe("the man")["input_ids"], out.token_ids)) < 0.3
@@ -32,7 +32,7 @@ def test_int8_stays_near_float32_and_leaves_the_model_alone(bpe, kind):
 
 def test_what_cannot_be_quantized_is_named(bpe):
     with pytest.raises(ModelError, match="bfloat16"):
-        Decoder(tiny_model("gpt2", len(bpe)).bfloat16(), bpe, quantize="int8")
+        Decoder(tiny_model("gpt2", len(bpe)).bfloat16(), bpe, "torch", quantize="int8")
     with pytest.raises(InputError, match="int4"):
         Decoder(tiny_model("gpt2", len(bpe)), bpe, quantize="int4")
 
@@ -63,15 +63,16 @@ def test_projections_that_lie_together_are_merged_without_a_copy(bpe, kind):
     model = tiny_model(kind, VOCAB)
     for layers in products.siblings(model, None):
         products.store_together(layers)
-    check_tree(model, 5e-4)
-    family = session_of(Decoder(model, bpe)).model
+    check_tree(model, 5e-4, "torch")
+    family = session_of(Decoder(model, bpe, "torch")).model
     assert not family.copied and any(products.is_linear(one) for one in family.body.modules())
     assert sum("forward" in vars(one) for one in family.body.modules() if type(one) is torch.nn.Linear) >= 6
 
 
 @pytest.mark.parametrize(("kind", "config"), [("llama", {}), ("mistral", {"sliding_window": 40}), ("gpt2", {})])
-@pytest.mark.parametrize("backend", ["torch", "triton"])
+@pytest.mark.parametrize("backend", ["torch", "triton", "native"])
 def test_a_long_prompt_with_fused_prefill_and_shared_attention(bpe, device, kind, config, backend):
+    device = "cpu" if backend == "native" else device
     if backend == "triton" and kind != "llama":
         pytest.skip("the interpreter is slow, and one family covers the path")
     model = tiny_model(kind, len(bpe), max_position_embeddings=2048, **config).to(device)

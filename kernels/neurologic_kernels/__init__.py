@@ -1,6 +1,6 @@
-"""Tensor ops for constrained decoding. Each runs as a Triton kernel or as its torch reference.
+"""Tensor ops for constrained decoding. Each runs as a Triton kernel, as a native one or as its torch reference.
 
-Every op takes ``backend``: "auto" (Triton for CUDA tensors), "triton" or "torch".
+Every op takes ``backend``: "auto" (Triton for CUDA tensors, native for CPU tensors), "triton", "native" or "torch".
 """
 
 from .attention import Context, forked_attention

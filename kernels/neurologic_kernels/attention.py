@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .backend import use_triton
+from . import native
+from .backend import needs_gradient, use_native, use_triton
 
 # The torch reference attends densely over every slot that a block of rows can see. These bound the waste in that.
 _BLOCK_ROWS = 64
@@ -20,6 +21,14 @@ class _Block(NamedTuple):
     slots: Tensor | slice  # [slots], or a range of the pool when the rows see nothing else
     distance: Tensor  # [rows, slots]: the row's position less the slot's; negative where it cannot see the slot
     mask: Tensor  # [rows, slots]: 0 where it can, and -inf where it cannot
+
+
+class Options(NamedTuple):
+    """As ``forked_attention`` takes them."""
+
+    scale: float
+    window: int | None = None
+    softcap: float | None = None
 
 
 class Spans(NamedTuple):
@@ -121,6 +130,12 @@ def forked_attention(
         from ._triton import attention as kernels
 
         return kernels.forked_attention(query, key, value, pool, context, scale, window, softcap, bias)
+    plain = pool.dtype == torch.float32 and pool.is_contiguous() and not needs_gradient(query, key, value, pool, bias)
+    if use_native(backend, query.device) and plain:
+        rows = (None if x is None else x.flatten(1).float() for x in (query, key, value))
+        spans, bias = Spans(*(x.long() for x in context.spans())), None if bias is None else bias.float()
+        out = native.kernels().forked_attention(*rows, pool, spans, bias, Options(scale, window, softcap))
+        return out.view(query.shape).to(query.dtype)
     plan = _plans.get(context) or _plans.setdefault(context, _Plan(context))
     if key is not None and value is not None:
         pool.index_copy_(0, plan.slots, torch.stack([key, value], 1)[plan.writers])

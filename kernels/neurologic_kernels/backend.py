@@ -1,12 +1,15 @@
-"""The choice between a Triton kernel and its torch reference."""
+"""The choice between a Triton kernel, a native one and their torch reference."""
 
 import functools
 import importlib.util
 import os
+import warnings
 
 import torch
 
-BACKENDS = ("auto", "triton", "torch")
+from . import native
+
+BACKENDS = ("auto", "triton", "native", "torch")
 
 
 class BackendError(ValueError):
@@ -23,7 +26,7 @@ def interpreting() -> bool:
 
 
 def use_triton(backend: str, device: torch.device) -> bool:
-    if backend == "torch":
+    if backend in ("torch", "native"):
         return False
     if backend == "auto":
         return device.type == "cuda" and triton_installed()
@@ -37,3 +40,26 @@ def use_triton(backend: str, device: torch.device) -> bool:
             "To run the kernels slowly on a CPU, set TRITON_INTERPRET=1 before Python starts"
         )
     return True
+
+
+def use_native(backend: str, device: torch.device) -> bool:
+    if backend == "auto" and device.type == "cpu":
+        return bool(native.kernels()) or _say_what_is_missing()
+    if backend != "native":
+        return False
+    if device.type != "cpu":
+        raise BackendError(f"backend 'native' needs a CPU, not {device.type}")
+    if not native.kernels():
+        raise BackendError(f"backend 'native' needs the C++ kernels, but {native.fault()}")
+    return True
+
+
+@functools.cache
+def _say_what_is_missing() -> bool:
+    warnings.warn(f"PyTorch ops stand in for the faster C++ kernels, because {native.fault()}", stacklevel=4)
+    return False
+
+
+def needs_gradient(*tensors: torch.Tensor | None) -> bool:
+    """Only the torch references have one."""
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .attention import Context, forked_attention
 from .embedding import soft_embedding
+from .model_checks import ModelSizes, model_cases
 from .scan import vocab_scan
 from .select import grouped_topk
 from .trie import PAD, REPLACEMENT_SYMBOLS, TokenText, Trie, ban_mask, trie_count
@@ -117,15 +118,23 @@ def _tensors(result: Any) -> list[Tensor]:
     return [result] if isinstance(result, Tensor) else [one for part in result for one in _tensors(part)]
 
 
-def compare(name: str, case: Case, dtype: torch.dtype) -> None:
+def compare(name: str, case: Case, dtype: torch.dtype, backend: str = "triton") -> None:
     """Raises AssertionError, naming the op, unless the kernel's result is the torch reference's."""
     tolerance = _TOLERANCE[dtype]
-    results = case(backend="triton"), case(backend="torch")
+    results = case(backend=backend), case(backend="torch")
     for ours, theirs in zip(*map(_tensors, results), strict=True):
         limit = tolerance if theirs.is_floating_point() else 0
         torch.testing.assert_close(ours, theirs, atol=limit, rtol=limit, msg=lambda text: f"{name} in {dtype}: {text}")
 
 
-def check_kernels(device: torch.device, dtype: torch.dtype, sizes: Sizes | None = None) -> None:
+def check_kernels(
+    device: torch.device, dtype: torch.dtype, sizes: Sizes | None = None, backend: str = "triton"
+) -> None:
     for name, case in cases(device, dtype, sizes or Sizes()).items():
-        compare(name, case, dtype)
+        compare(name, case, dtype, backend)
+
+
+def check_native_kernels() -> None:
+    """The vector code, which differs between processors. It takes a few milliseconds."""
+    for name, case in model_cases(ModelSizes()).items():
+        compare(name, case, torch.float32, "native")

@@ -3,19 +3,28 @@
 import torch
 from torch import Tensor
 
-from .backend import use_triton
+from . import native
+from .backend import needs_gradient, use_native, use_triton
 
 _TILE = 4096
 
 
-def soft_embedding(logits: Tensor, table: Tensor, temperature: float = 1.0, *, backend: str = "auto") -> Tensor:
-    """``softmax(logits / temperature) @ table``, [rows, vocab] x [vocab, dim], without storing the probabilities."""
+def soft_embedding(
+    logits: Tensor, table: Tensor, temperature: float = 1.0, *, backend: str = "auto", dtype: torch.dtype | None = None
+) -> Tensor:
+    """``softmax(logits / temperature) @ table``, [rows, vocab] x [vocab, dim], without storing the probabilities.
+
+    The result has the table's dtype, unless ``dtype`` is given.
+    """
+    dtype = dtype or table.dtype
     if not temperature > 0:
         raise ValueError(f"temperature must be above 0, not {temperature}")
     if use_triton(backend, logits.device):
         from ._triton import embedding as kernels
 
-        return kernels.soft_embedding(logits, table, temperature)
+        return kernels.soft_embedding(logits, table, temperature).to(dtype)
+    if use_native(backend, logits.device) and table.dtype != torch.float64 and not needs_gradient(logits, table):
+        return native.kernels().soft_embedding(logits.float(), table, temperature).to(dtype)
     peak = logits.amax(1, keepdim=True).float()
     total = torch.zeros_like(peak)
     out = peak.new_zeros(len(logits), table.shape[1])
@@ -25,4 +34,4 @@ def soft_embedding(logits: Tensor, table: Tensor, temperature: float = 1.0, *, b
         weights = exponents.masked_fill_(exponents < -60, -torch.inf).exp_()
         total += weights.sum(1, keepdim=True)
         out.addmm_(weights, vectors.float())
-    return (out / total).to(table.dtype)
+    return (out / total).to(dtype)

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .backend import use_triton
+from . import native
+from .backend import use_native, use_triton
 
 _TILE = 128
 _CACHED_VALUES = 1 << 19  # so many floats stay in a CPU's cache between the passes of a log-sum-exp
@@ -32,6 +33,9 @@ def vocab_scan(
 
         return kernels.vocab_scan(logits, k, blocked, pick)
     logits = logits.float()
+    if use_native(backend, logits.device):
+        blocked = None if blocked is None else blocked.expand_as(logits)
+        return Scan(*native.kernels().vocab_scan(logits, k, blocked, pick.long()))
     peaks = _tile_peaks(logits)
     lse = _logsumexp(logits, peaks.amax(1, keepdim=True))
     if lse.isnan().any():

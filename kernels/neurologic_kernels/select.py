@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from .backend import use_triton
+from . import native
+from .backend import use_native, use_triton
 
 
 def grouped_topk(scores: Tensor, groups: Tensor, k: int, *, backend: str = "auto") -> tuple[Tensor, Tensor]:
@@ -18,6 +19,8 @@ def grouped_topk(scores: Tensor, groups: Tensor, k: int, *, backend: str = "auto
 
         if scores.shape[1] <= kernels.MOST_CANDIDATES:  # for more, the sorts below serve on a GPU too
             return kernels.grouped_topk(scores, groups, k)
+    if use_native(backend, scores.device) and scores.dtype != torch.float64:
+        return native.kernels().grouped_topk(scores.float(), groups.long(), k, None, None)
     n = scores.shape[1]
     valid = scores > -torch.inf
     columns = scores.masked_fill(~valid, -torch.inf).argsort(dim=1, descending=True, stable=True)

@@ -13,7 +13,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .backend import use_triton
+from . import native
+from .backend import use_native, use_triton
 
 PAD, BEFORE, AFTER = 0xFD, 0xFE, 0xFF  # PAD leaves every node where it is
 AT_END = 1 << 29  # the flag fires only if the text ends here, or a boundary comes next
@@ -68,6 +69,9 @@ def trie_count(
         from ._triton import trie as kernels
 
         return kernels.trie_count(trie, text, node, carry, tokens)
+    if use_native(backend, tokens.device):
+        *match, counts = native.kernels().trie_count(trie, text, node.int(), carry.int(), tokens.long())
+        return TrieMatch(*match), counts
     rows, width = tokens.shape
     parts = _walk(trie, text, node.repeat_interleave(width), carry.repeat_interleave(width), tokens.reshape(-1))
     *match, counts = (part.view(rows, width, *part.shape[1:]) for part in parts)
@@ -80,6 +84,8 @@ def ban_mask(trie: Trie, text: TokenText, node: Tensor, carry: Tensor, *, backen
         from ._triton import trie as kernels
 
         return kernels.ban_mask(trie, text, node, carry)
+    if use_native(backend, node.device):
+        return native.kernels().ban_mask(trie, text, node.int(), carry.int())
     # Most rows sit in one of a few states, and each state is walked once, which bounds the memory too.
     states, inverse = torch.unique(node.long() << 32 | carry.long(), return_inverse=True)
     vocab = torch.arange(len(text.edges), device=node.device)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..constraints.compiled import Constraints
-from ..constraints.matching import MatchState
+from ..constraints.packed import PackedMatcher
 from ..errors import InputError
 from ..search.options import whole_number
 from .guard import FORBIDDEN, Guard, end_ids, guard_of
@@ -24,8 +24,7 @@ _masks: "weakref.WeakKeyDictionary[Guard, OrderedDict[Any, np.ndarray]]" = weakr
 
 
 class _Step(NamedTuple):
-    state: MatchState
-    key: bytes
+    state: bytes
     satisfied: bool
     ended: bool = False
     length: int = 0
@@ -56,7 +55,8 @@ class BitmaskMatcher:
         # More tokens than these change no mask.
         self._ample = sum(2 * len(one.tokens) + 4 for one in program.spellings) + program.tokens_needed + 8
         state = self._guard.matcher.start([list(map(int, prompt))])
-        self._first = self._step = _Step(state, _key(state), bool(state.met.all()))
+        self._packed, self._tokens = PackedMatcher(self._guard.matcher), range(len(program.vocabulary))
+        self._first = self._step = _Step(self._packed.pack(state), bool(state.met.all()))
 
     def fill_next_token_bitmask(self, bitmask: Tensor, index: int = 0) -> bool:
         """Write row ``index`` of the caller's int32 ``bitmask`` on the CPU. Returns True: it has to be applied."""
@@ -68,9 +68,9 @@ class BitmaskMatcher:
         if self.is_terminated():
             raise InputError("the sequence has ended. Call rollback() or reset()")
         remaining = None if self._most is None else self._most - self._step.length - 1
-        key = self._step.key, None if remaining is None or remaining > self._ample else remaining
+        key = self._step.state, None if remaining is None or remaining > self._ample else remaining
         if (words := self._masks.get(key)) is None:
-            cost = self._guard.judge(self._step.state, key[1]).cost[0]
+            cost = self._guard.judge(self._packed.unpack(key[0]), key[1]).cost[0]
             keep = np.packbits((cost <= min(int(cost.min()), FORBIDDEN - 1)).numpy(), bitorder="little")
             words = self._masks[key] = np.pad(keep, (0, -len(keep) % 4)).view("<i4")
             if len(self._masks) > _REMEMBERED:
@@ -81,14 +81,13 @@ class BitmaskMatcher:
     def accept_token(self, token_id: int) -> bool:
         """False, and no change, for a token that breaks a constraint, or an end id that leaves a clause unmet."""
         step, token = self._step, int(token_id)
-        if self.is_terminated() or not 0 <= token < len(self._guard.matcher.vocabulary):
+        if self.is_terminated() or token not in self._tokens:
             return False
-        match = self._guard.advance(step.state, torch.tensor([token]))
-        satisfied = bool(match.satisfied)
-        if not (satisfied if token in self._ends else match.allowed):
+        match = self._packed.advance(step.state, token)
+        if not (match.satisfied if token in self._ends else match.allowed):
             return False
-        ended = token in self._ends or bool(match.stopped)
-        self._step = _Step(match.state, _key(match.state), satisfied, ended, step.length + 1, step)
+        ended = token in self._ends or match.stopped
+        self._step = _Step(match.state, match.satisfied, ended, step.length + 1, step)
         return True
 
     def rollback(self, num_tokens: int = 1) -> None:
@@ -119,7 +118,3 @@ def apply_token_bitmask(logits: Tensor, bitmask: Tensor) -> None:
     logits.masked_fill_(
         torch.nn.functional.pad(closed, (0, logits.shape[-1] - closed.shape[-1]), value=True), -torch.inf
     )
-
-
-def _key(state: MatchState) -> bytes:
-    return b"".join(part.numpy().tobytes() for part in state)

@@ -61,7 +61,7 @@ class Guard:
 
     def advance(self, state: MatchState, tokens: Tensor) -> Match:
         """By one token [rows] each. A finished row may be padded with anything."""
-        tokens = tokens.clamp(0, len(self._classes.of_token) - 1)[None, :, None]
+        tokens = tokens.long().clamp(0, len(self._classes.of_token) - 1)[None, :, None]
         return self.matcher.advance(state, tokens)
 
     def judge(self, state: MatchState, remaining: int | None, boost: float = 0.0) -> Verdicts:

@@ -144,7 +144,7 @@ def _add_model(command: argparse.ArgumentParser, required: bool) -> None:
     add("--revision")
     add("--device", help="by default the GPU if there is one")
     add("--dtype", choices=["float32", "float16", "bfloat16"])
-    add("--backend", choices=["auto", "triton", "torch"], default="auto")
+    add("--backend", choices=["auto", "triton", "native", "torch"], default="auto")
     add("--quantize", choices=["int8"], help="run the matrix products in 8 bits, on a CPU")
     add("--compile", action="store_true", help="run the layers through torch.compile")
     add(

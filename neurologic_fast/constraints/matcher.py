@@ -29,7 +29,7 @@ class MatchState(NamedTuple):
 
 
 def _own(state: MatchState) -> matching.MatchState:
-    return matching.MatchState(*state, earned=state.carry, credit=state.carry)  # matching reads neither
+    return matching.MatchState(*state, earned=(unread := state.carry.float()), credit=unread)
 
 
 class Matcher:
@@ -61,5 +61,5 @@ class Matcher:
 
     def advance(self, state: MatchState, tokens: Tensor) -> Match:
         """Follow each hypothesis by each of its ``tokens`` [R, H, n]. The result has H x n hypotheses."""
-        match = self._matcher.advance(_own(state), tokens)
+        match = self._matcher.advance(_own(state), tokens.long())
         return match._replace(state=MatchState(*match.state[:-2]))  # type: ignore[arg-type]

@@ -1,12 +1,14 @@
 """Advance the constraints of many hypotheses at once. Shapes: R requests, H hypotheses each, C clauses, S spellings."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from neurologic_kernels import AT_END, NEVER, TokenText, Trie, TrieMatch, ban_mask
+from neurologic_kernels import AT_END, NEVER, TokenText, Trie, TrieMatch, ban_mask, native
+from neurologic_kernels.backend import use_native
 from neurologic_kernels.trie import BEFORE, trie_count
 
 from ..tensors import pad, take, tree_map, upload, widest
@@ -65,6 +67,18 @@ class NextTokens(NamedTuple):
     continues: Tensor
 
 
+class _Parts(NamedTuple):
+    """What kernels/native/matcher.h reads of a matcher."""
+
+    tables: Tables
+    automata: list[tuple[int, Dfa]]  # with their columns
+    token_edges: Tensor
+    kinds: Tensor | None
+    ordered: bool
+    strict: bool
+    opens_anywhere: bool
+
+
 MATCH_PADDING = MatchState(
     pad(), pad(), pad(0, "flags"), pad(True, "clauses"), pad(0, "spellings"), pad(), pad(), pad()
 )
@@ -87,14 +101,32 @@ class BatchMatcher:
         self._gaps = any(spelling.gaps for program in programs for spelling in program.spellings)
         self.most_constraint_tokens = min(self._widths["constraint_tokens"], 2 * self._widths["spellings"])
         self.has_stop = any(program.stop_automaton for program in programs)
+        self._columns = [*self.ban_columns, *[FORMULA] * self.has_formula, *[STOP] * self.has_stop]
+        self.is_native = use_native(backend, arena.device)
 
     @classmethod
-    def of(cls, programs: Sequence[Program], device: torch.device | None = None, backend: str = "torch") -> Self:
-        """With an arena of its own, by default on the host."""
+    def of(cls, programs: Sequence[Program], device: torch.device | None = None, backend: str | None = None) -> Self:
+        """With an arena of its own, by default on the host, and there native if that is built."""
+        backend = backend or ("native" if native.kernels() else "torch")
         arena = ConstraintArena(device or torch.device("cpu"))
         arena.add(programs)
         tables = build_tables(programs, widest(program.widths for program in programs))
         return cls(programs, upload(tables, arena.device), arena, backend)
+
+    def for_others(self, programs: Sequence[Program], tables: Tables) -> Self:
+        """They are in the same arena."""
+        return type(self)(programs, tables, self._arena, self._backend)
+
+    @functools.cached_property
+    def native(self) -> object:
+        """It holds the arena's tables as they are now. Their rows stay valid for as long as the programs do."""
+        opens, columns = self.programs[0].opens_anywhere, self._columns
+        kinds = self.vocabulary.kinds(self._arena.device) if opens or self._gaps else None
+        automata = [(column, self.dfa(column)) for column in columns]
+        edges = self.vocabulary.edges
+        return native.kernels().bind_matcher(
+            _Parts(self.tables, automata, edges, kinds, self._ordered, self._strict, opens)
+        )
 
     def start(self, prompts: Sequence[Sequence[int]]) -> MatchState:
         """One hypothesis for each request. Of a prompt's token ids only the last character matters."""
@@ -162,8 +194,10 @@ class BatchMatcher:
         ``following`` is ``next_tokens(state)``, if that is at hand. Without ``track``, progress into spellings is left
         out. With ``allow_pending``, text may end in a banned word, for a caller that knows what follows it.
         """
-        tables, (requests, hypotheses, width) = self.tables, tokens.shape
-        columns = [*self.ban_columns, *[FORMULA] * self.has_formula, *[STOP] * self.has_stop]
+        if self.is_native:
+            after, *outcome = native.kernels().advance(self.native, state, tokens, track, allow_pending)
+            return Match(MatchState._make(after), *outcome)
+        tables, columns, (requests, hypotheses, width) = self.tables, self._columns, tokens.shape
         counted = {column: self._count(column, state.nodes[..., column], state.carry, tokens) for column in columns}
         walks = {column: walk for column, (walk, _) in counted.items()}
         nothing = torch.zeros(requests, hypotheses * width, dtype=torch.bool, device=tokens.device)

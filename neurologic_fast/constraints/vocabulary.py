@@ -91,6 +91,11 @@ class Vocabulary:
             self._kinds[device] = torch.tensor(kinds, dtype=torch.int8, device=device)
         return self._kinds[device]
 
+    @property
+    def edges(self) -> torch.Tensor:
+        """``TokenText.edges``, on the host."""
+        return torch.from_numpy(self._split[1])
+
     def holding(self, byte: bytes) -> list[int]:
         if byte not in self._holding:
             self._holding[byte] = [index for index, piece in enumerate(self.pieces) if byte in piece]

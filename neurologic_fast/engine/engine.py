@@ -69,7 +69,7 @@ class Engine:
         """Move every running request on by a token. Returns the tickets that have new text or an outcome."""
         runner = self.runner
         with runner.active(), runner.meter.phase("other"):
-            self.release()
+            self._release()
             new = self.scheduler.admit(list(self._tickets.values()), self._seats())
             if new:
                 self._isolate(new, self._start, set(new))
@@ -86,16 +86,20 @@ class Engine:
                     self._collect(before, read, late=True)
                 else:
                     self._collect(self.tables, runner.checkpoint(), late=False)
-            self.release()
+            else:
+                self._release()
         events, self._events = list(dict.fromkeys(self._events)), []
         return events
 
     def release(self) -> None:
         """Free the rows, the cache and the constraints of the tasks that have ended or been aborted."""
         with self.runner.active():
-            self._keep(lambda seat: seat.ticket.id in self._tickets and not seat.ended)
-            if self.idle:
-                self.scheduler.reset()
+            self._release()
+
+    def _release(self) -> None:
+        self._keep(lambda seat: seat.ticket.id in self._tickets and not seat.ended)
+        if self.idle:
+            self.scheduler.reset()
 
     def _seats(self) -> list[Seat]:
         return [seat for table in self.tables for seat in table.seats]
@@ -107,8 +111,10 @@ class Engine:
         return unusable_tokens(layout_of(task, self.runner.model.vocab), self._suppressed)
 
     def _keep(self, stays: Callable[[Seat], bool]) -> None:
-        self.tables = _narrowed(self.tables, stays)
         seats, pool = self._seats(), self.runner.pool
+        if not all(map(stays, seats)):
+            self.tables = _narrowed(self.tables, stays)
+            seats = self._seats()
         if not seats or len(seats) != len(pool.placement.numbers):
             self.arena.retain([seat.task.program for seat in seats])
             pool.retain_prompts([seat.prompt for seat in seats])
@@ -133,10 +139,11 @@ class Engine:
     def _advance(self, seats: list[Seat]) -> None:
         chosen = set(seats)
         self.runner.pool.retain(*self._held())
-        stepped, errors = self.stepper.step(_narrowed(self.tables, chosen.__contains__))
+        everyone = len(chosen) == sum(len(table.seats) for table in self.tables)
+        stepped, errors = self.stepper.step(self.tables if everyone else _narrowed(self.tables, chosen.__contains__))
         for seat, error in errors.items():
             self._end(seat.ticket, error)
-        self.tables = _narrowed(self.tables, lambda seat: seat not in chosen) + stepped
+        self.tables = stepped if everyone else _narrowed(self.tables, lambda seat: seat not in chosen) + stepped
 
     def _collect(self, tables: list[Table], read: Read[Any], late: bool) -> None:
         """Learn from ``tables``, which have the seats of ``self.tables``, who has new text and who has ended."""
@@ -153,7 +160,7 @@ class Engine:
                 elif stream and not seat.place and stream.update(read(one_row(table.state, row))):
                     self._events.append(seat.ticket)
         self.tables = informed
-        self.release()
+        self._release()
 
     def _conclude(self, state: State, seats: list[Seat]) -> None:
         (seat,), runner = seats, self.runner

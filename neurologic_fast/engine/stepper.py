@@ -7,9 +7,9 @@ from ..constraints.arena import ConstraintArena
 from ..constraints.matching import BatchMatcher
 from ..runtime.runner import ModelRunner
 from ..search.expand import Forward
+from ..search.native import NativeSearch
 from ..search.plugins import Plugins
 from ..search.step import Search
-from ..tensors import flat
 from .request import Seat
 from .table import Table
 
@@ -33,7 +33,7 @@ class Stepper:
         ])  # fmt: skip
         for table in tables:
             beams, (active, count) = table.state.beams, table.runnable(runner)
-            branches, rows = runner.pool.extend(flat(beams.branches), flat(active), flat(beams.last), count)
+            branches, rows = runner.pool.extend_beams(beams.branches, active, beams.last, count)
             passes.append((active, branches))
             batches.append(rows)
 
@@ -41,7 +41,9 @@ class Stepper:
         errors: dict[Seat, Exception] = {}
         for table, (active, branches), logits in zip(tables, passes, runner.forward_together(batches), strict=True):
             (settings, constraints, before), tasks = table.rows, table.tasks
-            matcher = self.matcher_class([task.program for task in tasks], constraints, self.arena, runner.backend)
+            matcher = table.matcher
+            if self.matcher_class is not BatchMatcher:
+                matcher = self.matcher_class(matcher.programs, constraints, self.arena, runner.backend)
             plugins = Plugins(tasks, runner.meter)
             search = self._search_class()(table.layout, settings, table.special, matcher, plugins, runner)
             state = search.step(before, Forward(active, branches, logits))
@@ -50,8 +52,10 @@ class Stepper:
         return stepped, errors
 
     def _search_class(self) -> type[Search]:
-        if self.runner.backend != "triton" or (self.search_class, self.matcher_class) != (Search, BatchMatcher):
+        if self.runner.backend == "torch" or (self.search_class, self.matcher_class) != (Search, BatchMatcher):
             return self.search_class
+        if self.runner.backend == "native":
+            return NativeSearch
         from ..search.fused.step import FusedSearch  # it imports triton
 
         return FusedSearch

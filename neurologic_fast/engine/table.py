@@ -51,6 +51,7 @@ class Table(NamedTuple):
     seats: tuple[Seat, ...]
     progress: tuple[Progress, ...]
     rows: Rows
+    matcher: BatchMatcher  # of ``rows.tables``
 
     @classmethod
     def of(
@@ -66,9 +67,9 @@ class Table(NamedTuple):
             torch.tensor([[seat.prompt, seat.task.prompt[-1]] for seat in seats]),
         )
         special, settings, tables, roots = upload(on_host, arena.device)
-        match = BatchMatcher(programs, tables, arena, runner.backend).start([task.prompt for task in tasks])
-        state = first_state(layout, widths, match, roots[:, :1], roots[:, 1:])
-        return cls(layout, special, tuple(seats), (Progress(),) * len(seats), Rows(settings, tables, state))
+        matcher = BatchMatcher(programs, tables, arena, runner.backend)
+        state = first_state(layout, widths, matcher.start([task.prompt for task in tasks]), roots[:, :1], roots[:, 1:])
+        return cls(layout, special, tuple(seats), (Progress(),) * len(seats), Rows(settings, tables, state), matcher)
 
     @property
     def tasks(self) -> list[Task]:
@@ -81,7 +82,7 @@ class Table(NamedTuple):
     def joined(self, other: "Table") -> "Table":
         seats = self.seats + other.seats
         rows = tree_cat([resize(table.rows, _PADDING, _widths(seats)) for table in (self, other)])
-        return self._replace(seats=seats, progress=self.progress + other.progress, rows=rows)
+        return self._seated(seats, self.progress + other.progress, rows)
 
     def only(self, places: Sequence[int]) -> "Table":
         """The other tasks leave, and with them the padding that they needed."""
@@ -89,7 +90,11 @@ class Table(NamedTuple):
             return self
         seats, index = tuple(self.seats[at] for at in places), upload(torch.tensor(places), self.state.length.device)
         rows = resize(rows_of(self.rows, index), _PADDING, _widths(seats))
-        return self._replace(seats=seats, progress=tuple(self.progress[at] for at in places), rows=rows)
+        return self._seated(seats, tuple(self.progress[at] for at in places), rows)
+
+    def _seated(self, seats: tuple[Seat, ...], progress: tuple[Progress, ...], rows: Rows) -> "Table":
+        matcher = self.matcher.for_others([seat.task.program for seat in seats], rows.tables)
+        return Table(self.layout, self.special, seats, progress, rows, matcher)
 
     def runnable(self, runner: ModelRunner) -> tuple[Tensor, int]:
         """The beams that run in the next step [R, K], and a bound on their number that takes no read.
@@ -103,8 +108,8 @@ class Table(NamedTuple):
         return alive if count == alive.numel() else runner.pool.fitting(alive, count), count
 
     def advanced(self, state: State) -> "Table":
-        progress = tuple(one._replace(exact=False) for one in self.progress)
-        return self._replace(progress=progress, rows=self.rows._replace(state=state))
+        progress = tuple([Progress(beams, rows, False, tokens) for beams, rows, _, tokens in self.progress])
+        return Table(self.layout, self.special, self.seats, progress, Rows(*self.rows[:2], state), self.matcher)
 
     def informed(self, alive: Tensor, length: Tensor, late: bool) -> "Table":
         """After a read of the state. A ``late`` one is of the state before the last step."""
@@ -120,7 +125,7 @@ class Table(NamedTuple):
                     layout.num_beams, beams * (layout.tokens_per_beam + task.program.widths["constraint_tokens"])
                 )
             progress.append(Progress(beams, rows, not late, tokens[0]))
-        return self._replace(progress=tuple(progress))
+        return Table(layout, self.special, self.seats, tuple(progress), self.rows, self.matcher)
 
 
 def _widths(seats: Sequence[Seat]) -> dict[str, int]:

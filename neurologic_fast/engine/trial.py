@@ -5,12 +5,14 @@ import warnings
 import torch
 from torch import Tensor
 
+from neurologic_kernels.forward import POSITION, TOKEN
+
 from ..errors import InputError
 from ..profiling import Meter
 from ..requests import RequestParser
 from ..runtime.families import Family
 from ..runtime.graphs import Phase
-from ..runtime.rows import POSITION, TOKEN, Rows
+from ..runtime.rows import Rows
 from ..runtime.runner import ModelRunner
 from .engine import Engine
 from .request import Request

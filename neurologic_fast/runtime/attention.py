@@ -9,6 +9,8 @@ from torch.nn.attention.bias import causal_lower_right
 from transformers import AttentionInterface
 
 from neurologic_kernels import Context, forked_attention
+from neurologic_kernels.attention import Options
+from neurologic_kernels.forward import contexts
 
 ATTENTION = "neurologic_forked"
 
@@ -19,15 +21,15 @@ class KVStorage:
     Self-attention has the slots of the tree, and after them those of prompts. Cross-attention has those of sources.
     """
 
-    def __init__(self, tree: int, prompts: int, sources: int, dtype: torch.dtype) -> None:
-        self.tree, self.prompts, self.sources, self._dtype = tree, prompts, sources, dtype
+    def __init__(self, tree: int, prompts: int, sources: int, dtype: torch.dtype, device: torch.device) -> None:
+        self.tree, self.prompts, self.sources, self._dtype, self._device = tree, prompts, sources, dtype, device
         self.layers: dict[nn.Module, Tensor] = {}
+        self.in_order: list[Tensor] = []  # as a native pass numbers them
 
-    def of(self, layer: Any, key: Tensor) -> Tensor:
-        """``key`` is [any, kv heads, any, dim]."""
+    def of(self, layer: Any, kv_heads: int, dim: int) -> Tensor:
         if layer not in self.layers:
             slots = self.sources if layer.reads_source else self.tree + self.prompts
-            self.layers[layer] = key.new_empty(slots, 2, key.shape[1], key.shape[3], dtype=self._dtype)
+            self.layers[layer] = torch.empty(slots, 2, kv_heads, dim, dtype=self._dtype, device=self._device)
         return self.layers[layer]
 
 
@@ -43,6 +45,18 @@ class ForwardContext(NamedTuple):
     source_slots: Tensor | None = None  # where to store the sources, in the pass that brings them
     run: range | None = None  # the slots of one prompt, if the rows are its last tokens
 
+    @classmethod
+    def of(cls, table: Tensor, storage: KVStorage, bias: Tensor | None, backend: str, *hints: bool) -> "ForwardContext":
+        context, source, positions = contexts(table, *hints)
+        return cls(storage, context, source, positions[:, None], bias, backend)
+
+
+class Call(NamedTuple):
+    """What a layer asks of its attention. It is the same in every pass."""
+
+    kv_shape: tuple[int, int]  # heads, and the size of one
+    options: Options
+
 
 def _attention(
     layer: Any,
@@ -56,9 +70,10 @@ def _attention(
 ) -> tuple[Tensor, None]:
     """Takes [rows, heads, 1, dim] and returns [rows, 1, heads, dim], as transformers expects."""
     forked: ForwardContext = layer.current.forked
-    pool, window = forked.storage.of(layer, key), options.get("sliding_window") or vars(layer).get("own_window")
+    shape, window = (key.shape[1], key.shape[3]), options.get("sliding_window") or vars(layer).get("own_window")
     scaling = query.shape[3] ** -0.5 if scaling is None else scaling
-    vars(layer)["had_window"] = bool(window)
+    vars(layer)["last_call"] = Call(shape, Options(scaling, window, options.get("softcap")))
+    pool = forked.storage.of(layer, *shape)
     queries = query[:, :, 0].to(pool.dtype)
     if layer.reads_source:
         if forked.source_slots is not None:  # the sources, end to end, as [1, heads, tokens, dim]

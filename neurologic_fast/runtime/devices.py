@@ -8,23 +8,29 @@ from pathlib import Path
 
 import torch
 
-from neurologic_kernels.backend import use_triton
-from neurologic_kernels.checks import check_kernels
+from neurologic_kernels.backend import BackendError, use_native, use_triton
+from neurologic_kernels.checks import check_kernels, check_native_kernels
 
 
 def choose_backend(backend: str, device: torch.device, dtype: torch.dtype) -> str:
     """Resolve "auto", which takes the kernels only once they have matched their torch references here."""
-    if not use_triton(backend, device):
+    kernels = "triton" if use_triton(backend, device) else "native" if use_native(backend, device) else "torch"
+    if kernels == "native" and dtype == torch.float64:
+        if backend == "native":
+            raise BackendError("backend 'native' computes in float32, and cannot run a float64 model")
         return "torch"
-    return "triton" if backend == "triton" or _kernels_work(device, dtype) else "torch"
+    if backend != "auto" or kernels == "torch":
+        return kernels
+    return kernels if _kernels_work(kernels, device, dtype if kernels == "triton" else torch.float32) else "torch"
 
 
 @functools.cache
-def _kernels_work(device: torch.device, dtype: torch.dtype) -> bool:
+def _kernels_work(backend: str, device: torch.device, dtype: torch.dtype) -> bool:
     try:
-        check_kernels(device, dtype)
+        check_kernels(device, dtype) if backend == "triton" else check_native_kernels()
     except Exception as error:  # a mismatch, or any failure to compile or launch
-        warnings.warn(f"the Triton kernels do not work on {device}, so PyTorch ops are used: {error}", stacklevel=2)
+        name = backend.replace("triton", "Triton")
+        warnings.warn(f"the {name} kernels do not work on {device}, so PyTorch ops are used: {error}", stacklevel=2)
         return False
     return True
 

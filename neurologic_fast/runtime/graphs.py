@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from neurologic_kernels.forward import PATH
+
 from .cuda import CudaQueue
-from .rows import PATH, Rows
+from .rows import Rows
 
 # Up to 128 rows the pass waits for the weights, and from 256 on its time grows with the rows.
 _DECODE_BUCKETS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, *range(160, 512, 32), *range(512, 1025, 64))

@@ -1,4 +1,4 @@
-"""Linear layers in 8 bits, through oneDNN.
+"""Linear layers in 8 bits for the torch back end, through oneDNN.
 
 A few channels of a transformer's activations are far larger than the others, whatever the text, and would leave those
 no precision. So each channel's size is partly moved into the weights (SmoothQuant, Xiao et al. 2023), and in the head
@@ -10,40 +10,39 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-
-from .shared_weights import shared_weight_copy
+from torch import Tensor
 
 HEAD_OUTLIERS = 16
 _PROBE_TOKENS = 32
 
 
 @torch.no_grad()
-def input_sizes(model: Any, is_linear: Callable[[Any], bool]) -> dict[nn.Parameter, Tensor]:
-    """By each linear layer's weight, the mean size of its input channels on a fixed run of tokens."""
-    copy, sizes = shared_weight_copy(model, "eager"), {}
+def input_samples(copy: Any, is_linear: Callable[[Any], bool]) -> dict[str, Tensor]:
+    """By each linear layer's name, its inputs [tokens, channels] on a fixed run of tokens. ``copy`` is used up."""
+    samples = {}
 
-    def recorded(layer: Any, x: Tensor) -> Tensor:
-        sizes[layer.weight] = x.flatten(0, -2)[1:].abs().mean(0)  # a text's first token is unlike all others
-        return type(layer).forward(layer, x)
+    def recorded(name: str, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        samples[name] = x.flatten(0, -2)[1:]  # a text's first token is unlike all others
+        return forward(x)
 
-    for layer in filter(is_linear, copy.modules()):
-        layer.forward = functools.partial(recorded, layer)
+    for name, layer in copy.named_modules():
+        if is_linear(layer):
+            layer.forward = functools.partial(recorded, name, layer.forward)
     vocab, dim = copy.get_output_embeddings().weight.shape
     ids = (300 + 37 * torch.arange(_PROBE_TOKENS))[None] % vocab
-    if model.config.is_encoder_decoder:
+    if copy.config.is_encoder_decoder:
         states = torch.randn(1, _PROBE_TOKENS, dim, generator=torch.Generator().manual_seed(0))
         copy(decoder_input_ids=ids, encoder_outputs=(states,), use_cache=False)
     else:
         copy(input_ids=ids, use_cache=False)
-    return sizes
+    return samples
 
 
 def int8_product(
-    weight: Tensor, bias: Tensor | None, sizes: Tensor | None, outliers: int
+    weight: Tensor, bias: Tensor | None, samples: Tensor | None, outliers: int
 ) -> Callable[[Tensor], Tensor]:
     """Weights have a scale for each output, and inputs one for each row, so no row depends on another."""
-    sizes = torch.ones(weight.shape[1]) if sizes is None else sizes.nan_to_num(1.0)
+    sizes = torch.ones(weight.shape[1]) if samples is None else samples.abs().mean(0).nan_to_num(1.0)
     moved = (sizes.clamp(min=sizes.median() + 1e-9) / weight.abs().mean(0).clamp(min=1e-9)).sqrt()
     apart = sizes.topk(min(outliers, len(sizes) // 2)).indices
     exact, shrink = weight[:, apart].T.contiguous(), (1 / moved).index_fill(0, apart, 0)

@@ -9,10 +9,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from neurologic_kernels.backend import use_triton
+from neurologic_kernels import native
+from neurologic_kernels.backend import use_native, use_triton
 
 from ..ranges import extent, place
-from ..tensors import rows_of, upload
+from ..tensors import flat, rows_of, unflat, upload
 from .attention import KVStorage
 from .families import Family
 from .rows import Branches, Rows, tabled
@@ -54,7 +55,8 @@ class KVPool:
         self._kernels = (
             importlib.import_module(f"{__package__}.pool_kernels") if use_triton(backend, model.device) else None
         )
-        self.storage = KVStorage(0, 0, 0, model.dtype)
+        self._native = native.kernels() if use_native(backend, model.device) else None
+        self.storage = KVStorage(0, 0, 0, model.dtype, model.device)
         self.placement = Placement({}, {}, {})
         self._spans: tuple[Placement, int, Tensor] | None = None
         self._reserved = 0  # the tree's slots in use are all below this
@@ -92,7 +94,7 @@ class KVPool:
     def shrink(self) -> None:
         """Give the memory back, if nothing is stored."""
         if not self.placement.numbers:
-            self.storage, self._initial = KVStorage(0, 0, 0, self._model.dtype), 0
+            self.storage, self._initial = KVStorage(0, 0, 0, self._model.dtype, self._model.device), 0
 
     def spans(self) -> Tensor:
         """[prompt numbers, 4]: the first slot and the length of each prompt's prefix, and of its source."""
@@ -117,6 +119,9 @@ class KVPool:
             self._kernels.sweep(self._marks, sweep, self._free, self._swept, slots)
             self.used = self._swept
             return
+        if self._native:
+            self.used, self._free = self._native.free_slots(held, slots)
+            return
         vacant = ~self._taken(held)
         self.used = (slots - vacant.sum()).view(1)
         places = torch.where(vacant, self.used + vacant.cumsum(0) - 1, slots)
@@ -140,11 +145,24 @@ class KVPool:
             parts = self.spans(), self._free, self.used
             branches, rows, self.used = self._kernels.append(branches, active, known, inputs, count, *parts)
             return branches, rows
+        if self._native:
+            soft = inputs.is_floating_point()
+            path, length, places, table, self.used = self._native.append_slots(
+                branches, active, known, None if soft else inputs, count, self.spans(), self._free, self.used
+            )
+            return Branches(branches.prompt, path, length), Rows(places, table, inputs[places] if soft else None)
         branches, fresh = self.append(branches, active, known), active if known is None else active & (known < 0)
         places = (~fresh).argsort(stable=True)[:count]
         return branches, self.rows(
             places, *rows_of((branches._replace(length=branches.length * fresh), inputs), places)
         )
+
+    def extend_beams(self, branches: Branches, active: Tensor, tokens: Tensor, count: int) -> tuple[Branches, Rows]:
+        """``extend`` for rows of [tasks, beams]."""
+        if self._native:  # it takes them as they are
+            return self.extend(branches, active, tokens, count)
+        branches, rows = self.extend(flat(branches), flat(active), flat(tokens), count)
+        return unflat(branches, active.shape), rows
 
     def rows(self, places: Tensor, branches: Branches, inputs: Tensor) -> Rows:
         return tabled(places, self.spans().index_select(0, branches.prompt), branches, inputs)
@@ -183,12 +201,12 @@ class KVPool:
             for need, size, start in zip(needed, sizes, first, strict=True)
         ]
         tree, prompts, sources = (max(low, min(want, low + spare)) for low, want in zip(least, wanted, strict=True))
-        new = KVStorage(tree, prompts, sources, self._model.dtype)
+        new = KVStorage(tree, prompts, sources, self._model.dtype, self._model.device)
         if busy:
             # Only the slots in use: on a CPU, pages that were never written take no memory.
             used, held = self._taken(live).nonzero()[:, 0], extent(self.placement.prefixes)
             for layer, pool in old.layers.items():
-                target = new.of(layer, pool.transpose(1, 2))
+                target = new.of(layer, *pool.shape[2:])
                 if layer.reads_source:
                     target[: len(pool)] = pool
                 else:

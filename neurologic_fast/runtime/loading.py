@@ -13,38 +13,70 @@ from transformers import (
     AutoTokenizer,
 )
 
+from neurologic_kernels import BackendError
+
 from ..errors import InputError, ModelError
+from .devices import choose_backend
 from .families import check_config
+from .precision import HALVES, narrow, widen
 from .products import lay_out
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "subfolder", "trust_remote_code")
 
 
-def load(name: Any, device: Any, dtype: Any, unlisted: bool, **options: Any) -> tuple[Any, Any]:
-    def generator(config: Any) -> Any:
+def load(name: Any, device: Any, dtype: Any, backend: str, unlisted: bool, **options: Any) -> tuple[Any, Any]:
+    device = _device(device)
+    try:
+        native = device.type == "cpu" and choose_backend(backend, device, torch.float32) == "native"
+    except BackendError as error:
+        raise InputError(str(error)) from error
+    as_stored, stated = native and dtype is None, []
+
+    def generator(config: Any) -> tuple[Any, dict[str, Any]]:
         check_config(config, unlisted)
-        if config.model_type == "whisper":
-            return AutoModelForSpeechSeq2Seq
-        return AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+        stated.append(config.dtype)
+        if config.is_encoder_decoder:
+            return AutoModelForSpeechSeq2Seq if config.model_type == "whisper" else AutoModelForSeq2SeqLM, {}
+        if not as_stored or not options.keys() <= set(_HUB_OPTIONS):
+            return AutoModelForCausalLM, {}
+        config.dtype = None  # so that the weights say which it is, since a config can be wrong
+        return AutoModelForCausalLM, {"config": config, "dtype": "auto"}
 
     model, tokenizer = _load(generator, name, device, dtype, options)
-    lay_out(model)
+    if as_stored:
+        _compute_in_float32(model, *stated)
+    lay_out(model, native)
     return model, tokenizer
 
 
+def _compute_in_float32(model: Any, stated: torch.dtype | None) -> None:
+    """With weights in the checkpoint's dtype.
+
+    An encoder-decoder model works out tables in the dtype that it is loaded in, so it comes here in float32.
+    """
+    if model.dtype == torch.float64:
+        model.float()
+    if model.dtype == torch.float32 and stated in HALVES:
+        narrow(model, stated)
+    widen(model)
+    for layer in model.modules():
+        if hasattr(layer, "scalar_embed_scale"):  # Gemma has rounded it
+            layer.embed_scale.fill_(layer.scalar_embed_scale)
+
+
 def load_classifier(name: Any, device: Any, dtype: Any, **options: Any) -> tuple[Any, Any]:
-    def classifier(config: Any) -> Any:
+    def classifier(config: Any) -> tuple[Any, dict[str, Any]]:
         # transformers would give any other model a head of random weights.
         if not any(kind.endswith("ForSequenceClassification") for kind in config.architectures or ()):
             raise ModelError(f"{str(name)!r} is not a sequence-classification model: it is {config.architectures}")
-        return AutoModelForSequenceClassification
+        return AutoModelForSequenceClassification, {}
 
     return _load(classifier, name, device, dtype, options)
 
 
 def _load(choose: Callable[[Any], Any], name: Any, device: Any, dtype: Any, options: dict[str, Any]) -> tuple[Any, Any]:
-    """``choose`` sees the config, and gives the loader or refuses, before the weights are downloaded."""
+    """``choose`` sees the config, and gives a loader and its arguments, or refuses before any weights download."""
     device = _device(device)
     if dtype is None:
         dtype = "auto" if device.type == "cuda" else torch.float32  # most CPUs emulate half precision, slowly
@@ -53,9 +85,9 @@ def _load(choose: Callable[[Any], Any], name: Any, device: Any, dtype: Any, opti
     hub = {option: options[option] for option in _HUB_OPTIONS if option in options}
     languages = {name: options.pop(name) for name in ("src_lang", "tgt_lang") if name in options}
     try:
-        loader = choose(AutoConfig.from_pretrained(name, **hub))
+        loader, own = choose(AutoConfig.from_pretrained(name, **hub))
         tokenizer = AutoTokenizer.from_pretrained(name, **hub, **languages)
-        model = loader.from_pretrained(name, dtype=DTYPES.get(dtype, dtype), **options)
+        model = loader.from_pretrained(name, **{"dtype": DTYPES.get(dtype, dtype)} | options | own)
     except ModelError:
         raise
     except Exception as error:  # the hub, safetensors and tokenizers each have errors of their own

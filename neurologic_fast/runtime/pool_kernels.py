@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from neurologic_kernels import forward as columns
 from neurologic_kernels.building_blocks import block, carve, kernel, launch, rows_a_program
 
-from . import rows as columns
 from .rows import Branches, Rows
 
 _LENGTH, _POSITION, _TOKEN, _PATH = map(tl.constexpr, (columns.LENGTH, columns.POSITION, columns.TOKEN, columns.PATH))

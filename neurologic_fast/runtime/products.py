@@ -2,7 +2,7 @@
 
 import functools
 import platform
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from .int8 import HEAD_OUTLIERS, int8_product
+from .precision import own_forward
 
 Product = Callable[[Tensor], Tensor]
 _SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("q", "k", "v"), ("gate_proj", "up_proj"), ("wi_0", "wi_1"))
@@ -19,7 +20,7 @@ _HEAD_MULTIPLE = 64
 
 
 def is_linear(module: Any) -> bool:
-    return type(module) in (nn.Linear, Conv1D) and "forward" not in vars(module) and type(module.weight) is nn.Parameter
+    return type(module) in (nn.Linear, Conv1D) and not own_forward(module) and type(module.weight) is nn.Parameter
 
 
 def weight_of(layer: Any) -> Tensor:
@@ -36,11 +37,24 @@ def siblings(root: nn.Module, apart: str | None) -> Iterator[list[Any]]:
                 yield layers
 
 
-def lay_out(model: Any) -> None:
+def merged_groups(body: nn.Module, layers: Iterable[Any], apart: str | None) -> list[list[Any]]:
+    """The siblings in ``body``, and each other one of ``layers`` alone."""
+    merged = list(siblings(body, apart))
+    taken = {layer for group in merged for layer in group}
+    return merged + [[layer] for layer in dict.fromkeys(layers) if layer not in taken]
+
+
+def replace_forwards(group: Sequence[Any], product: Product) -> None:
+    parts = _Merged(product, [len(weight_of(layer)) for layer in group])
+    for at, layer in enumerate(group):
+        layer.forward = functools.partial(parts.part, at) if len(group) > 1 else product
+
+
+def lay_out(model: Any, native: bool) -> None:
     """For a model that is ours: store its weights so that their fastest products need no second copy."""
     large = _size(list(filter(is_linear, model.modules()))) > _PACKED_BYTES
-    for layer in model.modules() if large else ():
-        if type(layer) is Conv1D and _suits_onednn(layer.weight):
+    for layer in model.modules() if large or native else ():
+        if type(layer) is Conv1D and (native or _suits_onednn(layer.weight)):
             layer.weight.data = layer.weight.data.T.contiguous().T
     for layers in siblings(model, None) if model.device.type == "cuda" else ():
         store_together(layers)
@@ -57,12 +71,13 @@ def speed_up(
 ) -> list[Tensor]:
     """Give the layers of a shared-weight copy faster forward methods. Returns the weights that those have copied.
 
-    ``int8`` has the sizes of their inputs, if they are to be quantized.
+    ``int8`` has samples of their inputs, if they are to be quantized.
     ``opaque`` hides oneDNN's products from torch.compile, which cannot trace their packed weights.
     """
-    merged = list(siblings(body, apart))
-    layers = list(dict.fromkeys(filter(is_linear, [*body.modules(), head])))
-    groups = merged + [[layer] for layer in layers if not any(layer in group for group in merged)]
+    # Layers that widen their weights keep doing so, unless they are quantized.
+    layers = list(filter(is_linear, dict.fromkeys([*body.modules(), head])))
+    layers = [layer for layer in layers if int8 or "forward" not in vars(layer)]
+    groups = [group for group in merged_groups(body, layers, apart) if group[0] in layers]
     packs, copied = _size(layers) <= _PACKED_BYTES, []
     while groups:
         group = groups.pop()
@@ -71,7 +86,7 @@ def speed_up(
         if int8 or (onednn and (packs or not weights[0].is_contiguous())):
             weight = torch.cat(weights) if len(group) > 1 else weights[0].contiguous()
             if int8:
-                product = int8_product(weight, bias, int8.get(group[0].weight), HEAD_OUTLIERS * (group == [head]))
+                product = int8_product(weight.float(), bias, int8.get(group[0]), HEAD_OUTLIERS * (group == [head]))
             else:
                 product = _packed_product(weight, bias)
             copied += weights
@@ -84,10 +99,7 @@ def speed_up(
         elif len(group) > 1:
             product = functools.partial(nn.functional.linear, weight=whole, bias=bias)
         if product:
-            product = torch.compiler.disable(product) if opaque and (onednn or int8) else product
-            parts = _Merged(product, list(map(len, weights)))
-            for at, layer in enumerate(group):
-                layer.forward = functools.partial(parts.part, at) if len(group) > 1 else product
+            replace_forwards(group, torch.compiler.disable(product) if opaque and (onednn or int8) else product)
     return copied
 
 

@@ -5,10 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..tensors import rows_of
+from neurologic_kernels.forward import PREFIX_LENGTH
 
-# The columns of a pass's table. It is one tensor, so that one copy hands it to a graph.
-PREFIX_START, PREFIX_LENGTH, SOURCE_START, SOURCE_LENGTH, LENGTH, POSITION, TOKEN, ZERO, PATH = range(9)
+from ..tensors import rows_of
 
 
 class Branches(NamedTuple):
@@ -27,7 +26,7 @@ class Rows(NamedTuple):
     """The rows of a batch that go through the model."""
 
     places: Tensor  # [n]: in the batch
-    table: Tensor  # [n, PATH + any]. Each path ends in the slot of its input. A row of zeros is padding.
+    table: Tensor  # [n, PATH + any], as one tensor so that one copy hands it to a graph. A row of zeros is padding.
     vectors: Tensor | None = None  # [n, dim]: embeddings that stand in for the tokens
 
 

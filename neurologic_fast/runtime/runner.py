@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from neurologic_kernels import Context, vocab_scan
+from neurologic_kernels import vocab_scan
+from neurologic_kernels.forward import TOKEN
 
 from .. import limits
 from ..profiling import Meter
@@ -20,7 +21,8 @@ from .cuda import CudaQueue, Read, to_host
 from .families import Family
 from .graphs import ModelGraphs, Phase
 from .kv_pool import Held, KVPool, Placement, Prompt
-from .rows import LENGTH, PATH, POSITION, SOURCE_LENGTH, SOURCE_START, TOKEN, ZERO, Branches, Rows, tabled
+from .native_pass import NativePass
+from .rows import Branches, Rows, tabled
 
 CHUNK_ROWS = {"cpu": 128, "cuda": graphs.MOST_ROWS}  # the most rows whose logits exist at one time
 _PREFILL_ROWS = {"cpu": 256, "cuda": 4096}
@@ -46,6 +48,7 @@ class ModelRunner:
         self, model: Family, backend: str, meter: Meter, budget: int = 0, queue: CudaQueue | None = None
     ) -> None:
         self.model, self.backend, self.meter, self.queue = model, backend, meter, queue
+        self._on_host = model.device.type == "cpu"
         self.chunk_rows = CHUNK_ROWS.get(model.device.type, CHUNK_ROWS["cpu"])
         most = budget // model.slot_bytes
         self.pool = KVPool(model, backend, min(_FIRST_SLOTS, most // 2) if queue else 0, most * 3 // 4)
@@ -53,17 +56,22 @@ class ModelRunner:
         self.graphs = ModelGraphs(queue, depth) if queue else None
         self._bias: Tensor | None = None
         self._distances = 0
+        self._native: NativePass | None = None
+        self._rotations: list[Tensor] = []
         self._lengths: Sequence[int] = ()
         self._captured_with: Any = None  # the storage and the bias that the graphs point into
 
+    def active(self) -> contextlib.AbstractContextManager[Any]:
+        return torch.inference_mode() if self._on_host and not self.queue else self._on_device()
+
     @contextlib.contextmanager
-    def active(self) -> Iterator[None]:
+    def _on_device(self) -> Iterator[None]:
         stream = self.queue.active() if self.queue else contextlib.nullcontext()
         with torch.inference_mode(), torch.cuda.device_of(self.model.embedding.weight), stream:
             yield
 
     def checkpoint(self) -> Read[Any]:
-        return self.queue.checkpoint() if self.queue else to_host
+        return self.queue.checkpoint() if self.queue else (lambda tree: tree) if self._on_host else to_host
 
     def round_up(self, rows: int) -> int:
         """So many rows run for the price of ``rows``."""
@@ -76,9 +84,18 @@ class ModelRunner:
         if distances > self._distances:
             distances = max(distances, 2 * limits.NEW_TOKENS if self.graphs else 2 * self._distances)
             self._bias, self._distances = self.model.relative_bias(distances), distances
+            self._native = None
+        self.choose_pass()
         self._store_sources({ids: at for ids, at in placement.sources.items() if ids and ids not in held.sources})
         self._store_prefixes([prompt for prompt in placement.prefixes if prompt not in held.prefixes], placement)
         self.pool.placement = placement
+
+    def choose_pass(self) -> None:
+        """The native one, unless the model has hooks by now. Both use the same pool."""
+        native = self.model.native_pass() if self.backend == "native" else None
+        if native and not self._native:
+            self._rotations = native.rotations(self._distances)
+        self._native = native
 
     def expect(self, lengths: Sequence[int]) -> None:
         """The positions that each running task has behind it. They only choose the faster attention."""
@@ -94,6 +111,9 @@ class ModelRunner:
 
     def forward_together(self, batches: Sequence[Rows]) -> Iterator[Chunks]:
         """``forward`` for each batch, in one pass for as many as fit in a chunk."""
+        if len(batches) == 1:
+            yield self.forward(batches[0])
+            return
         waiting = list(batches)
         while waiting:
             group = [waiting.pop(0)]
@@ -140,11 +160,12 @@ class ModelRunner:
             return
         device = self.model.device
         slots = upload(torch.tensor([slot for at in sources.values() for slot in at]), device)
-        padding = slots.new_zeros(1, PATH + 1)  # a row that sees and writes nothing
         with self.meter.phase("forward"):
             states = torch.cat([self.model.encode(source) for source in sources])
-            forked = self._context(padding, Phase())
-            self.model.run(states[:1], forked._replace(source_slots=slots), head=False, source=states)
+            if self._native:
+                self._native.store_sources(self.pool.storage, slots, states)
+            else:
+                self.model.store_sources(self.pool.storage, slots, states, self.backend, self._bias)
         self.meter.count(rows=1)
 
     def _store_prefixes(self, prompts: list[Prompt], placement: Placement) -> None:
@@ -186,11 +207,8 @@ class ModelRunner:
             return self.graphs.run(self._call_model, rows, phase)
 
     def _call_model(self, table: Tensor, vectors: Tensor | None, phase: Phase, run: range | None = None) -> Tensor:
+        if self._native:
+            return self._native(table, vectors, self.pool.storage, self._rotations, self._bias, phase.head)
         vectors = self.model.embedding(table[:, TOKEN]) if vectors is None else vectors
-        return self.model.run(vectors, self._context(table, phase)._replace(run=run), phase.head)
-
-    def _context(self, table: Tensor, phase: Phase) -> ForwardContext:
-        header, path, hints = table[:, :PATH].T.contiguous(), table[:, PATH:], (phase.independent, phase.shares)
-        source = Context(header[SOURCE_START], header[SOURCE_LENGTH], path, header[ZERO], *hints)
-        context, positions = Context(header[0], header[1], path, header[LENGTH], *hints), header[POSITION, :, None]
-        return ForwardContext(self.pool.storage, context, source, positions, self._bias, self.backend)
+        forked = ForwardContext.of(table, self.pool.storage, self._bias, self.backend, phase.independent, phase.shares)
+        return self.model.run(vectors, forked._replace(run=run), phase.head)

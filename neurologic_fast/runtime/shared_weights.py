@@ -4,10 +4,12 @@ import copy
 import functools
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers.activations import NewGELUActivation
 
 from ..errors import ModelError
+from .precision import Widening, own_forward
 
 
 def shared_weight_copy(model: Any, attention: str) -> Any:
@@ -17,11 +19,13 @@ def shared_weight_copy(model: Any, attention: str) -> Any:
 
     def copied(module: nn.Module, name: str, stock: bool) -> nn.Module:
         stock = stock or module is encoder
-        if "forward" in vars(module) and list(module.children()):  # it is bound to the original, and would go round us
+        if own_forward(module) and list(module.children()):  # it is bound to the original, and would go round us
             raise ModelError(f"the forward method of {name} has been replaced, as offloading does; load a plain model")
         new = object.__new__(type(module))
         children = {key: child and copied(child, f"{name}.{key}", stock) for key, child in module._modules.items()}  # noqa: SLF001
         vars(new).update(vars(module), training=False, _compiled_call_impl=None, _modules=children)
+        if isinstance(widening := vars(new).get("forward"), Widening):
+            new.forward = Widening(widening.func, new)
         config = vars(module).get("config")
         if config is not None and not stock:
             if id(config) not in configs:
@@ -47,4 +51,22 @@ def fingerprint(model: Any, copied: list[Tensor]) -> list[Any]:
         for p in fields["_parameters"].values():
             marks += () if p is None else (p.data_ptr(), p.dtype, 0 if p.is_inference() else p._version)  # noqa: SLF001
     # Writing through .data leaves the version as it was, so sample the weights of which there is a second copy.
-    return marks + [weight.numpy()[::127, ::131].tobytes() for weight in copied]
+    return marks + [_sample(weight) for weight in copied]
+
+
+def _sample(weight: Tensor) -> bytes:
+    values = (weight.view(torch.int16) if weight.dtype == torch.bfloat16 else weight).numpy()
+    return values[(slice(None, None, 127),) * weight.dim()].tobytes()
+
+
+def hook_tables(model: nn.Module) -> list[dict[int, Any]]:
+    """Where the hooks of its forward pass are registered, now and later."""
+    everywhere = vars(torch.nn.modules.module)
+    tables = [vars(layer)[name] for layer in model.modules() for name in ("_forward_hooks", "_forward_pre_hooks")]
+    return [*tables, everywhere["_global_forward_hooks"], everywhere["_global_forward_pre_hooks"]]
+
+
+def has_hooks(tables: list[dict[int, Any]]) -> bool:
+    """Those with which transformers collects outputs do nothing here."""
+    hooks = (hook for table in filter(None, tables) for hook in table.values())
+    return any(not str(getattr(hook, "__module__", "")).startswith("transformers.") for hook in hooks)

@@ -26,7 +26,7 @@ class Forward(NamedTuple):
     """The beams' pass through the model, with R x K rows."""
 
     active: Tensor  # [R, K]: the beams that ran
-    branches: Branches  # with the slots of their last tokens
+    branches: Branches  # [R, K], with the slots of their last tokens
     logits: Chunks
 
 
@@ -152,7 +152,7 @@ def expanded(
     if layout.regret:
         scores = regret(layout, settings, special.eos_ids, state, offer.tokens, offer.scores, len(special.blocked))
         offer = Offer(offer.tokens[..., :-1], scores[..., :-1], offer.logprobs[..., :-1])
-    return Expansion(forward.active, unflat(forward.branches, forward.active.shape), wanted, *offer, faulty)
+    return Expansion(forward.active, forward.branches, wanted, *offer, faulty)
 
 
 def _filtered(chunks: Chunks, allowed: Tensor, k: int, eos_ids: Tensor, backend: str) -> tuple[Tensor, Offer]:

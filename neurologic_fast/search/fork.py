@@ -27,7 +27,7 @@ def fork(
     parts = candidates.token, candidates.total, candidates.verdict, candidates.match.state, candidates.match.partial
     token, total, verdict, match, partial = take(parts, columns)
     if layout.regret:
-        total = total - ageing(settings, candidates.group.gather(1, columns))
+        total = total - ageing(settings, candidates.group, columns)
     branches = take(expansion.branches, parents(state.beams, candidates, columns))
     rollout = take(ahead.rollout, columns) if state.beams.rollout else None
     moved = alive[:, :1]

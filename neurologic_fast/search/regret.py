@@ -64,11 +64,12 @@ def crowding(
     return _HASTE * haste + _LISTING * (listed.flatten(1) & (settings.spacing > 0))
 
 
-def ageing(settings: Settings, groups: Tensor) -> Tensor:
-    """[R, K]: a cost for each beam that is not the first of its group.
+def ageing(settings: Settings, groups: Tensor, columns: Tensor) -> Tensor:
+    """[R, K]: a cost for each of the candidates at ``columns`` that is not the first of its group.
 
     An old near tie would otherwise stay for ever, and keep out the recent alternatives that a ban may call for.
     """
+    groups = groups.gather(1, columns.clamp(min=0))
     return _AGEING * settings.baseline * (groups[:, :, None] == groups[:, None, :]).tril(-1).any(2)
 
 

@@ -63,7 +63,7 @@ class RolloutStep:
             logprobs = logits.gather(1, tokens) - scan.lse[:, None]
         elif lookahead.kind == "soft" and self.depth + 1 < lookahead.steps:
             table, open_logits = self.model.embedding.weight[: len(blocked)], logits.masked_fill(blocked, -torch.inf)
-            vector = soft_embedding(open_logits, table, lookahead.temperature, backend=backend)
+            vector = soft_embedding(open_logits, table, lookahead.temperature, backend=backend, dtype=self.model.dtype)
             vector = self.model.scale_like_embedding(vector)
         return RolloutOutput(tokens.clamp(min=0), logprobs, scan.picked, vector)
 

@@ -143,13 +143,13 @@ def build_settings(tasks: Sequence[Task], layout: Layout, widths: Widths) -> Set
         raised = raised or bool(task.program.bias)
         rows.append((
             task.seed, o.max_new_tokens, o.min_new_tokens, min(o.max_clauses_behind, limits.CLAUSES),
-            outputs_needed(task), o.length_penalty, o.temperature,
-            o.top_p if o.top_p < 1 else torch.inf,  # a sum of shares can round to 1 before its last term
+            outputs_needed(task), float(o.length_penalty), float(o.temperature),
+            float(o.top_p) if o.top_p < 1 else torch.inf,  # a sum of shares can round to 1 before its last term
             o.alpha, o.alpha * o.lookahead_weight, o.alpha * o.partial_weight, o.alpha * o.clause_reward,
             o.alpha * o.scorer_margin, o.clause_reward > 0, o.drop_trailing,
             o.early_stopping is True or layout.places == 1,  # one beam is greedy search or plain sampling
-            o.early_stopping == "never", not raised and o.repetition_penalty >= 1, task.counted, o.repetition_penalty,
-            *(task.regret or Regret()),
+            o.early_stopping == "never", not raised and o.repetition_penalty >= 1, task.counted,
+            float(o.repetition_penalty), *(task.regret or Regret()),
         ))  # fmt: skip
     columns = [
         torch.tensor(column, dtype=torch.float32 if isinstance(column[0], float) else None)[:, None]

@@ -3,6 +3,7 @@
 from typing import Any
 
 from ...errors import ModelError
+from ..devices import choose_backend
 from .bart import Bart
 from .base import Family, Tuning
 from .causal import Causal
@@ -85,14 +86,22 @@ def unwrap(model: Any) -> Any:
     return model
 
 
-def adapt(model: Any, tuning: Tuning | None = None) -> Family:
+def adapt(model: Any, backend: str, tuning: Tuning | None = None) -> tuple[Family, str]:
+    """Also the back end that ``backend`` comes to on the model's device."""
     model, tuning = unwrap(model), tuning or Tuning()
     check_model(model, tuning.unlisted)
+    backend = choose_backend(backend, model.device, model.dtype)
+    family = _family(model, tuning._replace(native=backend == "native"))
+    family.native_pass()  # which checks it
+    return family, backend
+
+
+def _family(model: Any, tuning: Tuning) -> Family:
     if model.config.model_type in FAMILIES:
         return FAMILIES[model.config.model_type](model, tuning)
     from .trial import check_logits  # it runs the model, and the runner imports this package
 
-    check_logits(plain := Causal(model, Tuning()))
+    check_logits(plain := Causal(model, Tuning(native=tuning.native)))
     family = Causal(model, tuning) if tuning.compile or tuning.quantize else plain
     family.checked_length = plain.checked_length
     return family

@@ -11,11 +11,12 @@ class Bart(EncoderDecoder):
     def __init__(self, model: Any, tuning: Tuning) -> None:
         super().__init__(model, tuning)
         # They count positions from the length of a cache. This gives every row its own.
-        table, current = self.body.embed_positions, self.current
+        table, current, dtype = self.body.embed_positions, self.current, self.dtype
         weight, offset = getattr(table, "weight", None), getattr(table, "offset", 0)
         if weight is None:  # M2M100 and NLLB
             weight, offset = table.weights, table.padding_idx + 1
-        table.forward = lambda *_, **__: weight[current.forked.positions + offset]
+        self.positions = weight, offset
+        table.forward = lambda *_, **__: weight[current.forked.positions + offset].to(dtype)
 
     @property
     def kv_shape(self) -> tuple[int, int, int]:

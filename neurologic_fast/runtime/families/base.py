@@ -9,12 +9,18 @@ import torch
 from torch import Tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from neurologic_kernels.forward import PATH
+
 from ...errors import ModelError
 from ...tensors import upload
 from .. import products
-from ..attention import ATTENTION, ForwardContext, register_attention
-from ..int8 import input_sizes
-from ..shared_weights import shared_weight_copy
+from ..attention import ATTENTION, ForwardContext, KVStorage, register_attention
+from ..int8 import input_samples
+from ..native_pass import NativePass, checked_pass
+from ..native_products import use_native_products
+from ..precision import HALVES, compute_dtype, own_forward, widen
+from ..shared_weights import has_hooks, hook_tables, shared_weight_copy
+from .descriptions import DESCRIPTIONS
 
 
 class Tuning(NamedTuple):
@@ -23,6 +29,7 @@ class Tuning(NamedTuple):
     compile: bool = False
     quantize: str | None = None
     unlisted: bool = False  # a type that is not known to work may be tried
+    native: bool = False  # on the native kernels, and so in float32
 
 
 class Family(abc.ABC):
@@ -34,10 +41,11 @@ class Family(abc.ABC):
 
     def __init__(self, model: Any, tuning: Tuning) -> None:
         register_attention()
-        self.config, self.device, self.dtype = model.config, model.device, model.dtype
+        self.config, self.device, self._tuning = model.config, model.device, tuning
+        self.dtype, self.quantized = torch.float32 if tuning.native else compute_dtype(model), bool(tuning.quantize)
         self.encoder_decoder, self._model = self.cross_attention is not None, model
         self.config = self.config if self.encoder_decoder else self.config.get_text_config()
-        self.module = shared_weight_copy(model, ATTENTION)
+        self.module = self._copy(ATTENTION)
         self.body = self.module.get_decoder() if self.encoder_decoder else self.module.base_model
         self.body = getattr(self.body, "language_model", self.body)
         # The pass that this thread is in. Some models would drop a keyword on its way down to their attention.
@@ -45,23 +53,49 @@ class Family(abc.ABC):
         self.embedding = self.body.get_input_embeddings()
         for name, layer in self.body.named_modules():
             layer.reads_source, layer.current = name.rpartition(".")[2] == self.cross_attention, self.current
-        self.vocab: int = self.module.get_output_embeddings().weight.shape[0]
-        if tuning.quantize and not (
-            self.device.type == "cpu" and self.dtype == torch.float32 and products.has_onednn()
-        ):
-            raise ModelError(
-                f"quantize='int8' needs a float32 model on an x86 CPU with oneDNN, not {self.dtype} on {self.device}"
-            )
-        head, int8 = (
-            self.module.get_output_embeddings(),
-            input_sizes(model, products.is_linear) if tuning.quantize else None,
-        )
-        self.copied = products.speed_up(self.body, head, self.cross_attention, int8, tuning.compile)
+        self.head = self.module.get_output_embeddings()
+        self.vocab: int = self.head.weight.shape[0]
+        self._hooks, samples = hook_tables(self.module), self._input_samples() if tuning.quantize else {}
+        if tuning.native:
+            self.products, self.copied = use_native_products(self.module, self.body, self.cross_attention, samples)
+        else:
+            self.copied = products.speed_up(self.body, self.head, self.cross_attention, samples, tuning.compile)
         if tuning.quantize and not self.copied:
             raise ModelError(f"quantize='int8' finds no plain linear layer in {type(model).__name__}")
+        own = set(self.module.parameters())
+        self.copied += [weight.detach() for weight in model.parameters() if weight not in own]  # widened
         for layer in self.body.modules() if tuning.compile else ():
             if isinstance(layer, GradientCheckpointingLayer):
                 layer.forward = _compiled(layer.forward)
+
+    def _copy(self, attention: str) -> Any:
+        copy = shared_weight_copy(self._model, attention)
+        if self._tuning.native:
+            widen(copy)
+        return copy
+
+    def _input_samples(self) -> dict[Any, Tensor]:
+        if not (self._tuning.native or (self.device.type == "cpu" and products.has_onednn())) or self.dtype in HALVES:
+            raise ModelError(
+                "quantize='int8' needs the native back end, or else a float32 model on an x86 CPU with oneDNN, "
+                f"not {self.dtype} on {self.device}"
+            )
+        samples = input_samples(self._copy("eager"), products.is_linear)
+        return {self.module.get_submodule(name): inputs for name, inputs in samples.items()}
+
+    def native_pass(self) -> NativePass | None:
+        """If there is one, and no hook needs transformers' layers to run."""
+        return None if not self._tuning.native or has_hooks(self._hooks) else self._native_pass
+
+    @functools.cached_property
+    def _native_pass(self) -> NativePass | None:
+        describe = DESCRIPTIONS.get(self.config.model_type)
+        # A layer of the caller's own may differ only on inputs that no check would try.
+        stock = all(
+            type(layer).__module__.startswith(("torch.nn.", "transformers.")) and not own_forward(layer)
+            for layer in self._model.modules()
+        )
+        return checked_pass(self, describe) if describe and stock and not self._tuning.compile else None
 
     @property
     def context_length(self) -> int | None:
@@ -73,7 +107,7 @@ class Family(abc.ABC):
     @functools.cached_property
     def stock(self) -> Any:
         """The model with transformers' own attention, in evaluation mode."""
-        return shared_weight_copy(self._model, "eager")
+        return self._copy("eager")
 
     @property
     @abc.abstractmethod
@@ -97,6 +131,13 @@ class Family(abc.ABC):
     def encode(self, source: Any) -> Tensor:
         """The encoder's states [tokens, dim] for one source."""
         return self.module.get_encoder()(input_ids=upload(torch.tensor([source]), self.device))[0][0]
+
+    def store_sources(
+        self, storage: KVStorage, slots: Tensor, states: Tensor, backend: str, bias: Tensor | None
+    ) -> None:
+        """The layers project the encoder's ``states`` in a pass of one row, which sees and writes nothing else."""
+        forked = ForwardContext.of(slots.new_zeros(1, PATH + 1), storage, bias, backend)
+        self.run(states[:1], forked._replace(source_slots=slots), head=False, source=states)
 
     @abc.abstractmethod
     def run(self, vectors: Tensor, forked: ForwardContext, head: bool, source: Tensor | None = None) -> Tensor:

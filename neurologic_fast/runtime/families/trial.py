@@ -36,6 +36,6 @@ def check_logits(family: Family) -> None:
     if not apart <= _TOLERANCE[family.dtype]:
         raise ModelError(f"a {kind!r} model runs wrongly on the forked cache: its logits are {apart:.2g} spreads off")
     window = getattr(family.config, "attention_chunk_size", None)
-    if not any(getattr(layer, "had_window", False) for layer in family.body.modules()):
+    if not any(layer.last_call.options.window for layer in family.body.modules() if hasattr(layer, "last_call")):
         window = window or getattr(family.config, "sliding_window", None)
     family.checked_length = window  # what only a mask would say is right up to there

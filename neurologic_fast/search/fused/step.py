@@ -100,7 +100,5 @@ class FusedSearch(Search):
         finished: Finished,
         columns: Tensor,
     ) -> State:
-        ageing = None
-        if self.layout.regret:
-            ageing = regret.ageing(self.settings, candidates.group.gather(1, columns.clamp(min=0)))
+        ageing = regret.ageing(self.settings, candidates.group, columns) if self.layout.regret else None
         return fork(self.settings, state, expansion, candidates, dense(ahead), finished, columns, ageing)

@@ -1,0 +1,84 @@
+"""The ops of a forward pass on awkward inputs, for comparing the native kernels with their torch references."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .attention import Options
+from .forward import OpList
+from .layers import ACTIVATIONS, Activate, Attend, Embed, Linear, Norm, Op, Rotate
+from .linear import FloatWeights, linear, quantized
+
+
+class ModelSizes(NamedTuple):
+    """By default small, and no multiple of any tile."""
+
+    rows: int = 13
+    inputs: int = 83
+    outputs: int = 37
+    heads: int = 4
+    kv_heads: int = 2
+    head_dim: int = 22
+    prompt: int = 70
+
+
+def model_cases(sizes: ModelSizes, seed: int = 0) -> dict[str, Callable[..., Any]]:
+    """By name, calls that take ``backend``."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def normal(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, dtype=torch.float32)
+
+    def weights(dtype: torch.dtype, inputs: int, *outputs: int) -> FloatWeights:
+        parts = tuple((normal(size, inputs) * inputs**-0.5).to(dtype) for size in outputs)
+        return FloatWeights(parts, tuple(None if at % 2 else normal(size) for at, size in enumerate(outputs)))
+
+    rows, inputs, outputs, heads, kv_heads, dim, prompt = sizes
+    x, found = normal(rows, inputs + 3)[:, 3:], {}
+    for dtype in (torch.float32, torch.bfloat16, torch.float16):
+        found[f"linear on {dtype}"] = functools.partial(linear, x, weights(dtype, inputs, outputs, 1))
+    int8 = quantized(weights(torch.bfloat16, inputs, outputs, 1), normal(inputs), normal(inputs).abs() + 0.5)
+    # Rows of one sign give the largest sums of pairs.
+    found["linear on int8"] = functools.partial(linear, torch.cat([x, x.abs() + 9, int8.mean[None]]), int8)
+
+    own, normed, query = slice(0, inputs), slice(inputs, 2 * inputs), slice(2 * inputs, 2 * inputs + heads * dim)
+    key = slice(query.stop, query.stop + kv_heads * dim)
+    value = slice(key.stop, key.stop + kv_heads * dim)
+    out = slice(value.stop, value.stop + heads * dim)
+    projection = weights(torch.bfloat16, inputs, heads * dim, kv_heads * dim, kv_heads * dim)
+    ops: list[Op] = [
+        Embed(own, normal(rows, inputs).half(), 1.5, 0.5, normal(prompt + rows + 2, inputs), 2),
+        Norm(own, normed, normal(inputs), normal(inputs), 1e-5, centred=True, scale=0.5),
+        Linear(normed, slice(query.start, value.stop), projection),
+        Norm(key, key, normal(dim) / 4, None, 1e-3, centred=False, offset=1.0),
+        Rotate(slice(query.start, key.stop), dim, 0),
+    ]
+    for pool, options in enumerate((Options(dim**-0.5), Options(0.3, window=prompt // 2 + 1, softcap=2.0))):
+        ops += [
+            Attend(query, key, value, out, pool, options),
+            Linear(out, own, weights(torch.float32, heads * dim, inputs), add=True),
+        ]
+    ops += [Attend(query, None, None, out, 2, Options(0.2))]
+    for kind in ACTIVATIONS:
+        ops += [
+            Norm(own, normed, normal(inputs), None, 1e-5, centred=False),
+            Activate(normed, kind, own if kind == "silu" else None, 2.0 if kind == "tanh" else 1.0),
+            Norm(normed, own, normal(inputs), None, 1.0, centred=False, add=True),
+        ]
+
+    # The rows go on from a prompt, and each sees the ones before it.
+    at = torch.arange(rows)
+    table = torch.stack(
+        [0 * at, prompt + at, at % 2, at % 3 + prompt - 1, 0 * at + 1, prompt + at, at, 0 * at, prompt + at], 1
+    )
+    pools, turns = normal(3, prompt + rows + 2, 2, kv_heads, dim), normal(prompt + rows, max(1, dim // 2 - 1))
+    others = [torch.cat([turns.cos(), turns.sin()], 1)], normal(heads, prompt + rows)
+
+    def forward(backend: str, vectors: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        slots = pools.clone()
+        return OpList(ops, 0)(table, vectors, list(slots), *others, backend=backend), slots
+
+    return found | {"forward pass": forward, "forward pass on vectors": functools.partial(forward, vectors=x)}
