@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from neurologic_fast import Decoder
-from neurologic_fast.decoder import session_of
+from neurologic_fast.api.decoder import session_of
 
 
 def serve(decoder: Decoder, requests: Sequence[dict[str, Any]], at_once: int) -> dict[str, Any]:

@@ -11,8 +11,8 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from neurologic_fast import Decoder
+from neurologic_fast.api.decoder import session_of
 from neurologic_fast.constraints.program import Program
-from neurologic_fast.decoder import session_of
 from neurologic_fast.runtime.products import onednn_linear
 from neurologic_fast.search.state import LookaheadResult
 

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from bench import training
 from bench.paper.examples import commongen_training, e2e_training
-from neurologic_fast.tensors import padded
+from neurologic_fast.common.tensors import padded
 
 # The pairs, steps, batch size and learning rate.
 RECIPES = {"commongen": (commongen_training, 300, 16, 2e-4), "e2e": (e2e_training, 56, 6, 2e-4)}

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from neurologic_fast import AtLeast, BanList, Decoder, Not, Pattern
-from neurologic_fast.decoder import session_of
+from neurologic_fast.api.decoder import session_of
+from neurologic_fast.common.tensors import leaves, tree_map, tree_where
 from neurologic_fast.runtime.kv_pool import Held, KVPool, Prompt
 from neurologic_fast.runtime.rows import Branches
 from neurologic_fast.search.expand import Forward
@@ -19,7 +20,6 @@ from neurologic_fast.search.lookahead import RolledOut, RolloutPlan
 from neurologic_fast.search.native import NativeSearch
 from neurologic_fast.search.state import EMPTY, Candidates, Expansion, Finished, State
 from neurologic_fast.search.step import Search
-from neurologic_fast.tensors import leaves, tree_map, tree_where
 
 from .synthetic import WORDS
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from neurologic_fast import ConstraintProcessor, Constraints, Decoder, Forest, Result, custom_generate
-from neurologic_fast.decoder import session_of
+from neurologic_fast.api.decoder import session_of
 from neurologic_fast.runtime.products import lay_out
 
 from . import judge

@@ -7,7 +7,7 @@ from unittest import mock
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from neurologic_fast import Decoder
-from neurologic_fast.decoder import session_of
+from neurologic_fast.api.decoder import session_of
 
 
 class _Counter(TorchDispatchMode):

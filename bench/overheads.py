@@ -17,7 +17,7 @@ from bench.data import PROMPT, Item
 from bench.sweep import Sweep
 from bench.systems import COMMON, STOP, Bench, add_arguments, plain
 from neurologic_fast import BitmaskMatcher, ConstraintProcessor, Constraints, Glossary
-from neurologic_fast.decoder import session_of
+from neurologic_fast.api.decoder import session_of
 
 Row = dict[str, Any]
 _TOKENS = 20

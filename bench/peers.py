@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from neurologic_fast import Decoder
-from neurologic_fast.decoder import session_of
+from neurologic_fast.api.decoder import session_of
 from neurologic_fast.runtime.products import weight_of
 
 from .data import PROMPT, Item

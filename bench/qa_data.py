@@ -5,7 +5,7 @@ import random
 from pathlib import Path
 from typing import NamedTuple
 
-from neurologic_fast import limits
+from neurologic_fast.common import limits
 
 from .data import folder, lines
 

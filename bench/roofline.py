@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from neurologic_fast import Decoder
-from neurologic_fast.decoder import session_of
+from neurologic_fast.api.decoder import session_of
 from neurologic_kernels.linear import FloatWeights, linear
 
 _TURNS = 9
@@ -25,9 +25,9 @@ def _fastest(work: Callable[[], object]) -> float:
 def peaks() -> tuple[float, float]:
     """GB/s and float32 GFLOP/s, each the better of torch's and ours on a task that has no other limit."""
     large, square = torch.ones(1 << 17, 1024), torch.randn(960, 960)
-    reads = large.sum, lambda: linear(large[:1], FloatWeights((large,), (None,)))
-    products = lambda: square @ square, lambda: linear(square, FloatWeights((square,), (None,)))
-    return large.nbytes / min(map(_fastest, reads)) / 1e9, 2 * 960**3 / min(map(_fastest, products)) / 1e9
+    reads = _fastest(large.sum), _fastest(lambda: linear(large[:1], FloatWeights((large,), (None,))))
+    products = _fastest(lambda: square @ square), _fastest(lambda: linear(square, FloatWeights((square,), (None,))))
+    return large.nbytes / min(reads) / 1e9, 2 * 960**3 / min(products) / 1e9
 
 
 def rates(decoder: Decoder, records: list[dict[str, Any]]) -> dict[str, str]:

@@ -15,7 +15,7 @@ from bench.data import PROMPT, Item
 from bench.measure import measured
 from bench.systems import Bench, System, add_arguments
 from neurologic_fast import BanList, Decoder
-from neurologic_fast.decoder import session_of
+from neurologic_fast.api.decoder import session_of
 
 AXES: dict[str, list[Any]] = {
     "beam": [4, 16, 64],

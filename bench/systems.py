@@ -11,7 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from neurologic_fast import Decoder
-from neurologic_fast.decoder import session_of
+from neurologic_fast.api.decoder import session_of
 from neurologic_kernels.backend import BACKENDS
 
 from .data import BUILT_IN, PROMPT, Item, commongen

@@ -19,8 +19,9 @@ from bench.paper.runner import Runner
 from bench.paper.settings import TASKS, Task, methods
 from bench.quality import Records
 from bench.run import option
-from neurologic_fast import InputError, limits
-from neurologic_fast.cli.arguments import count
+from neurologic_fast import InputError
+from neurologic_fast.common import limits
+from neurologic_fast.integrations.cli.arguments import count
 
 _PAIRS = [("greedy", "wide"), ("fast", "greedy"), ("fast", "plain"), ("auto", "fast"), ("inflect", "auto")]
 

@@ -6,21 +6,21 @@ from typing import TYPE_CHECKING, Any
 from .errors import ConstraintError, ForestError, InputError, LimitError, ModelError
 
 if TYPE_CHECKING:
-    from .adapters.bitmask import BitmaskMatcher, apply_token_bitmask
-    from .adapters.generate import custom_generate
-    from .adapters.processor import ConstraintProcessor
-    from .cache import ForkedCache
+    from .api.cache import ForkedCache
+    from .api.decoder import Decoder
+    from .api.glossary import Glossary
+    from .api.result import Result
     from .constraints.banlist import BanList
     from .constraints.compiled import Constraints
     from .constraints.formula import AtLeast, Not, Pattern
     from .constraints.inflect import inflections
     from .constraints.matcher import Matcher
-    from .decoder import Decoder
     from .forest.graph import Forest
-    from .glossary import Glossary
+    from .integrations.adapters.bitmask import BitmaskMatcher, apply_token_bitmask
+    from .integrations.adapters.generate import custom_generate
+    from .integrations.adapters.processor import ConstraintProcessor
     from .plugins.scorer import Scorer
-    from .result import Result
-    from .verifier import Verifier
+    from .plugins.verifier import Verifier
 
 __version__ = "0.1.0"
 __all__ = [
@@ -53,21 +53,21 @@ __all__ = [
 _HOMES = {
     "AtLeast": "constraints.formula",
     "BanList": "constraints.banlist",
-    "BitmaskMatcher": "adapters.bitmask",
-    "ConstraintProcessor": "adapters.processor",
+    "BitmaskMatcher": "integrations.adapters.bitmask",
+    "ConstraintProcessor": "integrations.adapters.processor",
     "Constraints": "constraints.compiled",
-    "Decoder": "decoder",
+    "Decoder": "api.decoder",
     "Forest": "forest.graph",
-    "ForkedCache": "cache",
-    "Glossary": "glossary",
+    "ForkedCache": "api.cache",
+    "Glossary": "api.glossary",
     "Matcher": "constraints.matcher",
     "Not": "constraints.formula",
     "Pattern": "constraints.formula",
-    "Result": "result",
+    "Result": "api.result",
     "Scorer": "plugins.scorer",
-    "Verifier": "verifier",
-    "apply_token_bitmask": "adapters.bitmask",
-    "custom_generate": "adapters.generate",
+    "Verifier": "plugins.verifier",
+    "apply_token_bitmask": "integrations.adapters.bitmask",
+    "custom_generate": "integrations.adapters.generate",
     "inflections": "constraints.inflect",
 }
 

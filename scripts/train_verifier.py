@@ -20,8 +20,8 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTok
 
 from bench import training
 from neurologic_fast import InputError
-from neurologic_fast.files.text import TextFile
-from neurologic_fast.verifier import Classifier, claim, passages
+from neurologic_fast.common.text import TextFile
+from neurologic_fast.plugins.verifier import Classifier, claim, passages
 
 _NAMES = re.compile(r"[A-Z\d][\w'-]*(?: (?:of |the |and )?[A-Z\d][\w'-]*)*")
 _OPPOSITE = {"yes": "no", "no": "yes"}

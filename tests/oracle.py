@@ -11,7 +11,7 @@ import torch
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from bench.judge import has
-from neurologic_fast.requests import sample_seed
+from neurologic_fast.api.requests import sample_seed
 from neurologic_fast.search.noise import gumbel, hash_combine
 
 BYTE_OF = {char: byte for byte, char in bytes_to_unicode().items()}

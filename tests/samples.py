@@ -3,7 +3,7 @@
 import torch
 
 from bench.synthetic import WORDS, tiny_model
-from neurologic_fast.decoder import session_of
+from neurologic_fast.api.decoder import session_of
 
 PHRASES = [*WORDS, "old stone", "stone wall", "red wine", "ha ha ho", "Cat", "catch", "bridges", "é"]
 

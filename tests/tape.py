@@ -9,9 +9,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from neurologic_fast.decoder import session_of
+from neurologic_fast.api.decoder import session_of
+from neurologic_fast.common.tensors import tree_map
 from neurologic_fast.runtime.runner import CHUNK_ROWS
-from neurologic_fast.tensors import tree_map
 
 aten = torch.ops.aten
 # Each of these reads from the device, has a shape that depends on its data, or copies from the host.

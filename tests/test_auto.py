@@ -121,7 +121,7 @@ def test_a_search_that_runs_beside_its_draft_saves_steps_and_changes_nothing(gpt
         out = decoder.generate("The old", include, **options)
     assert out.satisfied and (out.text == own) == obeyed
     assert "".join(decoder.stream("The old", include, **options)) == out.text
-    monkeypatch.setattr("neurologic_fast.auto.plan._BY_CHANCE", 99)
+    monkeypatch.setattr("neurologic_fast.strategies.plan._BY_CHANCE", 99)
     with decoder.profile() as in_turn:
         assert decoder.generate("The old", include, **options).token_ids == out.token_ids
     assert together.steps == in_turn.steps if obeyed else together.steps < in_turn.steps

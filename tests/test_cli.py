@@ -18,9 +18,9 @@ import torch
 from bench.judge import has
 from bench.synthetic import WORDS, tiny_model
 from neurologic_fast import Decoder
-from neurologic_fast.cli import main
 from neurologic_fast.engine.stepper import Stepper
-from neurologic_fast.jobs.output import Output
+from neurologic_fast.integrations.cli import main
+from neurologic_fast.integrations.jobs.output import Output
 
 RELEASED = Path(__file__).parent / "released"
 SEARCH = ["--num-beams", "2", "--max-new-tokens", "10"]

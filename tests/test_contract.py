@@ -13,7 +13,7 @@ from test_adapters import EXCLUDE, INCLUDE, check, generate
 from bench.judge import has, rescore
 from bench.synthetic import byte_level_tokenizer, tiny_model
 from neurologic_fast import InputError, custom_generate
-from neurologic_fast.adapters.contract import HONOURED, REFUSED
+from neurologic_fast.integrations.adapters.contract import HONOURED, REFUSED
 
 
 @pytest.fixture(scope="module")

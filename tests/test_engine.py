@@ -15,7 +15,7 @@ from samples import random_request, wordy_model
 from tape import Queue, queued
 
 from neurologic_fast import BanList, Decoder, Forest, InputError, LimitError, ModelError, Not
-from neurologic_fast.decoder import session_of
+from neurologic_fast.api.decoder import session_of
 
 SMALL = {"num_beams": 3, "max_new_tokens": 10}
 

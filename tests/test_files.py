@@ -12,12 +12,13 @@ import zipfile
 import openpyxl
 import pytest
 
-from neurologic_fast import Glossary, InputError, Pattern, limits
-from neurologic_fast.files import cells
-from neurologic_fast.files.options import option
-from neurologic_fast.files.requests import RequestFile
-from neurologic_fast.files.terms import banned_phrases
-from neurologic_fast.files.text import TextFile
+from neurologic_fast import Glossary, InputError, Pattern
+from neurologic_fast.api.files import cells
+from neurologic_fast.api.files.options import option
+from neurologic_fast.api.files.requests import RequestFile
+from neurologic_fast.api.files.terms import banned_phrases
+from neurologic_fast.common import limits
+from neurologic_fast.common.text import TextFile
 
 REQUESTS = [
     ["id", "prompt", "include", "exclude"],

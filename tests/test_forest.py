@@ -16,7 +16,7 @@ from forests import random_rules
 
 from bench.arpa import write_random_arpa
 from neurologic_fast import Forest, ForestError, InputError, LimitError, ModelError
-from neurologic_fast.cli import main
+from neurologic_fast.integrations.cli import main
 
 WORDS = ["a", "dog", "café", "runs", "."]
 
@@ -134,7 +134,7 @@ def test_deep_and_huge_forests_need_no_recursion_or_listing(arpa):
 def test_wide_forests_are_built_up_from_an_end_of_the_sentence(tmp_path, monkeypatch):
     words = [f"w{n}" for n in range(10)]
     lm = write_random_arpa(tmp_path / "lm.arpa", words, 3)
-    monkeypatch.setattr("neurologic_fast.limits.FOREST_STATES", 100)  # both edges together would take 10,000
+    monkeypatch.setattr("neurologic_fast.common.limits.FOREST_STATES", 100)  # both edges together would take 10,000
     arcs = [(-1, 0, words[0]), *((at, at + 1, word) for at in range(16) for word in words), (16, 17, words[1])]
     lattice, middle = Forest.from_lattice(arcs, -1, 17), Forest(*[Forest.either(*words)] * 16)
     assert lattice.rank(lm)[0].score == pytest.approx(Forest(words[0], middle, words[1]).rank(lm)[0].score)
@@ -152,7 +152,8 @@ def test_bad_models_and_sizes(arpa, tmp_path):
 def test_the_command(arpa, tmp_path, capsys, monkeypatch):
     path = tmp_path / "rules"
     path.write_text('S -> "a" N\r\nN -> "dog" | "café" | M\r\nM -> "dog"\r\n', encoding="utf-16")
-    code = "import sys; from neurologic_fast.cli import main; sys.exit(main(sys.argv[1:]) or 'torch' in sys.modules)"
+    code = "import sys; from neurologic_fast.integrations.cli import main;"
+    code += "sys.exit(main(sys.argv[1:]) or 'torch' in sys.modules)"
     done = subprocess.run(
         [sys.executable, "-c", code, "forest", path, "--arpa", arpa, "--nbest", "5"], capture_output=True
     )

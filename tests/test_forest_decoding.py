@@ -9,7 +9,7 @@ from forests import random_rules
 from bench.judge import find, has, rescore
 from bench.synthetic import tiny_model
 from neurologic_fast import ConstraintError, Decoder, Forest, InputError, LimitError
-from neurologic_fast.cli import main
+from neurologic_fast.integrations.cli import main
 
 WORDS = ["cat", "cats", "old", "stone wall", "café", "🦊", "catapult"]
 

@@ -13,7 +13,7 @@ from samples import random_request, wordy_model
 from tape import HostReadError, Queue, Tape, TapeQueue, queued
 
 from neurologic_fast import Decoder, Forest, inflections
-from neurologic_fast.decoder import session_of
+from neurologic_fast.api.decoder import session_of
 from neurologic_fast.runtime import devices
 
 SCRIPTS = Path(__file__).parents[1] / "scripts"

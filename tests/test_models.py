@@ -10,7 +10,7 @@ from released_configs import LONGROPE, MIXED, released_model
 from bench.judge import rescore
 from bench.synthetic import tiny_model
 from neurologic_fast import Decoder, ForkedCache, LimitError, ModelError, custom_generate
-from neurologic_fast.decoder import session_of
+from neurologic_fast.api.decoder import session_of
 from neurologic_fast.runtime.families import CAUSAL, ENCODER_DECODER
 
 VOCAB = 97

@@ -12,9 +12,10 @@ from test_models import VARIANTS, VOCAB, check_tree
 from bench.judge import rescore
 from bench.synthetic import WORDS, tiny_model
 from neurologic_fast import Decoder, InputError
-from neurologic_fast.decoder import session_of
+from neurologic_fast.api.decoder import session_of
 from neurologic_fast.runtime import devices
-from neurologic_fast.runtime.families import adapt, descriptions
+from neurologic_fast.runtime.adapt import adapt
+from neurologic_fast.runtime.families import descriptions
 from neurologic_kernels import backend, native
 from neurologic_kernels.linear import FloatWeights
 

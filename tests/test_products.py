@@ -7,8 +7,8 @@ from test_models import VOCAB, check_tree
 from bench.judge import has, rescore
 from bench.synthetic import WORDS, tiny_model
 from neurologic_fast import Decoder, InputError, ModelError
-from neurologic_fast.decoder import session_of
-from neurologic_fast.engine import trial
+from neurologic_fast.api import trial
+from neurologic_fast.api.decoder import session_of
 from neurologic_fast.runtime import products
 from neurologic_fast.search.fused.step import FusedSearch
 

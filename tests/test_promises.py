@@ -12,7 +12,7 @@ from samples import PHRASES, wordy_model
 
 from bench.judge import count, has, rescore
 from neurologic_fast import AtLeast, ConstraintError, Decoder, Not, Pattern
-from neurologic_fast.decoder import session_of
+from neurologic_fast.api.decoder import session_of
 
 FORMULAS, BATCH = int(os.environ.get("FORMULAS", 200)), 50
 POOL = [

@@ -15,7 +15,7 @@ import torch
 import neurologic_fast
 import neurologic_kernels
 from bench.synthetic import byte_level_tokenizer, tiny_model
-from neurologic_fast.cli.arguments import parser
+from neurologic_fast.integrations.cli.arguments import parser
 
 RELEASED = Path(__file__).parent / "released"
 

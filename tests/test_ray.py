@@ -10,9 +10,9 @@ import pytest
 from test_cli import job, read, run, write_requests  # noqa: F401
 
 from neurologic_fast import InputError
-from neurologic_fast.files.requests import Entry
-from neurologic_fast.jobs import cluster, runners
-from neurologic_fast.jobs.worker import Settings, Worker
+from neurologic_fast.api.files.requests import Entry
+from neurologic_fast.integrations.jobs import cluster, runners
+from neurologic_fast.integrations.jobs.worker import Settings, Worker
 
 # ruff: noqa: F811
 

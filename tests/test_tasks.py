@@ -16,8 +16,8 @@ from bench.judge import covered, rescore
 from bench.paper import examples, metrics, rules
 from bench.paper.settings import TASKS, methods
 from bench.synthetic import tiny_model
+from neurologic_fast.api.decoder import session_of
 from neurologic_fast.constraints.matching import BatchMatcher
-from neurologic_fast.decoder import session_of
 from scripts import train_verifier
 
 HOTPOT = {

@@ -12,7 +12,7 @@ import torch
 from tqdm import tqdm
 
 from neurologic_fast import Decoder
-from neurologic_fast.decoder import session_of
+from neurologic_fast.api.decoder import session_of
 
 from ..journal import Journal
 from ..measure import measured, steady_seconds

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from neurologic_fast import limits
+from neurologic_fast.common import limits
 from neurologic_fast.constraints.matching import BatchMatcher
 from neurologic_fast.search.step import Search
 

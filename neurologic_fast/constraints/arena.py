@@ -8,8 +8,8 @@ import torch
 
 from neurologic_kernels import Trie
 
-from ..ranges import extent, place
-from ..tensors import upload
+from ..common.ranges import extent, place
+from ..common.tensors import upload
 from .automaton import Automaton, aho_corasick
 from .program import Program
 

@@ -10,7 +10,7 @@ import torch
 from neurologic_kernels import Trie
 from neurologic_kernels.trie import AFTER, BEFORE, PAD
 
-from .. import limits
+from ..common import limits
 from .formula import Phrase
 from .phrases import ANY_CASE, PLUS, STAR, Rules, forms
 from .symbols import CAPITAL, INSIDE, SPACE, UNSPACED, aliases

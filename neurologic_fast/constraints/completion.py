@@ -2,7 +2,7 @@
 
 import torch
 
-from ..tensors import take
+from ..common.tensors import take
 from .matching import BatchMatcher, MatchState
 
 _WIDTH = 64

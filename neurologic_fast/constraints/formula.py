@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from .. import limits
+from ..common import limits
 from ..errors import ConstraintError
 from .characters import plain, visible
 

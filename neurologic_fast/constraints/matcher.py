@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..common.tensors import take
 from ..errors import ConstraintError
-from ..tensors import take
 from . import matching
 from .compiled import Constraints
 from .matching import BatchMatcher, Match

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from neurologic_kernels import AT_END, NEVER, TokenText, Trie, TrieMatch, ban_mask, native
 from neurologic_kernels.backend import use_native
+from neurologic_kernels.constants import BANS, FORMULA, REPEAT_BIAS, STOP
 from neurologic_kernels.trie import BEFORE, trie_count
 
-from ..tensors import pad, take, tree_map, upload, widest
+from ..common.tensors import pad, take, tree_map, upload, widest
 from .arena import ConstraintArena
 from .program import STOP_NORMALIZATION, Program
 from .spellings import OFFERED
@@ -19,8 +20,7 @@ from .symbols import left_context
 from .tables import UNREACHABLE, Tables, build_tables
 from .vocabulary import ENDING, OPENER
 
-BANS, FORMULA, STOP, _LONG_BANS = range(4)  # the columns of MatchState.nodes; each long ban list has one
-REPEAT_BIAS = 1.0  # the most that a phrase earns after its first occurrence. More would pay for a loop.
+_LONG_BANS = STOP + 1  # from here on, each long ban list has a column of MatchState.nodes
 
 
 class Dfa(NamedTuple):

@@ -11,7 +11,7 @@ import numpy as np
 
 from neurologic_kernels.trie import BEFORE
 
-from .. import limits
+from ..common import limits
 from ..errors import ConstraintError
 from .automaton import Entry, aho_corasick, compile_phrases
 from .banlist import BanList, Bans, nodes_in

@@ -6,11 +6,12 @@ import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from neurologic_kernels.constants import OFFERED
+
 from .characters import is_word, plain, unspaced, visible
 from .formula import Cased, Pattern, Phrase, text_of
 from .vocabulary import Vocabulary
 
-OFFERED = 32  # so many clauses, and so many phrases with a bias, are offered to a beam at one time
 _WORD_FORMS, _PATTERN_FORMS = 5, 12
 
 

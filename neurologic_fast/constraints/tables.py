@@ -8,12 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..tensors import Widths, pad
+from neurologic_kernels.constants import UNREACHABLE
+
+from ..common.tensors import Widths, pad
 from .formula import negated, required
 from .program import Program
 from .spellings import ends_open
 
-UNREACHABLE = 1 << 16  # the cost of a clause that no phrase can meet
 _UNCOUNTED = 1 << 14  # the goal of a phrase with a bias
 _ENDING = 3  # tokens kept for the model to finish a word that ends in a star, and to show that it has
 _WORD = re.compile(rb"[\w\x80-\xff]")

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from neurologic_kernels import TokenText
+from neurologic_kernels.constants import ENDING, OPENER
 
 from ..errors import ModelError
 from .pieces import pieces_of, target_ids
@@ -19,7 +20,6 @@ from .symbols import Normalization, char_table, symbols
 _PROBE = "the quick brown fox jumps"
 _OPENERS = "\"'([{“‘«„¿¡"  # a word follows these without a space
 _MARKUP = " \n\t*`#>/-—"
-OPENER, ENDING = 1, 2  # kinds of tokens
 _THINKING = (b"<think>", b"</think>")
 _CONTINUATION = bytes(range(0x80, 0xC0))
 _known: "weakref.WeakKeyDictionary[Any, Vocabulary]" = weakref.WeakKeyDictionary()

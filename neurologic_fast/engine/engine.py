@@ -12,16 +12,16 @@ from typing import Any
 
 import torch
 
+from ..api.result import Result
+from ..common.tensors import one_row
 from ..constraints.arena import ConstraintArena
 from ..errors import LimitError, ModelError
-from ..result import Result
 from ..runtime.cuda import Read
 from ..runtime.kv_pool import Held, Prompt
 from ..runtime.runner import ModelRunner
 from ..search.settings import Layout, layout_of, unusable_tokens
 from ..search.state import State, held_slots
 from ..search.task import Hypothesis, Task
-from ..tensors import one_row
 from . import outputs
 from .memory import out_of_memory
 from .request import Request, Seat, Ticket

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from .. import limits
+from ..common import limits
 from ..runtime.runner import ModelRunner
 from ..search.settings import layout_of
 from ..search.task import Task

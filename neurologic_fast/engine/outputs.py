@@ -3,8 +3,8 @@
 import copy
 import dataclasses
 
+from ..api.result import FinishReason, Result
 from ..errors import ModelError
-from ..result import FinishReason, Result
 from ..search.repair import Replay
 from ..search.state import EMPTY, State
 from ..search.task import Hypothesis, Score, Task

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ..api.result import Result, Term
 from ..constraints.program import Program
-from ..result import Result, Term
 from ..search.options import Options
 from ..search.task import Hypothesis, Task
 from .stream import FinalText

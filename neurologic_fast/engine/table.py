@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from ..common.tensors import resize, rows_of, tree_cat, upload, widest
 from ..constraints.arena import ConstraintArena
 from ..constraints.matching import BatchMatcher
 from ..constraints.tables import TABLES_PADDING, Tables, build_tables
@@ -21,7 +22,6 @@ from ..search.settings import (
 )
 from ..search.state import STATE_PADDING, State, first_state
 from ..search.task import Task
-from ..tensors import resize, rows_of, tree_cat, upload, widest
 from .request import Seat
 
 

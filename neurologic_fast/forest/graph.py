@@ -6,8 +6,8 @@ from collections.abc import Hashable, Iterable
 from pathlib import Path
 from typing import Any
 
+from ..common.text import TextFile
 from ..errors import ForestError
-from ..files.text import TextFile
 from .language import Languages
 from .lattice import lattice_rules
 from .nodes import Alternative, Node

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from .. import limits
+from ..common import limits
 from .order import children_first
 
 END = 0  # holds only the empty sequence

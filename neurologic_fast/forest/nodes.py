@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Hashable
 
-from .. import limits
+from ..common import limits
 from .language import Languages
 from .order import children_first
 from .text import Rules

@@ -11,7 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from .. import limits
+from ..common import limits
 from ..search.options import whole_number
 from .ngrams import END, START, NGrams, Words
 from .nodes import Node

@@ -8,12 +8,12 @@ from collections import defaultdict
 
 import torch
 
-from .. import limits
+from ..common import limits
+from ..common.tensors import tree_map
 from ..constraints.matching import BatchMatcher
 from ..constraints.program import Program
 from ..errors import ConstraintError
 from ..forest.language import END, NONE, Languages
-from ..tensors import tree_map
 
 _CHUNK = 1 << 13  # arcs matched at a time
 Pair = tuple[int, bytes]  # the forest's state and the matcher's

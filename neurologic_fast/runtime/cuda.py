@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..tensors import Tree, tree_map
+from ..common.tensors import Tree, tree_map
 
 Read = Callable[[Tree], Tree]  # copies tensors to the host
 

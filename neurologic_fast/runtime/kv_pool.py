@@ -12,8 +12,8 @@ from torch import Tensor
 from neurologic_kernels import native
 from neurologic_kernels.backend import use_native, use_triton
 
-from ..ranges import extent, place
-from ..tensors import flat, rows_of, unflat, upload
+from ..common.ranges import extent, place
+from ..common.tensors import flat, rows_of, unflat, upload
 from .attention import KVStorage
 from .families import Family
 from .rows import Branches, Rows, tabled

@@ -1,110 +1,25 @@
-"""The KV pool's work in a step, as Triton kernels. KVPool has their torch references."""
+"""Launches the kernels of neurologic_kernels.step.pool."""
 
 import torch
 import triton
-import triton.language as tl
 from torch import Tensor
 
 from neurologic_kernels import forward as columns
-from neurologic_kernels.building_blocks import block, carve, kernel, launch, rows_a_program
+from neurologic_kernels.building_blocks import block, carve, launch, rows_a_program
+from neurologic_kernels.step.pool import STEPS, append_kernel, fitting_kernel, mark_kernel, sweep_kernel
 
 from .rows import Branches, Rows
-
-_LENGTH, _POSITION, _TOKEN, _PATH = map(tl.constexpr, (columns.LENGTH, columns.POSITION, columns.TOKEN, columns.PATH))
-_STEPS, _SWEPT = tl.constexpr(64), tl.constexpr(2048)
-
-
-@kernel
-def _mark_kernel(
-    marks: tl.tensor, path: tl.tensor, length: tl.tensor, alive: tl.tensor, mark: int, rows: int, depth: int,
-    ROWS: tl.constexpr,
-) -> None:  # fmt: skip
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    step = tl.program_id(1) * _STEPS + tl.arange(0, _STEPS)[None, :]
-    held = (tl.load(alive + row, row < rows, 0) != 0) & (step < depth)
-    if length is not None:
-        held &= step < tl.load(length + row, row < rows, 0)
-    slot = tl.load(path + row * depth + step, held, -1)
-    tl.store(marks + slot, mark, slot >= 0)
-
-
-@kernel
-def _sweep_kernel(marks: tl.tensor, free: tl.tensor, used: tl.tensor, mark: int, slots: int) -> None:
-    """The free list is filled from its end, so that one pass is enough."""
-    left, done = slots, 0
-    while done < slots:
-        slot = slots - 1 - done - tl.arange(0, _SWEPT)
-        vacant = (tl.load(marks + slot, slot >= 0, mark) != mark).to(tl.int32)
-        tl.store(free + (left - tl.cumsum(vacant, 0)), slot, vacant != 0)
-        left -= tl.sum(vacant)
-        done += _SWEPT
-    tl.store(used, left)
 
 
 def mark(marks: Tensor, value: int, path: Tensor, length: Tensor | None, alive: Tensor) -> None:
     rows, depth = alive.numel(), path.shape[-1]
     each, length = rows_a_program(rows, 16, 1024), None if length is None else length.contiguous()
-    grid = triton.cdiv(rows, each), triton.cdiv(depth, _STEPS.value)
-    launch(_mark_kernel, grid, marks, path.contiguous(), length, alive.contiguous(), value, rows, depth, ROWS=each)
+    grid = triton.cdiv(rows, each), triton.cdiv(depth, STEPS.value)
+    launch(mark_kernel, grid, marks, path.contiguous(), length, alive.contiguous(), value, rows, depth, ROWS=each)
 
 
 def sweep(marks: Tensor, value: int, free: Tensor, used: Tensor, slots: int) -> None:
-    launch(_sweep_kernel, (1,), marks, free, used, value, slots)
-
-
-@triton.jit
-def _fresh(active: tl.tensor, known: tl.tensor, row: tl.tensor, rows: int) -> tl.tensor:
-    fresh = tl.load(active + row, row < rows, 0) != 0
-    if known is not None:
-        fresh &= tl.load(known + row, row < rows, 0) < 0
-    return fresh.to(tl.int32)
-
-
-@kernel
-def _append_kernel(
-    active: tl.tensor, known: tl.tensor, tokens: tl.tensor, old: tl.tensor, spans: tl.tensor, free: tl.tensor,
-    used: tl.tensor, new_path: tl.tensor, new_length: tl.tensor, new_used: tl.tensor, places: tl.tensor,
-    table: tl.tensor, rows: int, depth: int, count: int, ROWS: tl.constexpr,
-) -> None:  # fmt: skip
-    """Each program counts the fresh rows before its own, which spares a launch for the prefix sum."""
-    first = tl.program_id(0) * ROWS
-    before, total, done = 0, 0, 0
-    while done < rows:
-        others = done + tl.arange(0, _SWEPT)
-        some = _fresh(active, known, others, rows)
-        before, total, done = before + tl.sum(tl.where(others < first, some, 0)), total + tl.sum(some), done + _SWEPT
-    row = first.to(tl.int64) + tl.arange(0, ROWS)
-    real, fresh = row < rows, _fresh(active, known, row, rows)
-    ahead = before + tl.cumsum(fresh, 0) - fresh
-    grows, runs = tl.load(active + row, real, 0) != 0, fresh != 0
-    slot = tl.load(free + tl.load(used) + ahead, runs, 0)
-    if known is not None:
-        slot = tl.where(runs, slot, tl.load(known + row, real, 0))
-    length = tl.load(old.length + row, real, 0)
-    tl.store(new_length + row, length + grows.to(tl.int64), real)
-    if first == 0:
-        tl.store(new_used, tl.load(used) + total)
-
-    at = tl.where(runs, ahead, total + row - ahead)  # in the pass: the rows that run, and then idle ones as padding
-    listed, column = real & (at < count), tl.arange(0, _PATH)[None, :]
-    tl.store(places + at, row, listed)
-    spans += tl.load(old.prompt + row, real, 0)[:, None] * 4
-    header = tl.load(spans + column, runs[:, None] & (column < 4), 0)
-    header = tl.where(column == _LENGTH, length[:, None] + 1, header)
-    header = tl.where(column == _POSITION, length[:, None] + tl.load(spans + 1), header)
-    if tokens is not None:
-        header = tl.where(column == _TOKEN, tl.load(tokens + row, runs, 0)[:, None], header)
-    table += at[:, None] * (depth + _PATH)
-    tl.store(table + column, tl.where(runs[:, None], header, 0), listed[:, None])
-    done = 0
-    while done < depth:
-        step = done + tl.arange(0, _STEPS)[None, :]
-        mask = real[:, None] & (step < depth)
-        path = tl.load(old.path + row[:, None] * depth + step, mask, 0)
-        path = tl.where(grows[:, None] & (step == tl.minimum(length, depth - 1)[:, None]), slot[:, None], path)
-        tl.store(new_path + row[:, None] * depth + step, path, mask)
-        tl.store(table + _PATH + step, path, mask & listed[:, None])
-        done += _STEPS
+    launch(sweep_kernel, (1,), marks, free, used, value, slots)
 
 
 def append(
@@ -123,7 +38,7 @@ def append(
     path, length, new_used, places, table = carve(active, *((torch.int64, shape) for shape in shapes))
     each, old = rows_a_program(rows, 16, 1024), Branches(*map(Tensor.contiguous, branches))
     launch(
-        _append_kernel, (triton.cdiv(rows, each),), active.contiguous(), None if known is None else known.contiguous(),
+        append_kernel, (triton.cdiv(rows, each),), active.contiguous(), None if known is None else known.contiguous(),
         None if soft else inputs.contiguous(), old, spans, free, used, path, length, new_used, places, table,
         rows, depth, count, ROWS=each,
     )  # fmt: skip
@@ -131,17 +46,7 @@ def append(
     return Branches(branches.prompt, path, length), Rows(places, table, vectors), new_used
 
 
-@kernel
-def _fitting_kernel(alive: tl.tensor, out: tl.tensor, beams: int, count: int, BEAMS: tl.constexpr) -> None:
-    first, total, done = tl.program_id(0) * beams, 0, 0
-    while done < first + beams:
-        row = done + tl.arange(0, _SWEPT)
-        total, done = total + tl.sum((tl.load(alive + row, row < first + beams, 0) != 0).to(tl.int32)), done + _SWEPT
-    beam = tl.arange(0, BEAMS)
-    tl.store(out + first + beam, (tl.load(alive + first + beam, beam < beams, 0) != 0) & (total <= count), beam < beams)
-
-
 def fitting(alive: Tensor, count: int) -> Tensor:
     out, (tasks, beams) = torch.empty_like(alive, memory_format=torch.contiguous_format), alive.shape
-    launch(_fitting_kernel, (tasks,), alive.contiguous(), out, beams, count, BEAMS=block(beams))
+    launch(fitting_kernel, (tasks,), alive.contiguous(), out, beams, count, BEAMS=block(beams))
     return out

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from neurologic_kernels.forward import PREFIX_LENGTH
 
-from ..tensors import rows_of
+from ..common.tensors import rows_of
 
 
 class Branches(NamedTuple):

@@ -12,9 +12,9 @@ from torch import Tensor
 from neurologic_kernels import vocab_scan
 from neurologic_kernels.forward import TOKEN
 
-from .. import limits
-from ..profiling import Meter
-from ..tensors import Tree, scatter_rows, tree_cat, tree_map, upload
+from ..common import limits
+from ..common.profiling import Meter
+from ..common.tensors import Tree, scatter_rows, tree_cat, tree_map, upload
 from . import graphs
 from .attention import ForwardContext
 from .cuda import CudaQueue, Read, to_host

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from neurologic_kernels import Scan, vocab_scan
 
+from ..common.tensors import flat, rows_of, scatter_rows, tree_cat, unflat
 from ..constraints.matching import BatchMatcher, NextTokens
 from ..runtime.rows import Branches
 from ..runtime.runner import Chunks, reduce_chunks
-from ..tensors import flat, rows_of, scatter_rows, tree_cat, unflat
 from .noise import gumbel, sample_keys
 from .ops import among, legal_topk, trim_padding
 from .penalties import forbidden_tokens, history, penalize_repeats

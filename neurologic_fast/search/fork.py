@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor
 
+from neurologic_kernels.constants import FREE_TOKENS
+
+from ..common.tensors import take, tree_where
 from ..constraints.matching import unstarted
-from ..tensors import take, tree_where
 from .regret import ageing
 from .selection import mixed
 from .settings import Layout, Settings
 from .state import EMPTY, Beams, Candidates, Expansion, Finished, LookaheadResult, State, parents, written
-
-FREE_TOKENS = 6  # a longer output can win by its length, if the tokens that lengthen it are nearly certain
 
 
 def fork(

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..common.tensors import flat, tree_cat, tree_map, unflat
 from ..constraints.matching import STOP, BatchMatcher
 from ..runtime.runner import ModelRunner, reduce_chunks
-from ..tensors import flat, tree_cat, tree_map, unflat
 from .noise import hash_combine
 from .phrases import FLOOR, PhraseStarts, WantedPhrases, complete_phrases
 from .ranking import Ranking

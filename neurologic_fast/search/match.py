@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..common.tensors import upload
 from ..constraints.matching import BatchMatcher, MatchState
 from ..constraints.tables import Tables
-from ..tensors import upload
 from .plugins import Plugins
 from .regret import crowding
 from .settings import Layout, Settings

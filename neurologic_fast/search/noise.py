@@ -10,11 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .settings import Layout, Settings
+from neurologic_kernels.constants import MULTIPLIERS, OFFSETS, PRIME, SALT
 
-OFFSETS = 1 << 20
-PRIME = (1 << 31) - 1  # products of two such numbers fit in int64
-SALT, MULTIPLIERS = 0x3779B1, (0x5BD1E995, 0x1B873593)
+from .settings import Layout, Settings
 
 
 def hash_combine(key: Tensor, *parts: Tensor | int) -> Tensor:

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from neurologic_kernels import Scan, vocab_scan
 
+from ..common.tensors import rows_of, tree_map
 from ..constraints.matching import BatchMatcher, MatchState
-from ..tensors import rows_of, tree_map
 
 
 def among(tokens: Tensor, others: Tensor) -> Tensor:

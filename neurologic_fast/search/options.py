@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from .. import limits
+from ..common import limits
 from ..errors import InputError
 
 Kind = Literal["unconstrained", "bans", "clauses", "forest"]  # "clauses": there is something to meet

@@ -10,17 +10,17 @@ import torch
 from torch import Tensor
 
 from neurologic_kernels import vocab_scan
+from neurologic_kernels.constants import FLOOR
 
+from ..common.tensors import flat, rows_of
 from ..constraints.matching import BatchMatcher
 from ..constraints.tables import Spellings
 from ..runtime.rows import Branches
 from ..runtime.runner import ModelRunner, reduce_chunks
-from ..tensors import flat, rows_of
 from .ranking import Ranking
 from .rollouts import RolloutOutput
 from .state import Candidates
 
-FLOOR = -100.0  # the estimate where no wanted phrase could be placed
 _FIRST_CHUNK = 128  # on a GPU, fewer rows would take as long
 
 

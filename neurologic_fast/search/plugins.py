@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..profiling import Meter
-from ..tensors import one_row, padded, upload
+from ..common.profiling import Meter
+from ..common.tensors import one_row, padded, upload
 from .state import Candidates, LookaheadResult, State, written
 from .task import Task
 

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from neurologic_kernels import AT_END, soft_embedding, vocab_scan
 
+from ..common.tensors import take, tree_where
 from ..constraints.matching import STOP, BatchMatcher
 from ..runtime.families import Family
 from ..runtime.rows import Branches
-from ..tensors import take, tree_where
 from .noise import gumbel, hash_combine
 from .settings import Lookahead
 from .state import RolloutCache

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from neurologic_kernels import grouped_topk
 
-from ..tensors import take, tree_cat
+from ..common.tensors import take, tree_cat
 from .settings import Settings
 from .state import EMPTY, Candidates, Finished, State, written
 

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import limits
+from ..common import limits
+from ..common.tensors import Widths, pad, padded
 from ..constraints.banlist import Bans
 from ..constraints.symbols import Normalization
 from ..constraints.vocabulary import Vocabulary
-from ..tensors import Widths, pad, padded
 from .task import Processors, Regret, Task
 
 _BIASED_TOKENS = 8  # so that a beam has others to choose, where its likeliest carry a negative bias

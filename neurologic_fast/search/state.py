@@ -8,13 +8,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from neurologic_kernels.constants import EMPTY
+
+from ..common.tensors import Widths, pad, take, tree_map
 from ..constraints.matching import MATCH_PADDING, Match, MatchState, NextTokens
 from ..runtime.kv_pool import Held
 from ..runtime.rows import Branches
-from ..tensors import Widths, pad, take, tree_map
 from .settings import Layout
-
-EMPTY = 1 << 20  # in Finished.unmet: a place that holds no output
 
 
 class RolloutCache(NamedTuple):

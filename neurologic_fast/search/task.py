@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from torch import Tensor
 
 from ..constraints.program import Program
-from ..result import FinishReason
 from .options import Options
+
+FinishReason = Literal["stop", "length"]
 
 
 class Hypothesis(NamedTuple):

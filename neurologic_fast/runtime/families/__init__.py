@@ -3,14 +3,13 @@
 from typing import Any
 
 from ...errors import ModelError
-from ..devices import choose_backend
 from .bart import Bart
 from .base import Family, Tuning
 from .causal import Causal
 from .t5 import T5
 from .whisper import Features, Whisper
 
-__all__ = ["CAUSAL", "ENCODER_DECODER", "Family", "Features", "Tuning", "Whisper", "adapt", "check_config", "unwrap"]
+__all__ = ["CAUSAL", "ENCODER_DECODER", "Family", "Features", "Tuning", "Whisper", "check_config", "unwrap"]
 
 # Each is tested against its stock forward pass. Others may keep state outside attention, or shape their attention
 # with a mask that never reaches a custom attention function, and would then run without an error but wrongly.
@@ -84,24 +83,3 @@ def unwrap(model: Any) -> Any:
             raise ModelError("PEFT prompt learning is not supported: its virtual tokens live outside the model")
         return model.get_base_model()
     return model
-
-
-def adapt(model: Any, backend: str, tuning: Tuning | None = None) -> tuple[Family, str]:
-    """Also the back end that ``backend`` comes to on the model's device."""
-    model, tuning = unwrap(model), tuning or Tuning()
-    check_model(model, tuning.unlisted)
-    backend = choose_backend(backend, model.device, model.dtype)
-    family = _family(model, tuning._replace(native=backend == "native"))
-    family.native_pass()  # which checks it
-    return family, backend
-
-
-def _family(model: Any, tuning: Tuning) -> Family:
-    if model.config.model_type in FAMILIES:
-        return FAMILIES[model.config.model_type](model, tuning)
-    from .trial import check_logits  # it runs the model, and the runner imports this package
-
-    check_logits(plain := Causal(model, Tuning(native=tuning.native)))
-    family = Causal(model, tuning) if tuning.compile or tuning.quantize else plain
-    family.checked_length = plain.checked_length
-    return family

@@ -11,8 +11,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from neurologic_kernels.forward import PATH
 
+from ...common.tensors import upload
 from ...errors import ModelError
-from ...tensors import upload
 from .. import products
 from ..attention import ATTENTION, ForwardContext, KVStorage, register_attention
 from ..int8 import input_samples

@@ -1,18 +1,13 @@
-"""What the step's kernels share."""
+"""What the launchers of the step's kernels share."""
 
 from typing import NamedTuple
 
-import triton
-import triton.language as tl
 from torch import Tensor
 
 from neurologic_kernels import TokenText, Trie
 
-from ...constraints import spellings
+from ...common.tensors import Tree, tree_map
 from ...constraints.matching import BatchMatcher
-from ...tensors import Tree, tree_map
-
-_OFFERED = tl.constexpr(spellings.OFFERED)
 
 
 class Automaton(NamedTuple):
@@ -29,65 +24,3 @@ def automaton(matcher: BatchMatcher, column: int) -> Automaton:
 
 def dense(tree: Tree) -> Tree:
     return tree_map(Tensor.contiguous, tree)
-
-
-@triton.jit
-def among(tokens: tl.tensor, ids: tl.tensor, count: int) -> tl.tensor:
-    """Whether each token is one of a few ids."""
-    found, at = tokens != tokens, 0
-    while at < count:
-        found, at = found | (tokens == tl.load(ids + at)), at + 1
-    return found
-
-
-@triton.jit
-def gather_columns(x: tl.tensor, columns: tl.tensor) -> tl.tensor:
-    """It gathers in one dimension, since in two, triton 3.6 fails to compile some pairs of shapes."""
-    places = tl.arange(0, x.shape[0])[:, None] * x.shape[1] + columns.to(tl.int32)
-    return tl.reshape(tl.gather(tl.reshape(x, (x.numel,)), tl.reshape(places, (places.numel,)), 0), columns.shape)
-
-
-@triton.jit
-def before(x: tl.tensor) -> tl.tensor:
-    """[rows, n], each moved one place on. The first stays."""
-    return tl.gather(x, tl.broadcast_to(tl.maximum(tl.arange(0, x.shape[1]) - 1, 0)[None, :], x.shape), 1)
-
-
-@triton.jit
-def wanted(met: tl.tensor, follows: tl.tensor, clause: tl.tensor, weight: tl.tensor, length: tl.tensor) -> tl.tensor:
-    """BatchMatcher.wanted. The first two are [rows, clauses], and the others [rows, spellings]."""
-    due = (~met & ((before(met.to(tl.int32)) != 0) | ~follows)).to(tl.int32)
-    due = tl.where(tl.cumsum(due, 1) <= _OFFERED, due, 0)
-    return ((gather_columns(due, clause) != 0) | (weight > 0)) & (length > 0)
-
-
-@triton.jit
-def power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
-    return tl.exp(exponent * tl.log(base.to(tl.float32)))
-
-
-@triton.jit
-def copy_rows(target: tl.tensor, source: tl.tensor, to: tl.tensor, row: tl.tensor, mask: tl.tensor, width: int) -> None:
-    """Rows ``row`` of ``source`` [any, width] become rows ``to`` of ``target``."""
-    done = 0
-    while done < width:
-        at = done + tl.arange(0, 32)[None, :]
-        cell = mask[:, None] & (at < width)
-        tl.store(target + to[:, None] * width + at, tl.load(source + row[:, None] * width + at, cell), cell)
-        done += 32
-
-
-@triton.jit
-def copy_text(
-    target: tl.tensor, source: tl.tensor, to: tl.tensor, row: tl.tensor, mask: tl.tensor, width: int,
-    place: tl.tensor, token: tl.tensor, logprob: tl.tensor,
-) -> None:  # fmt: skip
-    """The same for ``tokens`` and ``token_logprobs``, with one more token at ``place``."""
-    done = 0
-    while done < width:
-        at = done + tl.arange(0, 32)[None, :]
-        cell, old, new = mask[:, None] & (at < width), row[:, None] * width + at, to[:, None] * width + at
-        tl.store(target.tokens + new, tl.where(at == place, token[:, None], tl.load(source.tokens + old, cell)), cell)
-        logprobs = tl.where(at == place, logprob[:, None], tl.load(source.token_logprobs + old, cell))
-        tl.store(target.token_logprobs + new, logprobs, cell)
-        done += 32

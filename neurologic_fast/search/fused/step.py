@@ -6,8 +6,8 @@ from torch import Tensor
 from neurologic_kernels import vocab_scan
 from neurologic_kernels.building_blocks import MOST_CANDIDATES, MOST_POPS, Scratch, empty_selection, select_into
 
+from ...common.tensors import unflat
 from ...runtime.runner import Chunks
-from ...tensors import unflat
 from .. import lookahead, regret
 from ..expand import Forward, Offer, changed_scores, expanded, first_choice
 from ..match import capped

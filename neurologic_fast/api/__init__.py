@@ -1,0 +1,1 @@
+"""The public face: the decoder, its requests and results, and what users bring."""

@@ -1,0 +1,64 @@
+"""The options of one request, from the text of a cell or a value in JSON."""
+
+import contextlib
+import dataclasses
+import json
+import re
+import unicodedata
+from typing import Any
+
+from ...errors import InputError
+from ...search.options import CHOICES, Options
+from . import cells
+
+_SWITCHES = ("ordered", "inflect", "ignore_case", "whole_words", "hint")
+_TYPES = {field.name: field.type for field in dataclasses.fields(Options)} | dict.fromkeys(_SWITCHES, bool)
+OPTIONS = (
+    *_TYPES,
+    "preset",
+    "seed",
+    "stop",
+    "openers",
+    "bias",
+    "language",
+    "forced_bos_token_id",
+    "chat_template_kwargs",
+)
+_TRUTH = {"true": True, "yes": True, "t": True, "1": True, "false": False, "no": False, "f": False, "0": False}
+
+
+def option(name: str, value: Any) -> Any:
+    """As ``Decoder.generate`` takes it, which checks its range."""
+    if name == "bias":
+        return {cells.phrase(key): weight for key, weight in value.items()} if isinstance(value, dict) else _bias(value)
+    if not isinstance(value, str):
+        return int(value) if isinstance(value, float) and value.is_integer() else value  # pandas, beside an empty cell
+    if name in ("stop", "openers", "eos_token_id") and (items := cells.as_list(value)) is not None:
+        return items
+    if name in ("stop", "openers"):
+        return [cells.phrase(value)] if name == "stop" else cells.alternatives(value)
+    if name == "language":
+        return value.strip()
+    if name == "chat_template_kwargs":
+        try:
+            return json.loads(value)
+        except (ValueError, RecursionError):
+            raise InputError(f"{name} must be a JSON object, not {value!r:.40}") from None
+    text = unicodedata.normalize("NFKC", value).strip().lower()
+    if _TYPES.get(name, int) is int and re.fullmatch(r"\d{1,3}([,. ']\d{3})+", text):
+        if re.fullmatch(r"\d+\.000", text):
+            raise InputError(f"{name} is {value!r}, which may mean thousands or not. Write it without the point")
+        text = re.sub(r"\D", "", text)
+    if name in CHOICES or name == "preset":
+        return {str(choice).lower(): choice for choice in CHOICES.get(name, ())}.get(text, text)
+    with contextlib.suppress(KeyError, ValueError):
+        if _TYPES.get(name) is bool:
+            return _TRUTH[text.removesuffix(".0")]
+        if text.isdecimal():
+            return int(text)
+        return option(name, float(text.replace(",", ".") if _TYPES.get(name) is float else text))
+    raise InputError(f"{name} must be {'true or false' if _TYPES.get(name) is bool else 'a number'}, not {value!r:.40}")
+
+
+def _bias(value: Any) -> Any:
+    return cells.weights(value) if isinstance(value, str) else value

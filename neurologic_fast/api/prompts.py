@@ -1,0 +1,117 @@
+"""A prompt, as text or as chat messages, turned into a model's tokens."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ..constraints.pieces import is_mistral, target_ids
+from ..errors import InputError
+from ..runtime.families import Family, Whisper
+from . import audio
+
+Start = tuple[list[int], Sequence[int] | None]  # the decoder's first tokens, and the encoder's
+
+
+class Framing(NamedTuple):
+    """The options that decide what stands around a prompt."""
+
+    chat_template_kwargs: Any = None
+    language: Any = None
+    forced_bos_token_id: Any = None
+
+
+class Prompts:
+    def __init__(self, tokenizer: Any, generation_config: Any, model: Family) -> None:
+        self._tokenizer, self._config, self._model = tokenizer, generation_config, model
+
+    @property
+    def chats(self) -> bool:
+        return is_mistral(self._tokenizer) or bool(self._tokenizer.chat_template)
+
+    def joined(self, text: str, opener: str | None) -> str:
+        if not opener:
+            return text
+        return text + (opener if not text or text[-1].isspace() or opener[0].isspace() else " " + opener)
+
+    def tokens(self, prompt: Any, opener: Any, framing: Framing, start: bool = False) -> Start:
+        """With ``start``, the model's start id comes first even if the tokenizer leaves it out."""
+        tokenizer, config = self._tokenizer, self._config
+        if opener is not None and (not isinstance(opener, str) or not opener.strip()):
+            raise InputError(f"an opener must be a string with a word in it, not {opener!r}")
+        chat, opening = (
+            not isinstance(prompt, str),
+            target_ids(tokenizer, opener) if opener and self._model.encoder_decoder else [],
+        )
+        self._check(framing, chat)
+        if isinstance(self._model, Whisper):
+            features = audio.features_of(prompt, self._model.config)
+            return audio.task_tokens(self._model, config, features, framing.language) + opening, features
+        text = self._chat(prompt, framing.chat_template_kwargs or {}) if chat else prompt
+        if not isinstance(text, str):  # mistral-common's special tokens have no text that it would read again
+            return [*text, *target_ids(tokenizer, opener or "")], None
+        try:
+            (text + (opener or "")).encode()
+        except UnicodeEncodeError as error:
+            raise InputError(f"the prompt holds a broken character at position {error.start}") from None
+        if self._model.encoder_decoder:
+            source = tokenizer(text, add_special_tokens=not chat, verbose=False)["input_ids"]
+            return self._decoder_start(framing) + opening, source
+        ids = tokenizer(self.joined(text, opener), add_special_tokens=not chat, verbose=False)["input_ids"]
+        first = tokenizer.bos_token_id if config.bos_token_id is None else config.bos_token_id
+        if not ids and first is None:
+            raise InputError("the prompt is empty, and the model has no start token to stand in for it")
+        return [first, *ids] if not ids or (start and first not in (None, ids[0])) else ids, None
+
+    def _check(self, framing: Framing, chat: bool) -> None:
+        if framing.chat_template_kwargs is not None and not (
+            chat and isinstance(framing.chat_template_kwargs, Mapping)
+        ):
+            raise InputError("chat_template_kwargs must be a dict, and goes with a prompt of messages")
+        if framing.language is not None and not (self._model.encoder_decoder and isinstance(framing.language, str)):
+            raise InputError("language must be a string, and goes with Whisper, mBART, M2M100 or NLLB")
+        forced = framing.forced_bos_token_id
+        if forced is not None and (
+            not self._model.encoder_decoder or self._model.listens or type(forced) is not int or forced < 0
+        ):
+            raise InputError("forced_bos_token_id must be a token id, and goes with an encoder-decoder model of text")
+
+    def _decoder_start(self, framing: Framing) -> list[int]:
+        """With the id of the target language, which mBART-25 takes in place of its start id, and others after it."""
+        tokenizer, config, forced = self._tokenizer, self._config, framing.forced_bos_token_id
+        first = config.bos_token_id if config.decoder_start_token_id is None else config.decoder_start_token_id
+        language = framing.language
+        if forced is None and config.forced_bos_token_id is None:
+            language = language or getattr(tokenizer, "tgt_lang", None)
+        if language:
+            ids = tokenizer.convert_tokens_to_ids([language, f"__{language}__"])
+            forced = next((i for i in ids if i != tokenizer.unk_token_id and i in tokenizer.all_special_ids), None)
+            if forced is None:
+                raise InputError(f"the tokenizer has no id for the language {language!r}")
+            if self._model.config.model_type == "mbart" and first != tokenizer.eos_token_id:
+                return [forced]
+        forced = config.forced_bos_token_id if forced is None else forced
+        if forced is None and hasattr(tokenizer, "src_lang") and first in (None, tokenizer.eos_token_id):
+            raise InputError("this model has to be told which language to write: pass language=, such as 'deu_Latn'")
+        return [first] if forced is None else [first, forced]
+
+    def _chat(self, messages: Any, extra: Mapping[str, Any]) -> str | list[int]:
+        if not (
+            isinstance(messages, list | tuple)
+            and messages
+            and all(isinstance(message, Mapping) and {"role", "content"} <= set(message) for message in messages)
+        ):
+            raise InputError(f"prompt must be a string, or messages with a role and content each, not {messages!r:.80}")
+        if not self.chats:
+            raise InputError("the prompt is a list of messages, but the tokenizer has no chat template")
+        try:
+            settings = {"add_generation_prompt": not extra.get("continue_final_message"), **extra, "return_dict": False}
+            return self._tokenizer.apply_chat_template(list(messages), tokenize=is_mistral(self._tokenizer), **settings)
+        except Exception as error:  # a template is a program, and can raise anything
+            raise InputError(f"the chat template refused the messages: {error}") from error
+
+
+def own_words(prompt: Any, prefixes: Sequence[str]) -> str:
+    """The user's text in a prompt, without an instruction that opens it."""
+    texts = [prompt]
+    if isinstance(prompt, list | tuple):
+        texts = [one.get("content") for one in prompt if isinstance(one, Mapping) and one.get("role") == "user"]
+    return " . ".join(min(map(text.removeprefix, ["", *prefixes]), key=len) for text in texts if isinstance(text, str))

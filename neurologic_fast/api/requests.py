@@ -1,0 +1,199 @@
+"""A caller's request, checked and turned into the tasks of a search."""
+
+import dataclasses
+import hashlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ..common import limits
+from ..constraints.formula import listed
+from ..constraints.program import Program
+from ..engine.request import Request
+from ..errors import InputError, LimitError
+from ..plugins.forest import ForestFilter, ForestTokens
+from ..plugins.scorer import CachedScorer
+from ..runtime.families import Family
+from ..search.options import PRESETS, Kind, Options, check_names, checked, flag, resolve, whole_number
+from ..search.task import Task
+from ..strategies.thinking import after_thinking
+from .defaults import SEARCH_OPTIONS, task_prefixes
+from .glossary import Glossary, term_clauses
+from .planner import Planner
+from .prompts import Framing, Prompts, Start, own_words
+from .result import Term
+
+REQUEST_FIELDS = (
+    "prompt", "include", "exclude", "clauses", "ordered", "inflect", "openers", "stop", "seed", "forest", "scorer",
+    "bias", "glossary", *Framing._fields,
+)  # fmt: skip
+MATCH_OPTIONS = ("ignore_case", "whole_words")
+
+
+class RequestParser:
+    """Reads requests for one model and tokenizer."""
+
+    def __init__(self, model: Family, tokenizer: Any, config: Any, suppressed: list[int], budget: int) -> None:
+        self._model, self._tokenizer, self._config, self._suppressed = model, tokenizer, config, suppressed
+        self._prompts = Prompts(tokenizer, config, model)
+        self._planner = Planner(model, config, self._prompts, budget)
+
+    def parse(self, request: Mapping[str, Any], options: Mapping[str, Any], prefix: str = "") -> Request:
+        """``options`` may hold request fields too, as defaults. No term is sought in a ``prefix`` of the prompt."""
+        if not isinstance(request, Mapping):
+            raise InputError(f"a request must be a dict with a prompt, not {request!r}")
+        check_names(request, REQUEST_FIELDS, "request field")
+        fields = {name: value for name, value in {**options, **request}.items() if name in REQUEST_FIELDS}
+        if "prompt" not in fields:
+            raise InputError("the request has no prompt")
+        given = {**options, **fields}
+        terms = self.terms(given, fields["prompt"], prefix)
+        return self._request(given, self.constraints(given, terms))._replace(terms=terms)
+
+    def terms(self, given: Mapping[str, Any], prompt: Any, prefix: str = "") -> list[Term]:
+        glossary = given.get("glossary")
+        if glossary is None:
+            return []
+        if not isinstance(glossary, Glossary):
+            raise InputError(f"glossary must be a Glossary, not {glossary!r:.60}. See Glossary.load")
+        if self._model.listens:
+            raise InputError("a glossary needs a source text. For audio, give the terms as bias or include")
+        prefixes = [prefix] if prefix else task_prefixes(self._model.config)
+        return glossary.terms(own_words(prompt, prefixes), inflect=bool(given.get("inflect")))
+
+    def text_of(self, ids: Sequence[int]) -> str:
+        return self._tokenizer.decode(list(ids), skip_special_tokens=True)
+
+    def _request(self, given: Mapping[str, Any], program: Program) -> Request:
+        openers = listed(given.get("openers"), "openers") or [None]
+        own, preset = self._checked(given)
+        chosen = [name for name in (*SEARCH_OPTIONS, "forest", "scorer") if given.get(name) is not None]
+        if preset == "auto" and chosen in ([], ["scorer"] * (own.get("alpha") == 1)):
+            return self._planned(given, own, program, openers)
+
+        resolved = self.options(given, program)
+        starts = [self._prompts.tokens(given["prompt"], opener, _framing(given)) for opener in openers]
+        filters: Sequence[ForestFilter | None] = [None] * len(starts)
+        searched = program
+        if given.get("forest") is not None:
+            filters, resolved = self._filters(given["forest"], program, starts, resolved, given)
+            # The filters allow only sentences that keep the constraints.
+            searched = self.constraints({name: given.get(name) for name in ("bias", "inflect", *MATCH_OPTIONS)})
+        for prompt, source in starts:
+            self.check_fit(prompt, source, searched, resolved)
+        tasks = []
+        for seed in _seeds(given.get("seed"), resolved):
+            for start, token_filter, opener in zip(starts, filters, openers, strict=True):
+                task = Task(*start, searched, resolved, seed, token_filter)
+                scorer = CachedScorer(given["scorer"], task, opener) if resolved.alpha < 1 else None
+                tasks.append(task._replace(rescorer=scorer))
+        return Request(list(map(after_thinking, tasks)), openers, resolved, program, tasks)
+
+    def _planned(self, given: Mapping[str, Any], own: dict[str, Any], program: Program, openers: list[Any]) -> Request:
+        hint = given.get("hint") is None or given["hint"]
+        plans = [self._planner.plan(given["prompt"], opener, program, own, _framing(given), hint) for opener in openers]
+        for plan in plans:
+            self.check_fit(plan.draft.prompt, plan.draft.source, program, plan.draft.options)
+        options = plans[0].draft.options
+        tasks = [plan.first(seed) for seed in _seeds(given.get("seed"), options) for plan in plans]
+        return Request(tasks, openers, options, program, [] if program.unconstrained else [one.search for one in plans])
+
+    def _filters(
+        self, forest: Any, constraints: Program, starts: list[Start], options: Options, given: Mapping[str, Any]
+    ) -> tuple[list[ForestFilter], Options]:
+        """One for each start. Unless the caller set a limit, there is room for the longest sentence."""
+        unusable = {*self._suppressed, *range(self._model.vocab, len(self._tokenizer))}
+        forests = [ForestTokens(forest, constraints, prompt, options.eos_token_id, unusable) for prompt, _ in starts]
+        if given.get("max_new_tokens") is None:
+            room = (self._model.context_length or limits.NEW_TOKENS) - max(len(prompt) for prompt, _ in starts)
+            longest = max(tokens.longest for tokens in forests)
+            options = dataclasses.replace(options, max_new_tokens=max(1, min(room, longest)))
+        for tokens in forests:
+            tokens.check_fit(options.min_new_tokens, options.max_new_tokens)
+        return [ForestFilter(tokens, options.min_new_tokens, options.max_new_tokens) for tokens in forests], options
+
+    def constraints(self, given: Mapping[str, Any], terms: Sequence[Term] = ()) -> Program:
+        switches: dict[str, Any] = {
+            n: flag(n, given[n]) for n in ("ordered", "inflect", *MATCH_OPTIONS) if given.get(n) is not None
+        }
+        phrases: dict[str, Any] = {name: given.get(name) for name in ("include", "exclude", "clauses", "stop", "bias")}
+        return Program(self._tokenizer, **phrases, **switches, terms=term_clauses(terms))
+
+    def options(self, given: Mapping[str, Any], constraints: Program | None = None) -> Options:
+        """Those of a single search: "auto" is "fast" here."""
+        own, preset = self._checked(given)
+        kind: Kind = "clauses"
+        if constraints and not constraints.clauses:
+            kind = "unconstrained" if constraints.unconstrained else "bans"
+        if given.get("forest") is not None:
+            kind = "forest"
+            if given.get("stop"):
+                raise InputError("stop does not go with a forest, which says itself where a sentence ends")
+        preset, scored = "fast" if preset == "auto" else preset, given.get("scorer") is not None
+        return resolve(own, preset, kind=kind, encoder_decoder=self._model.encoder_decoder, scored=scored)
+
+    def _checked(self, given: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
+        """Checks every name in ``given``. Returns the options of the search among them, and the preset."""
+        names = list(Options.__dataclass_fields__)
+        check_names(given, [*names, "preset", "hint", *MATCH_OPTIONS, *REQUEST_FIELDS], "option")
+        preset = "auto" if given.get("preset") is None else given["preset"]
+        if preset not in PRESETS:
+            raise InputError(f"preset must be one of {PRESETS}, not {preset!r}")
+        if given.get("hint") is not None:
+            flag("hint", given["hint"])
+        configured = self._config.eos_token_id
+        own = {"eos_token_id": self._tokenizer.eos_token_id if configured is None else configured}
+        own |= {n: value for n, value in given.items() if n in names and (value is not None or n == "lookahead")}
+        own = {name: checked(name, value) for name, value in own.items() if value is not None or name == "lookahead"}
+        self._check_ids("eos_token_id", own.get("eos_token_id"))
+        return own, preset
+
+    def check_fit(
+        self, prompt: list[int], source: Sequence[int] | None, constraints: Program, options: Options
+    ) -> None:
+        self._check_ids("the prompt", prompt)
+        for spelling in constraints.spellings:
+            self._check_ids(f"the phrase {constraints.vocabulary.decode(list(spelling.tokens))!r}", spelling.tokens)
+        context = self._model.context_length
+        if context and len(prompt) + options.max_new_tokens > context:
+            raise LimitError(
+                f"the prompt's {len(prompt):,} tokens and max_new_tokens={options.max_new_tokens} "
+                f"do not fit the model's context of {context:,} tokens"
+            )
+        if source is not None and not self._model.listens:
+            if not source:
+                raise InputError("the prompt is empty")
+            self._check_ids(
+                "the prompt", source, self._model.module.get_encoder().get_input_embeddings().num_embeddings
+            )
+            limit = context or limits.SOURCE_TOKENS
+            if len(source) > limit:
+                raise LimitError(
+                    f"the prompt's {len(source):,} tokens do not fit the model's context of {limit:,} tokens"
+                )
+
+    def _check_ids(self, what: str, ids: Any, vocab: int | None = None) -> None:
+        vocab = vocab or self._model.vocab
+        if ids and max(ids) >= vocab:
+            raise InputError(f"{what} has token {max(ids)}, but the model knows only {vocab:,} tokens")
+
+
+def _framing(given: Mapping[str, Any]) -> Framing:
+    return Framing(*map(given.get, Framing._fields))
+
+
+def _seeds(seed: Any, options: Options) -> list[int]:
+    seed = chosen_seed(seed, options)
+    return [sample_seed(seed, sample) for sample in range(options.num_return_sequences if options.do_sample else 1)]
+
+
+def chosen_seed(seed: Any, options: Options) -> int:
+    """Without a seed, torch.manual_seed governs, as in transformers. A search that draws nothing leaves it alone."""
+    if seed is not None:
+        return whole_number("seed", seed, 0)
+    return int(torch.randint(1 << 62, ())) if options.do_sample or options.lookahead == "sample" else 0
+
+
+def sample_seed(seed: int, sample: int) -> int:
+    return int.from_bytes(hashlib.blake2b(f"{seed} {sample}".encode(), digest_size=4).digest()) >> 1

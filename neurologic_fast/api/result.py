@@ -1,0 +1,32 @@
+"""What a decode returns."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ..constraints.formula import Clause, Phrase
+from ..search.task import FinishReason
+
+
+class Term(NamedTuple):
+    """An entry of a glossary that applied."""
+
+    source: str
+    targets: list[Phrase]
+    occurrences: int  # in the prompt
+
+
+@dataclass(frozen=True)
+class Result:
+    text: str  # the generated part only
+    token_ids: list[int]  # likewise, with the end id if there was one
+    logprob: float  # the model's own, of token_ids
+    satisfied: bool
+    unmet: list[Clause]
+    score: float  # logprob / len(token_ids) ** length_penalty, by which the best was picked. A scorer is mixed in.
+    opener: str | None = None  # the one of ``openers`` that the text follows
+    nbest: list["Result"] = field(default_factory=list, repr=False, compare=False)  # it begins with this one
+    verdict: float | None = None  # what the scorer said of the whole text
+    finish_reason: FinishReason = "stop"
+    matches: list[tuple[int, int] | None] = field(default_factory=list)  # for each clause, where in text it is met
+    token_logprobs: list[float] = field(default_factory=list, repr=False)
+    terms: list[Term] = field(default_factory=list)

@@ -1,0 +1,151 @@
+"""One model's engine and request parser, shared by the threads that call a decoder."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Generator, Mapping, Sequence
+from typing import Any
+
+from neurologic_kernels import BackendError
+
+from ..common.profiling import Meter
+from ..engine.engine import Engine
+from ..engine.request import Request, Ticket
+from ..errors import InputError
+from ..runtime.adapt import adapt
+from ..runtime.cuda import CudaQueue
+from ..runtime.devices import default_budget
+from ..runtime.families import Tuning, unwrap
+from ..runtime.runner import ModelRunner
+from ..runtime.shared_weights import fingerprint
+from .requests import RequestParser
+from .result import Result
+from .trial import step_works
+
+
+class Session:
+    """There is no thread of its own: whichever caller is waiting runs the next step, for all of them."""
+
+    def __init__(
+        self, model: Any, tokenizer: Any, backend: str, max_memory: int | None, tuning: Tuning, meter: Meter
+    ) -> None:
+        try:
+            self.model, self.backend = adapt(model, backend, tuning)
+        except BackendError as error:
+            raise InputError(str(error)) from error
+        self.meter, self.fingerprint = meter, fingerprint(model, self.model.copied)
+        config = unwrap(model).generation_config
+        banned = [ids[0] for ids in config.bad_words_ids or () if len(ids) == 1]
+        self._suppressed = [*(config.suppress_tokens or ()), *banned]
+        self._budget = max_memory or default_budget(self.model.device)
+        self.parser = RequestParser(self.model, tokenizer, config, self._suppressed, self._budget)
+        if backend == "auto" and self.backend == "triton" and not step_works(self.model, self.parser, self._budget):
+            self.backend = "torch"
+        graphs = self.backend == "triton" and self.model.device.type == "cuda"
+        self.engine = self.new_engine(CudaQueue(self.model.device) if graphs else None)
+        self._parsing = threading.RLock()  # a fast tokenizer raises if two threads change its settings at once
+        self._changed = threading.Condition()
+        self._stepper: int | None = None  # the thread that is in a step
+
+    def new_engine(self, queue: CudaQueue | None) -> Engine:
+        runner = ModelRunner(self.model, self.backend, self.meter, self._budget, queue)
+        return Engine(runner, self._budget, self._suppressed)
+
+    def parse(self, request: Mapping[str, Any], options: Mapping[str, Any], prefix: str = "") -> Request:
+        with self._parsing, self.meter.phase("compile"):
+            parsed = self.parser.parse(request, options, prefix)
+            for stage in filter(None, (parsed.tasks, parsed.later)):
+                self.engine.scheduler.check([max(stage, key=lambda task: len(task.prompt))])
+            return parsed
+
+    def run(self, requests: Sequence[Request]) -> list[Result]:
+        """The first error is raised, and the other requests are aborted."""
+        with contextlib.closing(self.outcomes(requests)) as tickets:
+            results = {index: ticket.result() for index, ticket in tickets}
+        return [results[index] for index in range(len(requests))]
+
+    def outcomes(
+        self, requests: Sequence[Request], at_once: int | None = None
+    ) -> Generator[tuple[int, Ticket], None, None]:
+        """Each request's place and ticket, as it ends. At most ``at_once`` are in the engine at a time."""
+        engine, added = self._engine_for_caller(), 0
+        open_: dict[int, Ticket] = {}
+        try:
+            while open_ or added < len(requests):
+                more = requests[added : added + (at_once or len(requests)) - len(open_)]
+                open_.update(enumerate(engine.add_all(more), added))
+                added += len(more)
+                self._wait(engine, lambda: any(ticket.outcome is not None for ticket in open_.values()))
+                for index in [index for index, ticket in open_.items() if ticket.outcome is not None]:
+                    yield index, open_.pop(index)
+        finally:
+            self._abort(engine, list(open_.values()))
+
+    def stream(self, request: Request) -> Generator[str, None, Result]:
+        sent = 0
+        with contextlib.closing(self.progress(request)) as tickets:
+            for ticket in tickets:
+                if piece := ticket.text[sent:]:
+                    sent += len(piece)
+                    yield piece
+        return ticket.result()
+
+    def progress(self, request: Request) -> Generator[Ticket, None, None]:
+        """Its ticket, whenever that has more text, and last when it has its outcome."""
+        engine, known, ended = self._engine_for_caller(), 0, False
+        ticket = engine.add(request, stream=True)
+        try:
+            while not ended:
+                self._wait(engine, lambda: ticket.outcome is not None or len(ticket.text) > known)  # noqa: B023
+                ended, known = ticket.outcome is not None, len(ticket.text)
+                yield ticket
+        finally:
+            self._abort(engine, [ticket])
+
+    def _engine_for_caller(self) -> Engine:
+        """A plugin may call the decoder from inside a step, which cannot go on until that call returns."""
+        return self.new_engine(None) if self._stepper == threading.get_ident() else self.engine
+
+    def _wait(self, engine: Engine, ready: Callable[[], bool]) -> None:
+        while not ready():
+            if engine is self.engine:
+                self._take_turn(engine.step, ready)
+            else:
+                engine.step()
+
+    def _abort(self, engine: Engine, tickets: Sequence[Ticket]) -> None:
+        """It never waits, since the garbage collector may close a stream at any point. A step releases for itself."""
+        for ticket in tickets:
+            engine.abort(ticket.id)
+        if tickets and engine is self.engine:
+            self._take_turn(engine.release, lambda: self._stepper is not None)
+
+    def _take_turn(self, work: Callable[[], object], needless: Callable[[], bool]) -> None:
+        mine = False
+        try:
+            with self._changed:
+                self._changed.wait_for(lambda: needless() or self._stepper is None)
+                if needless():
+                    return
+                mine, self._stepper = True, threading.get_ident()
+            work()
+        finally:
+            if mine:
+                with self._changed:
+                    self._stepper = None
+                    self._changed.notify_all()
+
+
+class Sessions:
+    """A decoder's session. Once the model has changed, new requests get a new one."""
+
+    def __init__(self, backend: str, max_memory: int | None, tuning: Tuning) -> None:
+        self._tuning = tuning
+        self._backend, self._max_memory, self.meter = backend, max_memory, Meter()
+        self._lock = threading.Lock()
+        self._session: Session | None = None
+
+    def current(self, model: Any, tokenizer: Any) -> Session:
+        with self._lock:
+            if not self._session or fingerprint(model, self._session.model.copied) != self._session.fingerprint:
+                self._session = Session(model, tokenizer, self._backend, self._max_memory, self._tuning, self.meter)
+            return self._session

@@ -1,0 +1,30 @@
+"""The stated limits. Each is checked before the allocation that it bounds."""
+
+from ..errors import LimitError
+
+CLAUSES = 256
+CLAUSE_PHRASES = 2048  # in all the clauses of a request; bans are counted apart
+PHRASE_CHARACTERS = 256
+BAN_TABLE_BYTES = 1 << 31
+OCCURRENCES = 32  # that one AtLeast may ask for
+PATTERNS = 256  # with a star inside, in a formula or a ban list
+PATTERN_STARS = 16
+PATTERN_STATES = 1 << 15
+BIASES = 1024
+BEAMS = 1024
+LOOKAHEAD_SIZE = 16_384  # beams x lookahead steps x lookahead width
+CANDIDATES = 1 << 18  # of one request in one step
+NEW_TOKENS = 16_384
+SOURCE_TOKENS = 4096  # for T5, whose positions have no end but whose encoder takes memory by the square
+LINE_CHARACTERS = 1 << 20
+WORKBOOK_BYTES = 1 << 26  # unpacked
+WORKBOOK_CELLS = 1 << 22
+FOREST_WORDS = 4096  # in one sentence; a few dozen rules can double it past any memory
+FOREST_STATES = 1 << 20
+FOREST_NBEST = 100_000
+PASSAGES = 5
+
+
+def check(what: str, size: int, limit: int) -> None:
+    if size > limit:
+        raise LimitError(f"{what} is {size:,}; the limit is {limit:,}")

@@ -1,0 +1,1 @@
+"""Other ways in: transformers' adapters, jobs, and the command line."""

@@ -1,0 +1,120 @@
+"""One sequence's constraints behind the calls that serving engines make for grammars, with xgrammar's bitmask.
+
+Token t is allowed if bit t % 32 of word t // 32 is set.
+"""
+
+import copy
+import weakref
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...constraints.compiled import Constraints
+from ...constraints.packed import PackedMatcher
+from ...errors import InputError
+from ...search.options import whole_number
+from .guard import FORBIDDEN, Guard, end_ids, guard_of
+
+_REMEMBERED = 4096
+_masks: "weakref.WeakKeyDictionary[Guard, OrderedDict[Any, np.ndarray]]" = weakref.WeakKeyDictionary()
+
+
+class _Step(NamedTuple):
+    state: bytes
+    satisfied: bool
+    ended: bool = False
+    length: int = 0
+    before: "_Step | None" = None
+
+
+class BitmaskMatcher:
+    """``prompt`` is token ids, of which only the last character matters.
+
+    With ``max_new_tokens``, the masks force the missing phrases as the tokens run out. Without it, they only hold back
+    the end ids. A bias has no place in a mask, and is refused.
+    """
+
+    def __init__(
+        self,
+        constraints: Constraints,
+        prompt: Sequence[int] = (),
+        *,
+        max_new_tokens: int | None = None,
+        eos_token_id: int | Sequence[int] | None = None,
+    ) -> None:
+        self._ends = end_ids(constraints, eos_token_id)
+        self._guard = guard_of(constraints, self._ends, torch.device("cpu"))
+        if self._guard.matcher.biased:
+            raise InputError("a bitmask cannot hold a bias. Use ConstraintProcessor")
+        self._most = None if max_new_tokens is None else whole_number("max_new_tokens", max_new_tokens, 1)
+        self._masks, program = _masks.setdefault(self._guard, OrderedDict()), constraints.__wrapped__
+        # More tokens than these change no mask.
+        self._ample = sum(2 * len(one.tokens) + 4 for one in program.spellings) + program.tokens_needed + 8
+        state = self._guard.matcher.start([list(map(int, prompt))])
+        self._packed, self._tokens = PackedMatcher(self._guard.matcher), range(len(program.vocabulary))
+        self._first = self._step = _Step(self._packed.pack(state), bool(state.met.all()))
+
+    def fill_next_token_bitmask(self, bitmask: Tensor, index: int = 0) -> bool:
+        """Write row ``index`` of the caller's int32 ``bitmask`` on the CPU. Returns True: it has to be applied."""
+        if not isinstance(bitmask, Tensor) or bitmask.dtype != torch.int32 or not bitmask.is_cpu:
+            raise InputError("the bitmask must be an int32 tensor on the CPU, of [rows, ceil(vocabulary / 32)]")
+        rows = np.atleast_2d(bitmask.numpy())
+        if not 0 <= index < len(rows):
+            raise InputError(f"index is {index}, but the bitmask has {len(rows)} rows")
+        if self.is_terminated():
+            raise InputError("the sequence has ended. Call rollback() or reset()")
+        remaining = None if self._most is None else self._most - self._step.length - 1
+        key = self._step.state, None if remaining is None or remaining > self._ample else remaining
+        if (words := self._masks.get(key)) is None:
+            cost = self._guard.judge(self._packed.unpack(key[0]), key[1]).cost[0]
+            keep = np.packbits((cost <= min(int(cost.min()), FORBIDDEN - 1)).numpy(), bitorder="little")
+            words = self._masks[key] = np.pad(keep, (0, -len(keep) % 4)).view("<i4")
+            if len(self._masks) > _REMEMBERED:
+                self._masks.popitem(last=False)
+        rows[index, : len(words)], rows[index, len(words) :] = words[: rows.shape[1]], 0
+        return True
+
+    def accept_token(self, token_id: int) -> bool:
+        """False, and no change, for a token that breaks a constraint, or an end id that leaves a clause unmet."""
+        step, token = self._step, int(token_id)
+        if self.is_terminated() or token not in self._tokens:
+            return False
+        match = self._packed.advance(step.state, token)
+        if not (match.satisfied if token in self._ends else match.allowed):
+            return False
+        ended = token in self._ends or match.stopped
+        self._step = _Step(match.state, match.satisfied, ended, step.length + 1, step)
+        return True
+
+    def rollback(self, num_tokens: int = 1) -> None:
+        if whole_number("num_tokens", num_tokens, 0) > self._step.length:
+            raise InputError(f"cannot roll back {num_tokens} tokens: only {self._step.length} were accepted")
+        for _ in range(num_tokens):
+            self._step = self._step.before or self._first
+
+    def fork(self) -> "BitmaskMatcher":
+        return copy.copy(self)
+
+    def reset(self) -> None:
+        self._step = self._first
+
+    def is_terminated(self) -> bool:
+        """By an end id, a stop string or ``max_new_tokens``."""
+        return self._step.ended or self._step.length == self._most
+
+    def is_satisfied(self) -> bool:
+        """Whether the text would meet every clause if it ended here."""
+        return self._step.satisfied
+
+
+def apply_token_bitmask(logits: Tensor, bitmask: Tensor) -> None:
+    """Set the ``logits`` [..., vocab] of the tokens that are not allowed to -inf, in place, on any device."""
+    bits = bitmask.to(logits.device)[..., None] >> torch.arange(32, dtype=torch.int32, device=logits.device)
+    closed = (bits & 1 == 0).flatten(-2).view(*logits.shape[:-1], -1)
+    logits.masked_fill_(
+        torch.nn.functional.pad(closed, (0, logits.shape[-1] - closed.shape[-1]), value=True), -torch.inf
+    )

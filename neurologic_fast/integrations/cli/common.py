@@ -1,0 +1,20 @@
+"""What the commands share, and what needs no torch."""
+
+import argparse
+import re
+import sys
+from pathlib import Path
+
+from ...common.text import TextFile
+
+
+def open_text(path: Path, arguments: argparse.Namespace) -> TextFile:
+    file = TextFile(path, arguments.encoding)
+    if file.encoding == "cp1252" and not arguments.encoding:
+        say(f"note: {path} is not Unicode, so it is read as Windows-1252. --encoding names another")
+    return file
+
+
+def say(text: str) -> None:
+    """Files and models can hold a terminal's control codes."""
+    print(re.sub(r"[\0-\b\v-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text), file=sys.stderr)

@@ -1,0 +1,92 @@
+"""From the flags to what holds for every request."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from ...api.files import cells
+from ...api.files.terms import banned_phrases, read_terms
+from ...api.glossary import Glossary
+from ...constraints.formula import AtLeast, Pattern, as_json
+from ...errors import InputError
+from ...forest.graph import read_forest
+from ...plugins.verifier import passages
+from ..jobs.worker import Settings, Verifying
+from .arguments import options
+from .common import open_text
+
+_VERIFIER_FLAGS = ("verifier_label", "question", "evidence", "alpha", "scorer_every", "scorer_margin")
+
+
+def read_settings(arguments: argparse.Namespace) -> tuple[Settings, dict[str, Any]]:
+    """Also all that decides the texts besides the requests, and nothing that only decides where they are made.
+
+    What was not given is left out of that, so that a flag added in a later release does not disturb a stored job.
+    """
+    stray = [name for name in _VERIFIER_FLAGS if getattr(arguments, name) is not None]
+    if stray and not arguments.verifier:
+        raise InputError(f"--{stray[0].replace('_', '-')} needs --verifier")
+    transformers.logging.disable_progress_bar()
+    bans = [open_text(path, arguments) for path in arguments.exclude_file]
+    glossary, forest = (open_text(path, arguments) if path else None for path in (arguments.glossary, arguments.forest))
+    shared = {name: getattr(arguments, name) for name in ("device", "dtype", "trust_remote_code")}
+    loading = {"name": arguments.model, "backend": arguments.backend, "max_memory": arguments.max_memory, **shared}
+    loading |= {name: getattr(arguments, name) for name in ("quantize", "compile", "allow_unlisted")}
+    loading |= {"src_lang": arguments.source_language} if arguments.source_language else {}
+    settings = Settings(
+        loading=loading | ({"revision": arguments.revision} if arguments.revision else {}),
+        options=options(arguments),
+        shared={
+            "include": [*map(cells.alternatives, arguments.include), *_patterns(arguments.include_pattern)],
+            "exclude": [*map(cells.alternatives, arguments.exclude), *_patterns(arguments.exclude_pattern)],
+            "clauses": [*map(cells.mixed_clause, arguments.clause), *(_at_least(*one) for one in arguments.at_least)],
+        },
+        bias=dict(map(_weighted, arguments.bias)),
+        banned=[phrase for file in bans for phrase in banned_phrases(file)],
+        glossary=Glossary(read_terms(glossary)) if glossary else None,
+        prefix=arguments.prefix,
+        chat=arguments.chat,
+        batch_size=arguments.batch_size,
+        forest=read_forest(forest) if forest else None,
+    )
+    if arguments.verifier:
+        if arguments.evidence:
+            passages(arguments.evidence)  # what is wrong with every request should stop a job before its first line
+        loading = {"name": arguments.verifier, "label": arguments.verifier_label, **shared}
+        settings.verifying = Verifying(loading, arguments.question, arguments.evidence or [])
+    flags = ("revision", "dtype", "encoding", "prefix", "chat", "verifier_label", "question", "evidence", "bias")
+    given = {
+        "model": _model_name(arguments.model),
+        "verifier": arguments.verifier and _model_name(arguments.verifier),
+        "exclude_file": [file.digest for file in bans],
+        "glossary": glossary and glossary.digest,
+        "forest": forest and forest.digest,
+        "quantize": arguments.quantize,
+        "source_language": arguments.source_language,
+        **{name: getattr(arguments, name) for name in flags},
+        **{name: as_json(clauses) for name, clauses in settings.shared.items()},
+    }
+    return settings, {name: value for name, value in given.items() if value} | settings.options
+
+
+def _patterns(flags: list[str]) -> list[list[Pattern]]:
+    return [[one if isinstance(one, Pattern) else Pattern(one) for one in cells.alternatives(flag)] for flag in flags]
+
+
+def _at_least(count: str, phrases: str) -> AtLeast:
+    if not count.isdecimal() or len(count) > 9:
+        raise InputError(f"--at-least takes a whole number and then the phrases, not {count!r:.40}")
+    return AtLeast(int(count), cells.alternatives(phrases))
+
+
+def _weighted(flag: str) -> tuple[Any, float]:
+    try:
+        return cells.weighted(flag)
+    except ValueError:
+        raise InputError(f"--bias takes a phrase and its weight, such as delve=-6, not {flag!r:.40}") from None
+
+
+def _model_name(name: str) -> str:
+    return str(Path(name).resolve()) if Path(name).is_dir() else name
