@@ -18,11 +18,11 @@ def serve(decoder: Decoder, requests: Sequence[dict[str, Any]], at_once: int) ->
         while waiting and len(began) < at_once:
             now = time.perf_counter()
             began[session.engine.add(session.parse({}, waiting.pop()), stream=True).id] = now
-        for ticket in session.engine.step():
-            first.setdefault(ticket.id, time.perf_counter() - began[ticket.id])
-            if ticket.outcome is not None:
-                tokens += len(ticket.result().token_ids)
-                del began[ticket.id]
+        for handle in session.engine.step():
+            first.setdefault(handle.id, time.perf_counter() - began[handle.id])
+            if handle.outcome is not None:
+                tokens += len(handle.result().token_ids)
+                del began[handle.id]
     seconds = time.perf_counter() - start
     return {
         "at once": at_once,

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import random
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -19,7 +20,7 @@ from neurologic_fast.search.fused.step import FusedSearch
 from neurologic_fast.search.lookahead import RolledOut, RolloutPlan
 from neurologic_fast.search.native import NativeSearch
 from neurologic_fast.search.state import EMPTY, Candidates, Expansion, Finished, State
-from neurologic_fast.search.step import Search
+from neurologic_fast.search.step import SearchStep
 
 from .synthetic import WORDS
 
@@ -33,7 +34,7 @@ CASES: dict[str, dict[str, Any]] = {
     "bans": {"exclude": [BanList(["e", "東"], whole_words=False), "ho"], "include": [], "no_repeat_ngram_size": 2},
     "sampled": {"do_sample": True, "top_k": 20, "top_p": 0.8, "temperature": 0.7, "max_candidates": 9},
     "penalty": {"repetition_penalty": 1.4, "min_new_tokens": 4, "early_stopping": "never"},
-    "regret": {"preset": "auto", "prompt": [{"role": "user", "content": "a dog"}], "stop": None},
+    "near a draft": {"preset": "auto", "prompt": [{"role": "user", "content": "a dog"}], "stop": None},
     "wide": {"include": _MANY, "exclude": "ha", "num_beams": 19, "tokens_per_beam": 70, "max_new_tokens": 2},
     "greedy": _PAPER,
     "soft": _PAPER | {"lookahead": "soft", "lookahead_score": "reward"},
@@ -41,7 +42,7 @@ CASES: dict[str, dict[str, Any]] = {
 }
 
 
-class Compared(Search):
+class Compared(SearchStep):
     """It goes on with the reference's results. A compiler check, whose kernels do not run, replaces ``same``."""
 
     @staticmethod
@@ -53,7 +54,7 @@ class Compared(Search):
             torch.testing.assert_close(one, other, atol=limit, rtol=limit, msg=f"{phase}, tensor {at}: {{}}".format)
 
     @property
-    def _fused(self) -> Search:
+    def _fused(self) -> SearchStep:
         return FusedSearch(*(getattr(self, field.name) for field in dataclasses.fields(self)))
 
     def expand(self, state: State, forward: Forward) -> Expansion:
@@ -101,7 +102,7 @@ class Compared(Search):
 
 class ComparedNatively(Compared):
     @property
-    def _fused(self) -> Search:
+    def _fused(self) -> SearchStep:
         matcher = copy.copy(self.matcher)
         matcher.is_native = True
         return NativeSearch(self.layout, self.settings, self.special, matcher, self.plugins, self.runner)
@@ -109,7 +110,6 @@ class ComparedNatively(Compared):
 
 def compare_step(model: Any, tokenizer: Any, name: str, backend: str = "triton", **options: Any) -> None:
     """Two requests of other lengths share the steps."""
-    tokenizer.chat_template = tokenizer.chat_template or "{{ messages[0].content }}"
     decoder = Decoder(model, tokenizer, "torch")
     session_of(decoder).engine.stepper.search_class = Compared if backend == "triton" else ComparedNatively
     given: dict[str, Any] = {
@@ -120,7 +120,8 @@ def compare_step(model: Any, tokenizer: Any, name: str, backend: str = "triton",
         "preset": "fast",
     }
     given |= {"num_beams": 3, "max_new_tokens": 7, "seed": 1} | CASES[name] | options
-    decoder.generate_batch([{}, {"prompt": "a (", "include": ["ho"] * bool(given["include"])}], **given)
+    with mock.patch.object(tokenizer, "chat_template", "{{ messages[0].content }}"):
+        decoder.generate_batch([{}, {"prompt": "a (", "include": ["ho"] * bool(given["include"])}], **given)
 
 
 def compare_pool(model: Any, tokenizer: Any, rows: int = 37, depth: int = 67, backend: str = "triton") -> None:

@@ -42,16 +42,16 @@ class Cases:
             assert graphs and graphs.captured and not graphs.failed, "no graph was captured"
 
     def joining(self) -> None:
-        session, tickets = session_of(self.kernels), []
+        session, handles = session_of(self.kernels), []
         for request in self._requests():
-            tickets.append(session.engine.add(session.parse({}, request)))
+            handles.append(session.engine.add(session.parse({}, request)))
             dropped = session.engine.add(session.parse({}, request | {"prompt": "ha ho"}))
             session.engine.step()
             session.engine.abort(dropped.id)
         while not session.engine.idle:
             session.engine.step()
-        for request, ticket in zip(self._requests(), tickets, strict=True):
-            self._compare(request, ticket.result())
+        for request, handle in zip(self._requests(), handles, strict=True):
+            self._compare(request, handle.result())
         assert int(session.engine.runner.pool.used) == 0
 
     def threads(self) -> None:

@@ -47,16 +47,16 @@ def launches_by_step(decoder: Decoder, request: dict[str, Any], steps: int) -> l
         from neurologic_kernels._triton import common
 
         patches.append(mock.patch.object(common, "run", uncounted(common.run, "kernel")))
-    ticket = session.engine.add(session.parse({}, request))
+    handle = session.engine.add(session.parse({}, request))
     with contextlib.ExitStack() as stack:
         for context in (*patches, counter):
             stack.enter_context(context)
-        while len(counts) < steps and ticket.outcome is None:
+        while len(counts) < steps and handle.outcome is None:
             counter.names.clear()
             session.engine.step()
             counts.append(len(counter.names))
-    session.engine.abort(ticket.id)
+    session.engine.abort(handle.id)
     session.engine.release()
-    if ticket.outcome:
-        ticket.result()
+    if handle.outcome:
+        handle.result()
     return counts

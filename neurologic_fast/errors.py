@@ -19,3 +19,8 @@ class LimitError(InputError):
 
 class ModelError(InputError):
     """A model or tokenizer cannot be loaded, or cannot be run correctly."""
+
+
+def bad_logits(dtype: object) -> ModelError:
+    advice = " float16 overflows in some models; try bfloat16 or float32." * (str(dtype) == "torch.float16")
+    return ModelError(f"the model gave NaN or infinite logits.{advice}")

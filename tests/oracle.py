@@ -17,6 +17,27 @@ from neurologic_fast.search.noise import gumbel, hash_combine
 BYTE_OF = {char: byte for byte, char in bytes_to_unicode().items()}
 
 
+def near_draft(objective, draft, written, options, end):
+    """The objective NearDraft: what each of ``options``, a token and its log-probability, adds after ``written``."""
+
+    def run(token, text):
+        """The most tokens before it, up to 8, that also stand before a use of it in ``text``."""
+        ours, best = [None] * 8 + written, 0
+        for at in (at for at, other in enumerate(text) if other == token):
+            theirs = [None] * 8 + text[:at]
+            best = max(best, next((n for n in range(8) if ours[-1 - n] != theirs[-1 - n]), 8))
+        return best
+
+    scores = []
+    for token, score in options:
+        if token == end:
+            score += 16 * max(0, len(written) - objective.expected_length) / objective.overrun
+            score -= objective.brevity_penalty * max(0, objective.draft_length - 1 - len(written))
+        score -= objective.repeat_penalty * max(0, run(token, written) - 2)
+        scores.append(min(0, score - objective.stray_penalty * (1 - min(2, run(token, draft)) / 2)))
+    return scores
+
+
 @dataclass
 class Hypothesis:
     tokens: list

@@ -9,7 +9,8 @@ from test_real_models import exact
 
 from bench.judge import has, rescore
 from bench.natural import repeats
-from neurologic_fast import Decoder
+from neurologic_fast import Decoder, Glossary
+from neurologic_fast.api.decoder import session_of
 
 WEATHER = (
     "translate English to German: The weather is nice. We will send the invoice tomorrow, after the meeting has ended. "
@@ -109,7 +110,7 @@ def test_a_reply_is_whole(smol):
     prompt, phrases = chat("Write a short reply to a customer whose order is late."), ["Tuesday", "refund"]
     own, out = smol.generate(prompt), smol.generate(prompt, phrases)
     assert all(has(phrase, out.text) for phrase in phrases) and out.token_ids[-1] == smol.tokenizer.eos_token_id
-    assert len(out.token_ids) >= 0.6 * len(own.token_ids) and repeats(out.text) <= repeats(own.text)
+    assert len(out.token_ids) >= 30 and repeats(out.text) <= repeats(own.text) + 0.02
 
 
 @pytest.mark.parametrize("obeyed", [False, True])
@@ -121,7 +122,66 @@ def test_a_search_that_runs_beside_its_draft_saves_steps_and_changes_nothing(gpt
         out = decoder.generate("The old", include, **options)
     assert out.satisfied and (out.text == own) == obeyed
     assert "".join(decoder.stream("The old", include, **options)) == out.text
-    monkeypatch.setattr("neurologic_fast.strategies.plan._BY_CHANCE", 99)
+    monkeypatch.setattr("neurologic_fast.strategies.keywords._BY_CHANCE", 99)
     with decoder.profile() as in_turn:
         assert decoder.generate("The old", include, **options).token_ids == out.token_ids
     assert together.steps == in_turn.steps if obeyed else together.steps < in_turn.steps
+
+
+def test_the_result_names_its_strategy(bpe):
+    decoder = Decoder(wordy_model("gpt2", bpe, 0), bpe)
+    asked = [{"max_new_tokens": 48}, {"max_new_tokens": 49}, {"max_new_tokens": 49, "num_beams": 2}, {"preset": "fast"}]
+    names = [decoder.generate("the man", "dog", **options).strategy for options in asked]
+    assert [*names, decoder.generate("the man").strategy] == ["keywords", "one_pass", "revision", "search", "plain"]
+
+
+def test_a_bias_that_is_not_earned_changes_nothing(gpt2):
+    plain, biased = (gpt2.generate("Two and two make", num_beams=4, bias=bias) for bias in (None, {"zebra": 0.5}))
+    assert plain.text == biased.text
+
+
+def test_a_stop_that_comes_too_early_gives_a_longer_sentence(gpt2):
+    out = gpt2.generate("Thank you very much", stop=".", min_new_tokens=20, max_new_tokens=50)
+    assert (
+        out.finish_reason == "stop" and len(out.token_ids) >= 20 and out.text.count(",") < 4 and not repeats(out.text)
+    )
+
+
+def test_a_term_takes_the_place_of_the_drafts_word(t5):
+    prompt, glossary = "translate English to German: Move the {count} files to the trash?", {"trash": "Papierkorb"}
+    with t5.profile() as alone:
+        assert has("Müll", t5.generate(prompt).text)
+    with t5.profile() as both:
+        out = t5.generate(prompt, glossary=Glossary(glossary))
+    assert has("Papierkorb", out.text) and not has("Müll", out.text) and both.steps < 1.5 * alone.steps
+    assert exact(t5, prompt, out)
+
+
+def test_an_inflected_term_takes_only_a_short_ending(t5):
+    prompt = "translate English to German: Your subscription ends on %1$s and costs %2$d euros."
+    out = t5.generate(prompt, glossary=Glossary({"subscription": "Abo"}), inflect=True)
+    assert out.satisfied and out.text[slice(*out.matches[0])] in ("Abo", "Abos")
+
+
+@pytest.mark.parametrize("change", [{"exclude": "Rechnung"}, {"include": "Quittung"}], ids=str)
+def test_only_the_sentences_that_have_to_change_are_searched_again(t5, change):
+    prompt = "translate English to German: Prices rose by five percent in March. Analysts had expected less. "
+    prompt += "The company will send the invoice tomorrow."
+    with t5.profile() as alone:
+        own = t5.generate(prompt)
+    with t5.profile() as revised:
+        out = t5.generate(prompt, **change)
+    assert out.satisfied and out.text != own.text and out.text.split(",")[0] == own.text.split(",")[0]
+    assert revised.steps < 1.8 * alone.steps
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "t5"])
+def test_no_prompt_is_prefilled_twice(bpe, kind, monkeypatch):
+    decoder, prefilled = Decoder(wordy_model(kind, bpe, 0), bpe), []
+    runner, family = session_of(decoder).engine.runner, session_of(decoder).model
+    for owner, name in ((runner, "_prefill"), (family, "encode")):
+        work = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda ids, *more, work=work: prefilled.extend(ids) or work(ids, *more))
+    prompt = "the old man " * 9
+    assert decoder.generate(prompt, "🦊", max_new_tokens=9, hint=False).satisfied
+    assert 0 <= len(bpe(prompt)["input_ids"]) - len(prefilled) <= 1

@@ -151,7 +151,7 @@ def test_a_job_with_a_glossary_a_ban_list_and_bad_lines(run, bpe, tmp_path):
     status, _, summary = run("--input", tmp_path / "in.csv", "--output", tmp_path / "out.jsonl", *files)
     ok, clash, nan, ban, long, last = read(tmp_path / "out.jsonl")
     assert (
-        list(ok)[:-1] == ["id", "text", "logprob", "satisfied", "unmet", "finish_reason", "matches", "token_logprobs"]
+        " ".join(ok) == "id text logprob satisfied unmet finish_reason matches token_logprobs strategy forced terms"
         and ok["terms"] == [{"source": "cat", "targets": ["café"], "occurrences": 1}]
         and has("café", ok["text"])
         and has("ho", ok["text"])
@@ -258,12 +258,12 @@ def test_running_out_of_memory_shrinks_the_batch(run, job, monkeypatch, error):
     run(*job)
     expected, step, sizes = read(job[3]), Stepper.step, []
 
-    def cramped(self, tables):
+    def cramped(self, tables, *others):
         tasks = [task for table in tables for task in table.tasks]
         sizes.append(len(tasks))
         if len(tasks) > 3 or any(len(task.prompt) > 90 for task in tasks):
             raise error
-        return step(self, tables)
+        return step(self, tables, *others)
 
     monkeypatch.setattr(Stepper, "step", cramped)
     assert run(*job, "--overwrite")[0] == 1

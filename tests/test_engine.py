@@ -68,17 +68,17 @@ def test_requests_that_join_and_are_aborted_at_random(bpe, kind, late, memory):
         for _ in range(rng.choice([0, 0, 1, 3]) * (len(calls) < 30)):
             call = random_call(rng)
             calls[engine.add(session.parse(*call))] = call
-        if calls and rng.random() < 0.3 and (ticket := rng.choice(list(calls)[-5:])).outcome is None:
-            engine.abort(ticket.id)
-            aborted.add(ticket)
-        assert all(ticket.outcome and ticket not in aborted for ticket in engine.step())
-        most = max(most, sum(len(table.seats) for table in engine.tables))
+        if calls and rng.random() < 0.3 and (handle := rng.choice(list(calls)[-5:])).outcome is None:
+            engine.abort(handle.id)
+            aborted.add(handle)
+        assert all(handle.outcome and handle not in aborted for handle in engine.step())
+        most = max(most, sum(len(table.slots) for table in engine.tables))
     assert_empty(engine)
     assert most > 3 and 2 < len(aborted) < 20
     alone = decoder_for(kind, bpe)
-    for ticket, (request, options) in calls.items():
-        if ticket not in aborted:
-            same(ticket.result(), alone.generate(**request, **options))
+    for handle, (request, options) in calls.items():
+        if handle not in aborted:
+            same(handle.result(), alone.generate(**request, **options))
 
 
 def test_tasks_that_sit_a_step_out_lose_nothing(bpe, monkeypatch):
@@ -122,15 +122,15 @@ def test_a_request_fails_alone(bpe, late):
     ]
     good = [{"prompt": "the man", "include": "dog", "exclude": "$"}, {"prompt": "a", "exclude": ["#", "$"]}]
     options = SMALL | {"whole_words": False}
-    tickets = [
+    handles = [
         session.engine.add(session.parse(request, options)) for request in [good[0], *(r for r, _ in bad), good[1]]
     ]
     while not session.engine.idle:
         session.engine.step()
-    assert [type(ticket.outcome) for ticket in tickets[1:-1]] == [error for _, error in bad]
+    assert [type(handle.outcome) for handle in handles[1:-1]] == [error for _, error in bad]
     assert_empty(session.engine)
-    for ticket, request in zip((tickets[0], tickets[-1]), good, strict=True):
-        same(ticket.result(), decoder.generate(**request, **options))
+    for handle, request in zip((handles[0], handles[-1]), good, strict=True):
+        same(handle.result(), decoder.generate(**request, **options))
 
 
 def test_a_cache_that_cannot_be_allocated_costs_only_its_request(bpe, monkeypatch):
@@ -144,7 +144,7 @@ def test_a_cache_that_cannot_be_allocated_costs_only_its_request(bpe, monkeypatc
 
     monkeypatch.setattr(torch, "empty", cramped)
     requests = [session.parse({"prompt": "a", "include": "dog"}, SMALL | {"num_beams": n}) for n in (3, 90, 3)]
-    outcomes = {index: ticket.outcome for index, ticket in session.outcomes(requests)}
+    outcomes = {index: handle.outcome for index, handle in session.outcomes(requests)}
     assert isinstance(outcomes[1], LimitError)
     assert outcomes[0].token_ids == outcomes[2].token_ids == decoder.generate("a", "dog", **SMALL).token_ids
 

@@ -21,7 +21,7 @@ def test_each_phase_equals_its_reference(bpe, device, name):
 def test_the_phases_with_a_forced_end(bpe, device):
     model = wordy_model("bart", bpe, 0).to(device)
     model.generation_config.forced_eos_token_id = 0
-    fused_cases.compare_step(model, bpe, "regret", prompt="a dog", do_sample=True, top_k=4)
+    fused_cases.compare_step(model, bpe, "near a draft", prompt="a dog", do_sample=True, top_k=4)
 
 
 def test_the_pool_kernels_equal_their_references(bpe, device):

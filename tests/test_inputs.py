@@ -90,7 +90,7 @@ def test_only_a_thinking_models_answer_counts(preset):
     tokenizer.add_tokens(["<think>", "</think>"])
     tokenizer.chat_template = TEMPLATE
     model, messages = wordy_model("qwen3", tokenizer, 0), [{"role": "user", "content": "the man"}]
-    decoder, options = Decoder(model, tokenizer), {"max_new_tokens": 40, "preset": preset}
+    decoder, options = Decoder(model, tokenizer), {"max_new_tokens": 40, "preset": preset, "hint": False}
     own = decoder.generate(messages, max_new_tokens=20, num_beams=1).text
     word = next(word for word in WORDS if has(word, own))
 
@@ -102,6 +102,11 @@ def test_only_a_thinking_models_answer_counts(preset):
     )
     assert "".join(decoder.stream(messages, word, **options)) == out.text
     assert not has(word, decoder.generate(messages, exclude=word, **options).text.split("</think>")[1])
+
+    hinted = decoder.generate(messages, word, max_new_tokens=40, preset=preset)
+    assert has(word, hinted.text.split("</think>")[1])
+    own = rescore(model, tokenizer("the man<think>")["input_ids"], hinted.token_ids)
+    assert hinted.logprob == pytest.approx(own, abs=1e-2)
 
     direct = decoder.generate(messages, word, chat_template_kwargs={"enable_thinking": False}, **options)
     assert direct == decoder.generate("the man<think></think>", word, **options) or preset == "auto"

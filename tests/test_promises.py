@@ -75,7 +75,11 @@ def fits(request, tokenizer, limit, rules):
     return False
 
 
-def test_random_formulas_keep_the_promises(tokenizer):
+@pytest.mark.parametrize("one_pass", [False, True], ids=["searches", "one pass"])
+def test_random_formulas_keep_the_promises(tokenizer, one_pass, monkeypatch):
+    if one_pass:  # under tight limits too
+        monkeypatch.setattr("neurologic_fast.api.planner._SHORT", 0)
+        monkeypatch.setattr("neurologic_fast.api.defaults.one_sentence", lambda _: False)
     verdicts, seed, faults = [], int(os.environ.get("FIRST_SEED", 0)), []
     while len(verdicts) < FORMULAS:
         rng, seed = random.Random(seed), seed + 1
@@ -90,6 +94,8 @@ def test_random_formulas_keep_the_promises(tokenizer):
         options = (
             rules | searches[seed % 4] | {"num_beams": rng.randint(1, 4), "max_new_tokens": rng.choice([3, 6, 10, 16])}
         )
+        if one_pass:
+            options = rules | {"max_new_tokens": rng.choice([3, 6, 10, 16, 40]), "do_sample": seed % 2 == 0, "seed": 1}
         requests, parsed, session = [], [], session_of(decoder)
         while len(requests) < BATCH:
             request = random_formula(rng)
@@ -109,6 +115,8 @@ def test_random_formulas_keep_the_promises(tokenizer):
                 kept &= out.logprob == pytest.approx(
                     rescore(decoder.model, one.tasks[0].prompt, out.token_ids), abs=0.01
                 )
+            if one_pass and len(verdicts) % 4 == 0:
+                kept &= "".join(session.stream(one)) == text
             if not kept:
                 faults.append(f"{seed - 1} {options} {request} {text!r} {out.unmet}")
             verdicts.append(out.satisfied)

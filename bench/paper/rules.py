@@ -10,7 +10,7 @@ from torch import Tensor
 
 from neurologic_fast.constraints.matching import BatchMatcher, Match, MatchState, NextTokens
 from neurologic_fast.search.state import Candidates
-from neurologic_fast.search.step import Search
+from neurologic_fast.search.step import SearchStep
 from neurologic_kernels import grouped_topk
 
 
@@ -28,7 +28,7 @@ def _order(rank: Tensor) -> Tensor:
     return rank.argsort(dim=1, descending=True, stable=True).argsort(1)
 
 
-class ConstrainedBeamSearch(Search):
+class ConstrainedBeamSearch(SearchStep):
     """Anderson et al. (2017): a beam of ``tokens_per_beam`` for each state, which is the clauses met and the progress
     into a phrase. Where ``num_beams`` cannot hold them all, every bank keeps the heads of its best states.
     """
@@ -43,7 +43,7 @@ class ConstrainedBeamSearch(Search):
         return deal(place * n + _order(rank), open_, candidates.match.need, layout.num_beams)[0]
 
 
-class GridBeamSearch(Search):
+class GridBeamSearch(SearchStep):
     """Hokamp and Liu (2017): a beam of ``tokens_per_beam`` for each bank, or an even share of ``num_beams``."""
 
     def select(self, candidates: Candidates, rank: Tensor) -> Tensor:
@@ -52,7 +52,7 @@ class GridBeamSearch(Search):
         return columns.masked_fill(rounds >= layout.tokens_per_beam, -1)
 
 
-class DynamicBeamAllocation(Search):
+class DynamicBeamAllocation(SearchStep):
     """Post and Vilar (2018): one beam, divided evenly among the banks of grid beam search."""
 
     def select(self, candidates: Candidates, rank: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from neurologic_fast.common import limits
 from neurologic_fast.constraints.matching import BatchMatcher
-from neurologic_fast.search.step import Search
+from neurologic_fast.search.step import SearchStep
 
 from . import examples, rules
 
@@ -85,7 +85,7 @@ TASKS = {
 
 class Method(NamedTuple):
     options: Options
-    rule: type[Search] = Search
+    rule: type[SearchStep] = SearchStep
     constrained: bool = True
     endings: bool = False  # each word of a term may take one, as under a glossary with inflect
 

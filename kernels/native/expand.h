@@ -20,7 +20,7 @@ inline Arg empty_offer(Arg args) {
                full(false, R, 1));
 }
 
-// An offer's columns are the likeliest tokens, the required, a forced end id if there is one, and under regret the
+// An offer's columns are the likeliest tokens, the required, a forced end id if there is one, and near a draft the
 // model's first choice.
 struct Shortlist {
   const Matcher& matcher;
@@ -30,7 +30,7 @@ struct Shortlist {
   i64 k = layout["tokens_per_beam"].integer(), ngram = layout["no_repeat_ngram_size"].integer();
   i64 forced_end = layout["forced_end"].given() ? layout["forced_end"].integer() : -1;
   bool sampled = layout["do_sample"].truth(), constrained = !layout["unconstrained"].truth(),
-       regret = layout["regret"].truth();
+       has_first_choice = layout["objective"]["changes_scores"].truth();
   Tensor<i64, 1> length = by_task<i64>(state["length"]), least = by_task<i64>(settings["min_new_tokens"]),
                  most = by_task<i64>(settings["max_new_tokens"]);
   Tensor<float, 1> temperature = by_task<float>(settings["temperature"]), top_p = by_task<float>(settings["top_p"]);
@@ -89,7 +89,7 @@ struct Shortlist {
     const std::vector<i64> closed = forbidden(r, h);
     const auto is_closed = [&](i64 token) { return std::find(closed.begin(), closed.end(), token) != closed.end(); };
 
-    bool first = regret;
+    bool first = has_first_choice;
     for (i64 found = 0, token; found < k && (token = ranked.next()) >= 0;) {
       if (blocked[token]) continue;
       if (std::exchange(first, false)) put(own_scores.size() - 1, token);

@@ -68,12 +68,12 @@ struct Stopping {
   }
 };
 
-// `ageing` and `rollout` may be None. Returns the first six parts of Beams, its other three as tuples, length and
+// `rollout` may be None. Returns the first six parts of Beams, its other three as tuples, length and
 // faulty.
 inline Arg fork_beams(Arg args) {
   const Arg settings = args[0], state = args[1], expansion = args[2], rollout = args[5];
   const Candidates candidates{args[3]};
-  const Tensor<float, 2> rank = args[4].named("rank"), ageing = args[8].named("ageing");
+  const Tensor<float, 2> rank = args[4].named("rank");
   const Stopping stopping{settings, args[6]};
   const Tensor<i64, 2> columns = args[7].named("columns");
   const auto written = by_task<i64>(state["length"]);
@@ -94,7 +94,7 @@ inline Arg fork_beams(Arg args) {
     for (i64 k = 0; k < K; k++) {
       const i64 i = std::max<i64>(0, columns[r][k]);
       token[r][k] = candidates.token[r][i], verdict[r][k] = candidates.verdict[r][i];
-      total[r][k] = candidates.total[r][i] - (ageing.given() ? ageing[r][k] : 0);
+      total[r][k] = candidates.total[r][i];
       text.copy(r, k, before, moved ? i / (n / K) : k);
       if (moved) text.write(r, k, written[r], token[r][k], candidates.token_logprob[r][i]);
       const float score = mixed(alpha[r], total[r][k], verdict[r][k]);

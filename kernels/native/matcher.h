@@ -145,8 +145,8 @@ class Matcher {
       const bool can_end = !dead && !pending && !(strict && last.carry),
                  satisfied = can_end && !out.state.met[r][to].contains(false);
       out.need[r][to] += (strict && !progress.saved ? last.carry & 3 : 0) - progress.saved;
-      out.allowed[r][to] = !dead && (!pending || (track ? progress.inside : allow_pending)) &&
-                           (!hit_stop || satisfied || progress.guided);
+      out.allowed[r][to] =
+          !dead && (!pending || progress.inside || allow_pending) && (!hit_stop || satisfied || progress.guided);
       out.can_end[r][to] = can_end, out.satisfied[r][to] = satisfied, out.stopped[r][to] = hit_stop && satisfied;
       out.partial[r][to] = progress.partial, out.guided[r][to] = progress.guided,
       out.state.credit[r][to] = progress.credit;

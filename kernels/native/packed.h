@@ -45,7 +45,7 @@ inline Arg advance_packed(Arg args) {
   rest.carve(tokens), rest.carve(out.need), rest.carve(out.partial);
   for (auto* flag : {&out.allowed, &out.can_end, &out.satisfied, &out.stopped, &out.guided}) rest.carve(*flag);
   tokens[0] = token;
-  matcher.advance(state, 0, 0, tokens, true, false, out);
+  matcher.advance(state, 0, 0, tokens, true, args[4].truth(), out);
   const auto truth = [](const Tensor<bool, 2>& flag) { return *flag.data ? Py_True : Py_False; };
   return {hold(Py_BuildValue("y#OOOOLdO", after.data(), size, truth(out.allowed), truth(out.can_end),
                              truth(out.satisfied), truth(out.stopped), static_cast<long long>(*out.need.data),

@@ -12,6 +12,7 @@ from ..runtime.loading import load
 from ..search.options import flag, whole_number
 from .result import Result
 from .session import Session, Sessions
+from .stream import Stream
 
 
 class Decoder:
@@ -83,8 +84,8 @@ class Decoder:
         session = session_of(self)
         return session.run([session.parse({"prompt": prompt, "include": include, "exclude": exclude}, options)])[0]
 
-    def stream(self, prompt: Any = "", include: Any = None, exclude: Any = None, **options: Any) -> Iterator[str]:
-        """The text of ``generate`` in pieces, each as soon as it can no longer change. Dropping it ends the search."""
+    def stream(self, prompt: Any = "", include: Any = None, exclude: Any = None, **options: Any) -> Stream:
+        """The text of ``generate`` in pieces, each as soon as it can no longer change. Closing it ends the search."""
         session = session_of(self)
         return session.stream(session.parse({"prompt": prompt, "include": include, "exclude": exclude}, options))
 

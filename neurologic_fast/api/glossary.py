@@ -14,10 +14,12 @@ from ..constraints.characters import caseless, is_word, plain, unspaced
 from ..constraints.formula import (
     AtLeast,
     CasedPattern,
+    CasedStem,
     CasedText,
     Clause,
     Pattern,
     Phrase,
+    Stem,
     checked_phrase,
     listed,
     text_of,
@@ -92,6 +94,20 @@ def term_clauses(terms: Sequence[Term]) -> list[Clause]:
     return [AtLeast(min(n, limits.OCCURRENCES), list(ways)) if n > 1 else list(ways) for ways, n in counts.items()]
 
 
+def glossed(text: str, terms: Sequence[Term], prefixes: Sequence[str]) -> str:
+    """``text`` with each term's first target in its place. An instruction that opens it stays as it is."""
+    start = max((len(prefix) for prefix in prefixes if text.startswith(prefix)), default=0)
+    terms = sorted(terms, key=lambda term: -len(term.source))
+    sources = (r"\s+".join(map(re.escape, term.source.split())) for term in terms)
+    ways = [
+        f"({source})" if term.source.isupper() else f"((?i:{source}))"
+        for source, term in zip(sources, terms, strict=True)
+    ]
+    targets = [text_of(term.targets[0]).replace("*", "") for term in terms]
+    expression = rf"(?<!\w)(?:{'|'.join(ways)})(?:e?s)?(?!\w)"
+    return text[:start] + re.sub(expression, lambda found: targets[(found.lastindex or 1) - 1], text[start:])
+
+
 def _words(text: str) -> list[str]:
     """Words, and each other character on its own. A run of white space is one space."""
     text = " ".join((text if text.isascii() else "".join(map(plain, text))).split())
@@ -125,12 +141,12 @@ def _walk(node: _Node, keys: list[list[str]], at: int) -> Iterator[tuple[int, _N
 def _target(target: Phrase, inflect: bool) -> Phrase:
     text = text_of(target)
     if inflect and "*" not in text and len(text.split()) <= limits.PATTERN_STARS:
-        target = Pattern(
-            " ".join(word + "*" * (word[-1].isalpha() and not unspaced(word[-1])) for word in text.split())
-        )
+        target = Stem(" ".join(word + "*" * (word[-1].isalpha() and not unspaced(word[-1])) for word in text.split()))
         target = target if "*" in target.text else text
     if any(
         char.isupper() for word in text.split() for char in word.rpartition("-")[2][1:] + word.partition("-")[0][1:]
     ):
+        if isinstance(target, Stem):
+            return CasedStem(target.text)
         return CasedPattern(target.text) if isinstance(target, Pattern) else CasedText(target)
     return target

@@ -1,15 +1,72 @@
-"""What "auto" may put before a prompt for the search. docs/options.md quotes it."""
+"""What "auto" may add to a prompt. docs/options.md quotes it."""
 
 import re
+from collections.abc import Mapping
+from typing import Any
 
-from ..constraints.formula import required, text_of
+from ..constraints.formula import Pattern, negated, required, text_of
 from ..constraints.program import Program
 
 CONTEXT = "It is an ordinary day. "
 _BARE = re.compile(r"[A-Z][A-Za-z']*( [A-Za-z']+){0,5}")  # the first words of a sentence, and nothing before them
+_ENGLISH = re.compile(
+    r"\b(the|and|of|to|is|are|that|what|how|why|who|with|for|about|you|your|my|this|please|write|describe|explain|tell|"
+    r"give|make|list|summari[sz]e|suggest|name|hello|thanks)\b",
+    re.IGNORECASE,
+)
+_MOST_PHRASES = 32
 
 
 def context(start: str, program: Program) -> str | None:
     """A model is at its worst on a text's first words, so give a bare English ``start`` something to follow."""
     words = [text_of(phrases[0]) for clause in program.clauses if (phrases := required(clause))]
     return CONTEXT if _BARE.fullmatch(start) and words and all(map(str.isascii, words)) else None
+
+
+def mention(messages: Any, program: Program) -> str:
+    """Asks for the phrases that neither the last message of the user nor a system message has."""
+    last = _last_of_user(messages)
+    if last is None:
+        return ""
+    asking = [_text(one) for at, one in enumerate(messages) if at == last or one["role"] == "system"]
+    asked = program.mentioned("\n".join(asking))
+    phrases = (
+        _named(program, at) for at, clause in enumerate(program.clauses) if not asked[at] and not negated(clause)
+    )
+    words = list(dict.fromkeys(filter(None, phrases)))[:_MOST_PHRASES]
+    if not words:
+        return ""
+    text = _text(messages[last])
+    if 10 * len(_ENGLISH.findall(text)) < min(len(text.split()), 50):  # English words could turn the reply English
+        return f"({', '.join(words)})"
+    listed = " and ".join(filter(None, (", ".join(words[:-1]), words[-1])))
+    return f"In your answer, use the word{'s' * (' ' in listed)} {listed}."
+
+
+def with_hint(prompt: Any, hint: str) -> Any:
+    """Before a string, or after the last message of the user."""
+    if isinstance(prompt, str):
+        return hint + " " * (not hint[-1].isspace()) + prompt
+    if (last := _last_of_user(prompt)) is None:
+        return [*prompt, {"role": "user", "content": hint}]
+    content = prompt[last]["content"]
+    content = f"{content} {hint}" if isinstance(content, str) else [*content, {"type": "text", "text": " " + hint}]
+    return [*prompt[:last], {**prompt[last], "content": content}, *prompt[last + 1 :]]
+
+
+def _named(program: Program, clause: int) -> str:
+    """Its first phrase that is not banned. For a pattern, a word that matches, since a stem would be copied."""
+    spelled = [program.vocabulary.decode(list(one.tokens)).strip() for one in program.spellings if one.clause == clause]
+    phrase = required(program.clauses[clause])[0]
+    if type(phrase) is Pattern:
+        spelled = [text for text in spelled if text != phrase.text.replace("*", "")] or spelled
+    return spelled[0] if spelled else ""
+
+
+def _last_of_user(messages: Any) -> int | None:
+    return max((at for at, message in enumerate(messages) if message["role"] == "user"), default=None)
+
+
+def _text(message: Mapping[str, Any]) -> str:
+    content = message["content"] or ""
+    return content if isinstance(content, str) else " ".join(part.get("text", "") for part in content)

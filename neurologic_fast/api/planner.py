@@ -1,37 +1,94 @@
-"""Choose the method from the model and the request."""
+"""Preset "auto": choose the strategy from the model and the request."""
 
 import dataclasses
+import functools
 import sys
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from ..common import limits
+from ..common.tensors import upload
 from ..constraints.program import Program
+from ..engine.calls import Strategy
+from ..errors import InputError
 from ..runtime.families import Family
 from ..search.options import Options, resolve
-from ..search.task import Regret, Task
-from ..strategies.plan import Plan
+from ..search.settings import layout_of, special_tokens
+from ..search.task import Task
+from ..strategies.keywords import keywords
+from ..strategies.one_pass import RIVALS, one_pass
+from ..strategies.revision import revision
+from ..strategies.single import single_search, steered
 from . import defaults, hints
+from .glossary import glossed
 from .prompts import Framing, Prompts
+from .result import Term
 
 _SHORT = 48  # tokens. Up to here the likeliest text is a sentence; beyond, it is one that stops short.
 _GPU_BEAMS = 256  # their forward pass takes a third longer than that of 48
 _GPU_CACHE_SHARE = 4  # the wider beam may take one part in so many of the memory budget
 _HEARD_PARTIAL_WEIGHT = 2.0
-_REGRET = {"tokens_per_beam": 6, "clause_reward": 6.0, "length_penalty": 0.0, "drop_trailing": True}
+_NARROW = {"tokens_per_beam": 6, "clause_reward": 6.0, "length_penalty": 0.0, "drop_trailing": True}
+
+
+class Plan(NamedTuple):
+    name: str
+    task: Task  # with the caller's own prompt
+    strategy: Callable[[Task], Strategy]
+    largest: Task
+
+
+class Asked(NamedTuple):
+    """One opener of a request."""
+
+    prompt: Any
+    opener: str | None
+    framing: Framing
+    hint: bool | str
+    terms: Sequence[Term]
 
 
 class Planner:
-    def __init__(self, model: Family, config: Any, prompts: Prompts, budget: int) -> None:
+    def __init__(
+        self, model: Family, config: Any, prompts: Prompts, suppressed: list[int], budget: int, backend: str
+    ) -> None:
         self._model, self._config, self._prompts, self._budget = model, config, prompts, budget
+        self._suppressed, self._backend = suppressed, backend
 
-    def plan(
-        self, prompt: Any, opener: str | None, program: Program, given: Mapping[str, Any], framing: Framing, hint: bool
-    ) -> Plan:
+    def plan(self, asked: Asked, program: Program, given: Mapping[str, Any]) -> Plan:
         """``given`` holds the caller's options, checked."""
-        model, (ids, source) = self._model, self._prompts.tokens(prompt, opener, framing)
-        config = defaults.for_task(self._config, model.config, prompt)
-        chat = not isinstance(prompt, str) or (self._prompts.chats and not defaults.one_sentence(program))
+        task, lengths = self._task(asked, program, given)
+        options, text = task.options, isinstance(asked.prompt, str)
+        short = defaults.one_sentence(program) or options.max_new_tokens <= _SHORT
+        one_row = task.source is None and options.num_beams == 1 and task.forced_end is None
+        hint, penalty = asked.hint if isinstance(asked.hint, str) else "", options.length_penalty
+        strategy: Callable[[Task], Strategy]
+        if program.unconstrained and not (one_row and program.stops and options.min_new_tokens):
+            name, strategy, searched = "plain", single_search, options
+        elif program.clauses and short and task.source is None and text:
+            searched = self._wide(program, lengths | dict(given))
+            penalty, (start, context) = searched.length_penalty, self._in_context(task, asked)
+            name, strategy = "keywords", functools.partial(keywords, wide=searched, prompt=start, hint=context)
+        elif one_row:
+            searched = dataclasses.replace(options, num_beams=1 + RIVALS)
+            hint = hints.mention(asked.prompt, program) if asked.hint is True and not text else hint
+            name, strategy = "one_pass", functools.partial(one_pass, blocked=self._blocked(task), backend=self._backend)
+        else:
+            searched = self._narrow(program, options, given)
+            source = self._glossed(task, asked)
+            name, strategy = "revision", functools.partial(revision, narrow=searched, glossed=source)
+        prompt, hint = self._hinted(task, asked, hint)
+        largest = task._replace(prompt=prompt, options=searched, program=program)
+        whole = functools.partial(steered, strategy=strategy, prompt=prompt, hint=hint, length_penalty=penalty)
+        return Plan(name, task, whole, largest)
+
+    def _task(self, asked: Asked, program: Program, given: Mapping[str, Any]) -> tuple[Task, dict[str, int]]:
+        """Under the model's own settings. Also the limits on its length."""
+        model, (ids, source) = self._model, self._prompts.tokens(*asked[:3])
+        config = defaults.for_task(self._config, model.config, asked.prompt)
+        chat = not isinstance(asked.prompt, str) or (self._prompts.chats and not defaults.one_sentence(program))
         lengths = defaults.lengths(config, given, program, len(ids), len(source or ()), chat, model.context_length)
         own = defaults.model_settings(config) | lengths
         if given.get("do_sample"):
@@ -39,22 +96,44 @@ class Planner:
         options = resolve(own | dict(given), "fast", kind="unconstrained", encoder_decoder=False)
         forced = config.forced_eos_token_id
         forced = forced[0] if isinstance(forced, list) else forced
-        forced_start = (config.forced_bos_token_id, framing.forced_bos_token_id) != (None, None)
-        draft = Task(
-            ids, source, program.stops_only(), options, 0,
+        forced_start = (config.forced_bos_token_id, asked.framing.forced_bos_token_id) != (None, None)
+        task = Task(
+            ids, source, program, options, 0,
             forced_end=forced if forced in options.eos_token_id else None,
             counted=int(source is not None and forced_start),
         )  # fmt: skip
-        short = defaults.one_sentence(program) or options.max_new_tokens <= _SHORT
-        if program.clauses and short and source is None and isinstance(prompt, str):
-            search = draft._replace(program=program, options=self._wide(program, lengths | dict(given)))
-            search = self._hinted(search, prompt, opener) if hint else search
-            return Plan(draft, search, search.options.length_penalty)
-        narrow = _narrow(program, options, given)
-        if model.listens:  # a spelling that it did not hear is so unlikely that it would begin it again and again
-            narrow = dataclasses.replace(narrow, partial_weight=_HEARD_PARTIAL_WEIGHT)
-        search = draft._replace(program=program.anywhere(), options=narrow, regret=Regret())
-        return Plan(draft, search, options.length_penalty)
+        return task, lengths
+
+    def _fits(self, prompt: list[int], task: Task) -> bool:
+        return len(prompt) + task.options.max_new_tokens <= (self._model.context_length or sys.maxsize)
+
+    def _hinted(self, task: Task, asked: Asked, hint: str) -> tuple[list[int], str]:
+        """Our own hint gives way where the context is full. The caller's is refused with the prompt, later."""
+        if not hint:
+            return task.prompt, ""
+        if task.source is not None:
+            raise InputError("a hint in words goes with a causal model. For this one, add it to the prompt")
+        prompt, _ = self._prompts.tokens(hints.with_hint(asked.prompt, hint), *asked[1:3])
+        return (prompt, hint) if asked.hint is not True or self._fits(prompt, task) else (task.prompt, "")
+
+    def _in_context(self, task: Task, asked: Asked) -> tuple[list[int], str]:
+        hint = asked.hint is True and hints.context(self._prompts.joined(*asked[:2]), task.program)
+        if not hint:
+            return task.prompt, ""
+        prompt, _ = self._prompts.tokens(hint + asked.prompt, asked.opener, Framing(), start=True)
+        return (prompt, hint) if self._fits(prompt, task) else (task.prompt, "")
+
+    def _glossed(self, task: Task, asked: Asked) -> Sequence[int] | None:
+        if not asked.terms or task.source is None or not isinstance(asked.prompt, str):
+            return None
+        text = glossed(asked.prompt, asked.terms, defaults.task_prefixes(self._model.config))
+        _, source = self._prompts.tokens(text, *asked[1:3])
+        fits = source and len(source) <= (self._model.context_length or limits.SOURCE_TOKENS)
+        return source if fits and source != task.source else None
+
+    def _blocked(self, task: Task) -> Tensor:
+        vocab = self._model.vocab
+        return upload(special_tokens(layout_of(task, vocab), vocab, self._suppressed).blocked, self._model.device)
 
     def _wide(self, program: Program, given: dict[str, Any]) -> Options:
         options = resolve(given, "fast", kind="clauses", encoder_decoder=False)
@@ -66,20 +145,15 @@ class Planner:
             return dataclasses.replace(options, num_beams=max(options.num_beams, _GPU_BEAMS))
         return options
 
-    def _hinted(self, search: Task, prompt: str, opener: str | None) -> Task:
-        hint = hints.context(self._prompts.joined(prompt, opener), search.program)
-        if not hint:
-            return search
-        ids, _ = self._prompts.tokens(hint + prompt, opener, Framing(), start=True)
-        fits = len(ids) + search.options.max_new_tokens <= (self._model.context_length or sys.maxsize)
-        return search._replace(prompt=ids, hint=hint) if fits else search
-
-
-def _narrow(program: Program, own: Options, given: Mapping[str, Any]) -> Options:
-    """Room for a beam in most groups of met clauses."""
-    beams = given.get("num_beams", min(4 + 2 * (len(program.goals) + bool(program.bias)), 12))
-    values = _REGRET | {"num_beams": max(beams, 1 if own.do_sample else own.num_return_sequences)}
-    values |= {"max_clauses_behind": limits.CLAUSES, "early_stopping": False}
-    values |= {name: given[name] for name in ("length_penalty", "early_stopping") if name in given}
-    values |= {"tokens_per_beam": 0} if own.do_sample else {}
-    return dataclasses.replace(own, **values)  # type: ignore[arg-type]
+    def _narrow(self, program: Program, own: Options, given: Mapping[str, Any]) -> Options:
+        """Room for a beam in most groups of met clauses."""
+        beams = given.get("num_beams", min(4 + 2 * (len(program.goals) + bool(program.bias)), 12))
+        values = _NARROW | {"num_beams": max(beams, 1 if own.do_sample else own.num_return_sequences)}
+        values |= {"max_clauses_behind": limits.CLAUSES, "early_stopping": False}
+        values |= {name: given[name] for name in ("length_penalty", "early_stopping") if name in given}
+        values |= {"tokens_per_beam": 0} if own.do_sample else {}
+        if (
+            self._model.is_speech_model
+        ):  # a spelling that it did not hear is so unlikely that it would begin it again and again
+            values["partial_weight"] = _HEARD_PARTIAL_WEIGHT
+        return dataclasses.replace(own, **values)  # type: ignore[arg-type]

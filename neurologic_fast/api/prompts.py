@@ -70,7 +70,7 @@ class Prompts:
             raise InputError("language must be a string, and goes with Whisper, mBART, M2M100 or NLLB")
         forced = framing.forced_bos_token_id
         if forced is not None and (
-            not self._model.encoder_decoder or self._model.listens or type(forced) is not int or forced < 0
+            not self._model.encoder_decoder or self._model.is_speech_model or type(forced) is not int or forced < 0
         ):
             raise InputError("forced_bos_token_id must be a token id, and goes with an encoder-decoder model of text")
 

@@ -1,6 +1,7 @@
 """A caller's request, checked and turned into the tasks of a search."""
 
 import dataclasses
+import functools
 import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -17,10 +18,11 @@ from ..plugins.scorer import CachedScorer
 from ..runtime.families import Family
 from ..search.options import PRESETS, Kind, Options, check_names, checked, flag, resolve, whole_number
 from ..search.task import Task
-from ..strategies.thinking import after_thinking
+from ..strategies.single import answer
+from . import outputs
 from .defaults import SEARCH_OPTIONS, task_prefixes
 from .glossary import Glossary, term_clauses
-from .planner import Planner
+from .planner import Asked, Planner
 from .prompts import Framing, Prompts, Start, own_words
 from .result import Term
 
@@ -34,10 +36,12 @@ MATCH_OPTIONS = ("ignore_case", "whole_words")
 class RequestParser:
     """Reads requests for one model and tokenizer."""
 
-    def __init__(self, model: Family, tokenizer: Any, config: Any, suppressed: list[int], budget: int) -> None:
+    def __init__(
+        self, model: Family, tokenizer: Any, config: Any, suppressed: list[int], budget: int, backend: str
+    ) -> None:
         self._model, self._tokenizer, self._config, self._suppressed = model, tokenizer, config, suppressed
         self._prompts = Prompts(tokenizer, config, model)
-        self._planner = Planner(model, config, self._prompts, budget)
+        self._planner = Planner(model, config, self._prompts, suppressed, budget, backend)
 
     def parse(self, request: Mapping[str, Any], options: Mapping[str, Any], prefix: str = "") -> Request:
         """``options`` may hold request fields too, as defaults. No term is sought in a ``prefix`` of the prompt."""
@@ -49,7 +53,7 @@ class RequestParser:
             raise InputError("the request has no prompt")
         given = {**options, **fields}
         terms = self.terms(given, fields["prompt"], prefix)
-        return self._request(given, self.constraints(given, terms))._replace(terms=terms)
+        return self._request(given, self.constraints(given, terms), terms)
 
     def terms(self, given: Mapping[str, Any], prompt: Any, prefix: str = "") -> list[Term]:
         glossary = given.get("glossary")
@@ -57,7 +61,7 @@ class RequestParser:
             return []
         if not isinstance(glossary, Glossary):
             raise InputError(f"glossary must be a Glossary, not {glossary!r:.60}. See Glossary.load")
-        if self._model.listens:
+        if self._model.is_speech_model:
             raise InputError("a glossary needs a source text. For audio, give the terms as bias or include")
         prefixes = [prefix] if prefix else task_prefixes(self._model.config)
         return glossary.terms(own_words(prompt, prefixes), inflect=bool(given.get("inflect")))
@@ -65,12 +69,14 @@ class RequestParser:
     def text_of(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode(list(ids), skip_special_tokens=True)
 
-    def _request(self, given: Mapping[str, Any], program: Program) -> Request:
+    def _request(self, given: Mapping[str, Any], program: Program, terms: Sequence[Term]) -> Request:
         openers = listed(given.get("openers"), "openers") or [None]
         own, preset = self._checked(given)
         chosen = [name for name in (*SEARCH_OPTIONS, "forest", "scorer") if given.get(name) is not None]
         if preset == "auto" and chosen in ([], ["scorer"] * (own.get("alpha") == 1)):
-            return self._planned(given, own, program, openers)
+            return self._planned(given, own, program, openers, terms)
+        if isinstance(given.get("hint"), str) and given["hint"].strip():
+            raise InputError("a hint in words goes with preset 'auto', and none of the options that ask for one search")
 
         resolved = self.options(given, program)
         starts = [self._prompts.tokens(given["prompt"], opener, _framing(given)) for opener in openers]
@@ -88,16 +94,21 @@ class RequestParser:
                 task = Task(*start, searched, resolved, seed, token_filter)
                 scorer = CachedScorer(given["scorer"], task, opener) if resolved.alpha < 1 else None
                 tasks.append(task._replace(rescorer=scorer))
-        return Request(list(map(after_thinking, tasks)), openers, resolved, program, tasks)
+        return single_searches(tasks, openers, program, terms)
 
-    def _planned(self, given: Mapping[str, Any], own: dict[str, Any], program: Program, openers: list[Any]) -> Request:
-        hint = given.get("hint") is None or given["hint"]
-        plans = [self._planner.plan(given["prompt"], opener, program, own, _framing(given), hint) for opener in openers]
+    def _planned(
+        self, given: Mapping[str, Any], own: dict[str, Any], program: Program, openers: list[Any], terms: Sequence[Term]
+    ) -> Request:
+        hint = given.get("hint")
+        hint = (hint if hint.strip() else False) if isinstance(hint, str) else hint is not False
+        asked = [Asked(given["prompt"], opener, _framing(given), hint, terms) for opener in openers]
+        plans = [self._planner.plan(one, program, own) for one in asked]
         for plan in plans:
-            self.check_fit(plan.draft.prompt, plan.draft.source, program, plan.draft.options)
-        options = plans[0].draft.options
-        tasks = [plan.first(seed) for seed in _seeds(given.get("seed"), options) for plan in plans]
-        return Request(tasks, openers, options, program, [] if program.unconstrained else [one.search for one in plans])
+            self.check_fit(plan.largest.prompt, plan.task.source, program, plan.task.options)
+        options, conclude = plans[0].task.options, functools.partial(outputs.result, plans[0].name, terms)
+        seeded = [(plan, seed) for seed in _seeds(given.get("seed"), options) for plan in plans]
+        tasks, strategies = [plan.task._replace(seed=seed) for plan, seed in seeded], [p.strategy for p, _ in seeded]
+        return Request(tasks, strategies, conclude, openers, options, program, [plan.largest for plan in plans])
 
     def _filters(
         self, forest: Any, constraints: Program, starts: list[Start], options: Options, given: Mapping[str, Any]
@@ -140,8 +151,8 @@ class RequestParser:
         preset = "auto" if given.get("preset") is None else given["preset"]
         if preset not in PRESETS:
             raise InputError(f"preset must be one of {PRESETS}, not {preset!r}")
-        if given.get("hint") is not None:
-            flag("hint", given["hint"])
+        if not isinstance(given.get("hint"), bool | str | None):
+            raise InputError(f"hint must be True or False, or the words to add, not {given['hint']!r}")
         configured = self._config.eos_token_id
         own = {"eos_token_id": self._tokenizer.eos_token_id if configured is None else configured}
         own |= {n: value for n, value in given.items() if n in names and (value is not None or n == "lookahead")}
@@ -161,7 +172,7 @@ class RequestParser:
                 f"the prompt's {len(prompt):,} tokens and max_new_tokens={options.max_new_tokens} "
                 f"do not fit the model's context of {context:,} tokens"
             )
-        if source is not None and not self._model.listens:
+        if source is not None and not self._model.is_speech_model:
             if not source:
                 raise InputError("the prompt is empty")
             self._check_ids(
@@ -177,6 +188,11 @@ class RequestParser:
         vocab = vocab or self._model.vocab
         if ids and max(ids) >= vocab:
             raise InputError(f"{what} has token {max(ids)}, but the model knows only {vocab:,} tokens")
+
+
+def single_searches(tasks: list[Task], openers: list[Any], program: Program, terms: Sequence[Term] = ()) -> Request:
+    conclude = functools.partial(outputs.result, "search", terms)
+    return Request(tasks, [answer] * len(tasks), conclude, openers, tasks[0].options, program, tasks)
 
 
 def _framing(given: Mapping[str, Any]) -> Framing:

@@ -30,3 +30,5 @@ class Result:
     matches: list[tuple[int, int] | None] = field(default_factory=list)  # for each clause, where in text it is met
     token_logprobs: list[float] = field(default_factory=list, repr=False)
     terms: list[Term] = field(default_factory=list)
+    strategy: str = ""  # the name of the one that wrote it
+    forced: list[Clause] = field(default_factory=list)  # clauses that were met only at a high price

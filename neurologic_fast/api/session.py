@@ -9,7 +9,7 @@ from neurologic_kernels import BackendError
 
 from ..common.profiling import Meter
 from ..engine.engine import Engine
-from ..engine.request import Request, Ticket
+from ..engine.request import Request, RequestHandle
 from ..errors import InputError
 from ..runtime.adapt import adapt
 from ..runtime.cuda import CudaQueue
@@ -19,6 +19,7 @@ from ..runtime.runner import ModelRunner
 from ..runtime.shared_weights import fingerprint
 from .requests import RequestParser
 from .result import Result
+from .stream import Stream
 from .trial import step_works
 
 
@@ -37,9 +38,10 @@ class Session:
         banned = [ids[0] for ids in config.bad_words_ids or () if len(ids) == 1]
         self._suppressed = [*(config.suppress_tokens or ()), *banned]
         self._budget = max_memory or default_budget(self.model.device)
-        self.parser = RequestParser(self.model, tokenizer, config, self._suppressed, self._budget)
+        self.parser = RequestParser(self.model, tokenizer, config, self._suppressed, self._budget, self.backend)
         if backend == "auto" and self.backend == "triton" and not step_works(self.model, self.parser, self._budget):
             self.backend = "torch"
+            self.parser = RequestParser(self.model, tokenizer, config, self._suppressed, self._budget, self.backend)
         graphs = self.backend == "triton" and self.model.device.type == "cuda"
         self.engine = self.new_engine(CudaQueue(self.model.device) if graphs else None)
         self._parsing = threading.RLock()  # a fast tokenizer raises if two threads change its settings at once
@@ -53,53 +55,70 @@ class Session:
     def parse(self, request: Mapping[str, Any], options: Mapping[str, Any], prefix: str = "") -> Request:
         with self._parsing, self.meter.phase("compile"):
             parsed = self.parser.parse(request, options, prefix)
-            for stage in filter(None, (parsed.tasks, parsed.later)):
-                self.engine.scheduler.check([max(stage, key=lambda task: len(task.prompt))])
+            self.engine.scheduler.check([max(parsed.largest, key=lambda task: len(task.prompt))])
             return parsed
 
     def run(self, requests: Sequence[Request]) -> list[Result]:
         """The first error is raised, and the other requests are aborted."""
-        with contextlib.closing(self.outcomes(requests)) as tickets:
-            results = {index: ticket.result() for index, ticket in tickets}
+        with contextlib.closing(self.outcomes(requests)) as handles:
+            results = {index: handle.result() for index, handle in handles}
         return [results[index] for index in range(len(requests))]
 
     def outcomes(
         self, requests: Sequence[Request], at_once: int | None = None
-    ) -> Generator[tuple[int, Ticket], None, None]:
-        """Each request's place and ticket, as it ends. At most ``at_once`` are in the engine at a time."""
+    ) -> Generator[tuple[int, RequestHandle], None, None]:
+        """Each request's place and handle, as it ends. At most ``at_once`` are in the engine at a time."""
         engine, added = self._engine_for_caller(), 0
-        open_: dict[int, Ticket] = {}
+        open_: dict[int, RequestHandle] = {}
         try:
             while open_ or added < len(requests):
                 more = requests[added : added + (at_once or len(requests)) - len(open_)]
                 open_.update(enumerate(engine.add_all(more), added))
                 added += len(more)
-                self._wait(engine, lambda: any(ticket.outcome is not None for ticket in open_.values()))
-                for index in [index for index, ticket in open_.items() if ticket.outcome is not None]:
+                self._wait(engine, lambda: any(handle.outcome is not None for handle in open_.values()))
+                for index in [index for index, handle in open_.items() if handle.outcome is not None]:
                     yield index, open_.pop(index)
         finally:
             self._abort(engine, list(open_.values()))
 
-    def stream(self, request: Request) -> Generator[str, None, Result]:
-        sent = 0
-        with contextlib.closing(self.progress(request)) as tickets:
-            for ticket in tickets:
-                if piece := ticket.text[sent:]:
-                    sent += len(piece)
-                    yield piece
-        return ticket.result()
+    def stream(self, request: Request) -> Stream:
+        closed, started = threading.Event(), list[tuple[Engine, RequestHandle]]()
 
-    def progress(self, request: Request) -> Generator[Ticket, None, None]:
-        """Its ticket, whenever that has more text, and last when it has its outcome."""
-        engine, known, ended = self._engine_for_caller(), 0, False
-        ticket = engine.add(request, stream=True)
+        def pieces() -> Generator[str, None, Result | None]:
+            sent = 0
+            with contextlib.closing(self.progress(request, closed, started.append)) as handles:
+                for handle in handles:
+                    if piece := handle.text[sent:]:
+                        sent += len(piece)
+                        yield piece
+            return None if closed.is_set() else handle.result()
+
+        def stop() -> None:
+            closed.set()
+            for engine, handle in started:
+                self._abort(engine, [handle])
+
+        return Stream(pieces(), stop)
+
+    def progress(
+        self,
+        request: Request,
+        closed: threading.Event | None = None,
+        started: Callable[[tuple[Engine, RequestHandle]], object] = id,
+    ) -> Generator[RequestHandle, None, None]:
+        """Its handle, whenever that has more text, and last when it has its outcome, unless it is ``closed`` first."""
+        engine, known, ended, closed = self._engine_for_caller(), 0, False, closed or threading.Event()
+        handle = engine.add(request, stream=True)
         try:
+            started((engine, handle))
             while not ended:
-                self._wait(engine, lambda: ticket.outcome is not None or len(ticket.text) > known)  # noqa: B023
-                ended, known = ticket.outcome is not None, len(ticket.text)
-                yield ticket
+                self._wait(engine, lambda: handle.outcome is not None or len(handle.text) > known or closed.is_set())  # noqa: B023
+                if closed.is_set():
+                    return
+                ended, known = handle.outcome is not None, len(handle.text)
+                yield handle
         finally:
-            self._abort(engine, [ticket])
+            self._abort(engine, [handle])
 
     def _engine_for_caller(self) -> Engine:
         """A plugin may call the decoder from inside a step, which cannot go on until that call returns."""
@@ -112,11 +131,11 @@ class Session:
             else:
                 engine.step()
 
-    def _abort(self, engine: Engine, tickets: Sequence[Ticket]) -> None:
+    def _abort(self, engine: Engine, handles: Sequence[RequestHandle]) -> None:
         """It never waits, since the garbage collector may close a stream at any point. A step releases for itself."""
-        for ticket in tickets:
-            engine.abort(ticket.id)
-        if tickets and engine is self.engine:
+        for handle in handles:
+            engine.abort(handle.id)
+        if handles and engine is self.engine:
             self._take_turn(engine.release, lambda: self._stepper is not None)
 
     def _take_turn(self, work: Callable[[], object], needless: Callable[[], bool]) -> None:

@@ -53,7 +53,7 @@ def step_works(model: Family, parser: RequestParser, budget: int) -> bool:
 
 def _tokens(model: Family, backend: str, request: Request, budget: int) -> list[list[int]]:
     engine = Engine(_Dice(model, backend, Meter()), budget, ())
-    ticket = engine.add(request)
-    while ticket.outcome is None:
+    handle = engine.add(request)
+    while handle.outcome is None:
         engine.step()
-    return [one.token_ids for one in ticket.result().nbest]
+    return [one.token_ids for one in handle.result().nbest]

@@ -11,8 +11,8 @@ from neurologic_kernels import Trie
 from neurologic_kernels.trie import AFTER, BEFORE, PAD
 
 from ..common import limits
-from .formula import Phrase
-from .phrases import ANY_CASE, PLUS, STAR, Rules, forms
+from .formula import LONGEST_ENDING, Phrase
+from .phrases import ANY_CASE, ENDING, PLUS, STAR, Rules, forms
 from .symbols import CAPITAL, INSIDE, SPACE, UNSPACED, aliases
 
 ROOT = 1  # node 0 is a sink that matches nothing, for the requests of a batch that do not use an automaton
@@ -126,6 +126,13 @@ class _Positions:
             if CAPITAL in symbols:  # its case counts
                 table = table[:CAPITAL] + bytes([CAPITAL]) + table[CAPITAL + 1 :]
             for at, symbol in enumerate(symbols):
+                if symbol == ENDING:
+                    letter = last
+                    for _ in range(LONGEST_ENDING):
+                        letter = self._add(self._add(letter, leads), inner - leads)
+                        self._follow[letter[0]] |= 1 << letter[0]
+                        last = letter + last
+                    continue
                 if symbol in (STAR, PLUS):
                     run = self._add(self._add(last, leads), inner)
                     self._follow[run[0]] |= 1 << run[0]

@@ -12,6 +12,7 @@ from ..common import limits
 from ..errors import ConstraintError
 from .characters import plain, visible
 
+LONGEST_ENDING = 4
 BAR_WARNING = "a bar in a phrase is written as it stands"
 
 
@@ -34,6 +35,14 @@ class CasedText(str, Cased):
 
 
 class CasedPattern(Pattern, Cased):
+    pass
+
+
+class Stem(Pattern):
+    """Each star is an ending, of at most ``LONGEST_ENDING`` letters."""
+
+
+class CasedStem(Stem, Cased):
     pass
 
 

@@ -250,7 +250,7 @@ class BatchMatcher:
         # A required phrase may pass through a banned word ("cat" in "catapult") or a stop string ("St. Louis").
         excused = ~nothing if allow_pending else nothing
         if track and pending is not nothing:
-            excused = tables.spellings.inside.gather(2, progress.long().mT).any(1)
+            excused = excused | tables.spellings.inside.gather(2, progress.long().mT).any(1)
         allowed = ~dead & (~pending | excused) & (~hit_stop | satisfied | guided)
         sink = torch.zeros_like(carry)
         nodes = torch.stack([walks[at].node if at in walks else sink for at in range(state.nodes.shape[2])], 2)

@@ -1,10 +1,12 @@
 """One text's match, a token at a time. Its state is bytes, since making tensors would cost more than the matching."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
 from neurologic_kernels import native
+from neurologic_kernels.constants import REPEAT_BIAS
 
 from .matching import BatchMatcher, MatchState
 
@@ -28,22 +30,65 @@ class PackedMatcher:
     """For a ``matcher`` of one program, on the host."""
 
     def __init__(self, matcher: BatchMatcher) -> None:
-        self._matcher, self._like = matcher, matcher.start([[]])
-        self._automata = self._like.nodes.shape[2]
+        self._matcher, self._like, self._program = matcher, matcher.start([[]]), matcher.programs[0]
+        self._automata, self._places, at = self._like.nodes.shape[2], dict[str, slice](), 0
+        for name in _ORDER:
+            self._places[name] = slice(at, at := at + getattr(self._like, name).nbytes)
+        self._next: dict[bytes, tuple[tuple[int, ...], tuple[int, ...]]] = {}
+        self._weights = matcher.tables.spellings.weight[0].tolist()
+
+    def start(self, prompt: Sequence[int]) -> bytes:
+        return self.pack(self._matcher.start([prompt]))
 
     def pack(self, state: MatchState) -> bytes:
         return b"".join(getattr(state, name).numpy().tobytes() for name in _ORDER)
 
     def unpack(self, state: bytes) -> MatchState:
-        buffer, parts, at = bytearray(state), {}, 0
-        for name in _ORDER:
-            like = getattr(self._like, name)
-            parts[name] = torch.frombuffer(buffer, dtype=like.dtype, count=like.numel(), offset=at).view(like.shape)
-            at += like.nbytes
-        return MatchState(**parts)
+        parts = zip(MatchState._fields, self._like, strict=True)
+        return MatchState._make(
+            torch.frombuffer(bytearray(state[self._places[name]]), dtype=like.dtype).view(like.shape)
+            for name, like in parts
+        )
 
-    def advance(self, state: bytes, token: int) -> Step:
-        if self._matcher.is_native:
-            return Step(*native.kernels().advance_packed(self._matcher.native, self._automata, state, token))
-        after, *outcome = self._matcher.advance(self.unpack(state), torch.tensor([[[token]]]))
+    def advance(self, state: bytes, token: int, *, allow_pending: bool = False) -> Step:
+        matcher = self._matcher
+        if matcher.is_native:
+            return Step(*native.kernels().advance_packed(matcher.native, self._automata, state, token, allow_pending))
+        after, *outcome = matcher.advance(self.unpack(state), torch.tensor([[[token]]]), allow_pending=allow_pending)
         return Step._make((self.pack(after), *(part.item() for part in outcome)))
+
+    def met(self, state: bytes) -> bytes:
+        """1 for each clause that is met, and 0 for the others."""
+        return state[self._places["met"]]
+
+    def earned(self, state: bytes) -> float:
+        return memoryview(state[self._places["earned"]]).cast("f")[0]
+
+    def under_way(self, state: bytes) -> bool:
+        return any(state[self._places["progress"]])
+
+    def hopes(self, state: bytes) -> tuple[bool, float]:
+        """Whether a clause is under way, and the most that a phrase with a bias would earn that is."""
+        if not self.under_way(state):
+            return False, 0.0
+        progress, seen = (memoryview(state[self._places[name]]).cast("h") for name in ("progress", "seen"))
+        weights = [
+            min(weight, REPEAT_BIAS) if seen[spelling.clause] else weight
+            for spelling, weight, written in zip(self._program.spellings, self._weights, progress, strict=False)
+            if written
+        ]
+        return 0 in weights, max(weights)
+
+    def same_match(self, state: bytes, other: bytes) -> bool:
+        """Whether they allow and meet the same, though they may be steered differently."""
+        return all(state[self._places[name]] == other[self._places[name]] for name in ("nodes", "carry", "seen"))
+
+    def next_tokens(self, state: bytes) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The tokens that start a wanted phrase, and those that continue one."""
+        key = state[self._places["progress"].start :]
+        if key not in self._next:
+            starts, continues = (part.flatten().tolist() for part in self._matcher.next_tokens(self.unpack(state)))
+            spellings = zip(self._program.spellings, starts, strict=False)
+            firsts = {token for one, token in spellings if token >= 0 and one.offered}
+            self._next[key] = tuple(sorted(firsts)), tuple(sorted(set(continues) - {-1}))
+        return self._next[key]

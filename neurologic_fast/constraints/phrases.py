@@ -9,10 +9,11 @@ from typing import NamedTuple
 from neurologic_kernels.trie import AFTER, BEFORE
 
 from .characters import is_word
-from .formula import Cased, Pattern, Phrase, text_of
+from .formula import Cased, Pattern, Phrase, Stem, text_of
 from .symbols import CAPITAL, INSIDE, SPACE, UNSPACED, UNSPACED_END, Normalization, aliases, symbols
 
 STAR, PLUS, ANY_CASE = 0xF8, 0xF7, 0xF6  # in a phrase alone: a run of word characters, one that is not empty, a lead
+ENDING = 0xF5  # and a short run
 _MOST_ORDERS = 64
 _SPACES = re.compile(b"(?:%s)+" % SPACE)
 _FILLER = "ǂ"  # a letter that no phrase is likely to hold
@@ -36,7 +37,11 @@ def forms(phrase: Phrase, rules: Rules) -> list[Form]:
     if text.isspace():
         return [Form(symbols(text.replace("\r\n", "\n"), rules.normalization), False)]
     starred, cased = isinstance(phrase, Pattern), isinstance(phrase, Cased) and rules.normalization.ignore_case
-    return [form for variant in _variants(text) for form in _forms(variant, starred, cased, rules)]
+    found = [form for variant in _variants(text) for form in _forms(variant, starred, cased, rules)]
+    short = bytes.maketrans(bytes([STAR]), bytes([ENDING]))
+    return (
+        [form._replace(symbols=form.symbols.translate(short)) for form in found] if isinstance(phrase, Stem) else found
+    )
 
 
 def sample(phrase: Phrase) -> str:

@@ -4,6 +4,7 @@ import bisect
 import copy
 import functools
 import itertools
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -153,6 +154,20 @@ class Program:
     def without_constraints(self) -> "Program":
         return Program(self.tokenizer)
 
+    def lacking(self, met: Sequence[int], stop: list[str]) -> "Program":
+        """The same bans, and the phrases of the goals that are not ``met``."""
+        counts = Counter(index for (index, _), done in zip(self.goals, met, strict=False) if not done)
+        ways = {
+            index: [one for one in required(self.clauses[index]) if one not in self._bans_in]
+            for index in sorted(counts)
+        }
+        clauses = [AtLeast(counts[index], some) if counts[index] > 1 else some for index, some in ways.items() if some]
+        rules = {"ignore_case": self.normalization.ignore_case, "whole_words": self._whole_words}
+        other = Program(self.tokenizer, terms=clauses, stop=stop, **rules)  # type: ignore[arg-type]
+        other.ordered = sum(index < self.ordered for index, some in ways.items() if some)
+        other.ban_lists, other.ban_automaton, other.long_bans = self.ban_lists, self.ban_automaton, self.long_bans
+        return other.anywhere()
+
     def anywhere(self) -> "Program":
         """The same formula, with spellings for the start of a sentence, and for after a line break or markup."""
         other = copy.copy(self)
@@ -161,6 +176,11 @@ class Program:
         if self.normalization.ignore_case:
             other.spellings = list(dict.fromkeys(self.spellings + self._spell(capital=True)))
         return other
+
+    def mentioned(self, text: str) -> list[bool]:
+        """For each clause, whether ``text`` has one of its phrases."""
+        flags = self.raised(text) if self.automaton and text.strip() else set()
+        return [at in flags for at in range(len(self.clauses))]
 
     def raised(self, text: str) -> set[int]:
         """The flags that are up wherever ``text`` stands as a phrase."""

@@ -1,6 +1,7 @@
 """The tokens that write a phrase. They only guide the search: any tokens that give the text meet a clause."""
 
 import itertools
+import math
 import re
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
@@ -9,7 +10,7 @@ from typing import NamedTuple
 from neurologic_kernels.constants import OFFERED
 
 from .characters import is_word, plain, unspaced, visible
-from .formula import Cased, Pattern, Phrase, text_of
+from .formula import LONGEST_ENDING, Cased, Pattern, Phrase, Stem, text_of
 from .vocabulary import Vocabulary
 
 _WORD_FORMS, _PATTERN_FORMS = 5, 12
@@ -58,9 +59,9 @@ class Speller(NamedTuple):
 
     def _instances(self, pattern: Pattern) -> Iterator[list[str]]:
         """Texts that match, cut after each word that ends in a star."""
-        words = pattern.text.split()
+        words, longest = pattern.text.split(), LONGEST_ENDING if isinstance(pattern, Stem) else math.inf
         choices = sorted(
-            itertools.islice(itertools.product(*(enumerate(self._words(word)) for word in words)), 4096),
+            itertools.islice(itertools.product(*(enumerate(self._words(word, longest)) for word in words)), 4096),
             key=lambda choice: sum(rank for rank, _ in choice),
         )
         texts = ([form for _, form in choice] for choice in choices)
@@ -68,7 +69,7 @@ class Speller(NamedTuple):
             cut = "".join(form + ("\0" if word[-1] == "*" else " ") for form, word in zip(forms, words, strict=True))
             yield cut[:-1].split("\0")
 
-    def _words(self, word: str) -> list[str]:
+    def _words(self, word: str, longest: float) -> list[str]:
         """A word without its stars, and the commonest that match it. A model writes those in tokens of their own."""
         if "*" not in word:
             return [word]
@@ -78,6 +79,7 @@ class Speller(NamedTuple):
             start = vocabulary.decode(tokens[:-1])
             if (" " + bare).startswith(start):
                 found += [start + rest for rest in vocabulary.words(re.escape((" " + bare)[len(start) :]) + r"\w+", 2)]
+        found = [form for form in found if len(form.strip()) - len(bare) <= longest]
         forms = [form for form in dict.fromkeys([bare, *map(str.strip, found)]) if form and not self.banned(form)]
         return forms or [word.replace("*", "s"), word.replace("*", "e")]
 

@@ -20,6 +20,7 @@ from .symbols import Normalization, char_table, symbols
 _PROBE = "the quick brown fox jumps"
 _OPENERS = "\"'([{“‘«„¿¡"  # a word follows these without a space
 _MARKUP = " \n\t*`#>/-—"
+_WORD = re.compile(rb"[\w\x80-\xff]")
 _THINKING = (b"<think>", b"</think>")
 _CONTINUATION = bytes(range(0x80, 0xC0))
 _known: "weakref.WeakKeyDictionary[Any, Vocabulary]" = weakref.WeakKeyDictionary()
@@ -79,6 +80,9 @@ class Vocabulary:
         """Whether a word after ``ids`` goes without a leading space."""
         char = self.last_character(ids)
         return char.isspace() or char in _OPENERS if char else not self.drops_first_space
+
+    def continues_word(self, before: int, token: int) -> bool:
+        return bool(_WORD.match(self.pieces[before][-1:]) and _WORD.match(self.pieces[token]))
 
     def kinds(self, device: torch.device) -> torch.Tensor:
         """[vocab] int8: OPENER if a word may follow without a leading space, ENDING if it only adds to a word."""

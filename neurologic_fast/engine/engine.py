@@ -1,7 +1,8 @@
 """Requests join, share steps, and leave.
 
-All that runs is in ``tables``, which is replaced whole. What the KV pool and the arena hold is worked out from it, so
-an error or a Ctrl-C at any point leaves the engine as it was before or after that step.
+All that runs is in ``tables`` and ``texts``, which are replaced whole. What the KV pool and the arena hold is worked
+out from them, so an error or a Ctrl-C at any point leaves the engine as it was before or after that step. A strategy
+that is interrupted starts again, and comes to the same text.
 """
 
 import functools
@@ -12,23 +13,28 @@ from typing import Any
 
 import torch
 
-from ..api.result import Result
 from ..common.tensors import one_row
 from ..constraints.arena import ConstraintArena
-from ..errors import LimitError, ModelError
+from ..errors import LimitError, bad_logits
 from ..runtime.cuda import Read
 from ..runtime.kv_pool import Held, Prompt
 from ..runtime.runner import ModelRunner
+from ..search.repair import repaired
 from ..search.settings import Layout, layout_of, unusable_tokens
 from ..search.state import State, held_slots
-from ..search.task import Hypothesis, Task
-from . import outputs
+from ..search.task import Task
+from .calls import Score
+from .hypotheses import finished
 from .memory import out_of_memory
-from .request import Request, Seat, Ticket
+from .request import Request, RequestHandle, RequestSlot, Run
+from .runs import resume
 from .scheduler import Scheduler, groups
 from .stepper import Stepper
 from .stream import FinalText
 from .table import Table
+from .texts import Texts
+
+_OUT_OF_MEMORY = "the search ran out of memory. Lower num_beams, max_new_tokens or the lookahead"
 
 
 class Engine:
@@ -38,56 +44,56 @@ class Engine:
         self.runner, self.arena, self._suppressed = runner, ConstraintArena(runner.model.device), list(suppressed)
         self.scheduler, self.stepper = Scheduler(runner, budget), Stepper(runner, self.arena)
         self.tables: list[Table] = []
-        self._tickets: dict[int, Ticket] = {}  # those without an outcome, in the order of their coming
+        self.texts: dict[RequestSlot, Texts] = {}  # of the calls that choose their own tokens
+        self._retained: object = None  # the slots and prompts for which the arena and the pool were last swept
+        self._handles: dict[int, RequestHandle] = {}  # those without an outcome, in the order of their coming
         self._ids = itertools.count()
-        self._events: list[Ticket] = []
+        self._events: list[RequestHandle] = []
 
     @property
     def idle(self) -> bool:
-        return not self._tickets and not self.tables
+        return not self._handles and not self.tables and not self.texts
 
-    def add(self, request: Request, *, stream: bool = False) -> Ticket:
-        """With ``stream``, the ticket's text grows as the request runs."""
+    def add(self, request: Request, *, stream: bool = False) -> RequestHandle:
+        """With ``stream``, the handle's text grows as the request runs."""
         # Which opener wins is not known before the end.
-        first = request.tasks[0]
-        final = FinalText(first, self._unusable(first)) if stream and len(request.openers) == 1 else None
-        ticket = Ticket(next(self._ids), request, request.starting, final)
-        self._tickets[ticket.id] = ticket
-        return ticket
+        handle = RequestHandle(next(self._ids), request, stream and len(request.openers) == 1)
+        self._handles[handle.id] = handle
+        return handle
 
-    def add_all(self, requests: Sequence[Request]) -> list[Ticket]:
+    def add_all(self, requests: Sequence[Request]) -> list[RequestHandle]:
         """No step comes between them."""
-        tickets = [Ticket(next(self._ids), request, request.starting) for request in requests]
-        self._tickets |= {ticket.id: ticket for ticket in tickets}
-        return tickets
+        handles = [RequestHandle(next(self._ids), request) for request in requests]
+        self._handles |= {handle.id: handle for handle in handles}
+        return handles
 
     def abort(self, id: int) -> None:
         """Its rows are freed by the next ``step`` or ``release``."""
-        self._tickets.pop(id, None)
+        self._handles.pop(id, None)
 
-    def step(self) -> list[Ticket]:
-        """Move every running request on by a token. Returns the tickets that have new text or an outcome."""
+    def step(self) -> list[RequestHandle]:
+        """Move every running request on by a token. Returns the handles that have new text or an outcome."""
         runner = self.runner
         with runner.active(), runner.meter.phase("other"):
-            self._release()
-            new = self.scheduler.admit(list(self._tickets.values()), self._seats())
-            if new:
+            self._resume()
+            calls = (call for run in self._runs() for call in run.calls)
+            if new := self.scheduler.admit(calls, self._slots()):
                 self._isolate(new, self._start, set(new))
-            late = bool(runner.queue) and not any(seat.task.reads_back for seat in self._seats())
+            late = bool(runner.queue) and not self.texts and not any(slot.task.reads_back for slot in self._slots())
             progress = [one for table in self.tables for one in table.progress]
             if not all(one.exact for one in progress) and not (late and any(one.rows for one in progress)):
                 self._collect(self.tables, runner.checkpoint(), late=False)
-            if self.tables:
+                self._release()
+            if self.tables or self.texts:
                 before, read = self.tables, runner.checkpoint()
-                self._isolate(self._seats(), self._advance, set(new))
+                self._isolate(self._slots(), self._advance, set(new))
                 runner.meter.count(steps=1)
                 # The device has this step to work on while the host waits for the last one.
-                if late and [table.seats for table in before] == [table.seats for table in self.tables]:
+                if late and [table.slots for table in before] == [table.slots for table in self.tables]:
                     self._collect(before, read, late=True)
                 else:
                     self._collect(self.tables, runner.checkpoint(), late=False)
-            else:
-                self._release()
+            self._resume()
         events, self._events = list(dict.fromkeys(self._events)), []
         return events
 
@@ -97,150 +103,192 @@ class Engine:
             self._release()
 
     def _release(self) -> None:
-        self._keep(lambda seat: seat.ticket.id in self._tickets and not seat.ended)
+        self._keep(lambda slot: slot.handle.id in self._handles and not slot.call.ended)
         if self.idle:
             self.scheduler.reset()
 
-    def _seats(self) -> list[Seat]:
-        return [seat for table in self.tables for seat in table.seats]
+    def _runs(self) -> list[Run]:
+        return [run for handle in list(self._handles.values()) for run in handle.runs if run.found is None]
+
+    def _resume(self) -> None:
+        """Let each strategy that has its answer go on to its next call."""
+        for run in self._runs():
+            if run.resuming or all(call.answer is not None for call in run.calls):
+                try:
+                    self._go_on(run)
+                except Exception as error:
+                    self._end(run.handle, LimitError(_OUT_OF_MEMORY) if out_of_memory(error) else error)
+        self._release()
+
+    def _go_on(self, run: Run) -> None:
+        handle = run.handle
+        with self.runner.meter.phase("strategy"):
+            resume(run, functools.partial(self._score, run))
+        for call in run.calls:
+            if call.streams and call.extend and handle.stream and handle.stream.task is call.task:
+                self._events += [handle] * handle.stream.settle(list(call.extend.texts[0][: call.extend.settled]))
+            elif call.streams:
+                handle.stream = FinalText(call.task, self._unusable(call.task))
+        if run.found is not None and all(other.found is not None for other in handle.runs):
+            self._end(handle, handle.request.conclude(handle.request, [other.found or [] for other in handle.runs]))
+
+    def _slots(self) -> list[RequestSlot]:
+        return [*(slot for table in self.tables for slot in table.slots), *self.texts]
 
     def _held(self) -> list[Held]:
-        return [branches for table in self.tables for branches in held_slots(table.state.beams)]
+        held = [branches for table in self.tables for branches in held_slots(table.state.beams)]
+        return held + [texts.held for texts in self.texts.values()]
 
     def _unusable(self, task: Task) -> set[int]:
         return unusable_tokens(layout_of(task, self.runner.model.vocab), self._suppressed)
 
-    def _keep(self, stays: Callable[[Seat], bool]) -> None:
-        seats, pool = self._seats(), self.runner.pool
-        if not all(map(stays, seats)):
+    def _keep(self, stays: Callable[[RequestSlot], bool]) -> None:
+        slots, pool = self._slots(), self.runner.pool
+        if not all(map(stays, slots)):
             self.tables = _narrowed(self.tables, stays)
-            seats = self._seats()
-        if not seats or len(seats) != len(pool.placement.numbers):
-            self.arena.retain([seat.task.program for seat in seats])
-            pool.retain_prompts([seat.prompt for seat in seats])
+            self.texts = {slot: texts for slot, texts in self.texts.items() if stays(slot)}
+            slots = self._slots()
+        numbers = {slot.prompt for slot in slots}.union(*(run.prompts for run in self._runs()))
+        if not slots or (slots, numbers) != self._retained or len(numbers) != len(pool.placement.numbers):
+            self.arena.retain([task.program for table in self.tables for task in table.tasks])
+            pool.retain_prompts(numbers)
+            self._retained = slots, numbers
 
-    def _start(self, seats: list[Seat]) -> None:
-        runner, tasks = self.runner, [seat.task for seat in seats]
+    def _start(self, slots: list[RequestSlot]) -> None:
+        runner, searches = self.runner, [slot for slot in slots if not slot.call.extend]
         with runner.meter.phase("prepare"):
-            prompts = {seat.prompt: _stored(seat.task) for seat in seats}
-            slots = self.scheduler.footprint([*self._seats(), *seats]).slots
-            runner.prefill(prompts, slots, max(task.options.max_new_tokens for task in tasks), self._held())
-            self.arena.add([task.program for task in tasks])
-            layouts: dict[Layout, list[Seat]] = {}
-            for seat in seats:
-                layouts.setdefault(layout_of(seat.task, runner.model.vocab), []).append(seat)
+            prompts = {slot.prompt: _stored(slot.task) for slot in slots}
+            room = self.scheduler.footprint([*self._slots(), *slots]).slots
+            depth = max(slot.task.options.max_new_tokens for slot in slots)
+            runner.prefill(prompts, room, depth, self._held(), {one.prompt: one.call.run.prompts for one in slots})
+            self.arena.add([slot.task.program for slot in searches])
+            layouts: dict[Layout, list[RequestSlot]] = {}
+            for slot in searches:
+                layouts.setdefault(layout_of(slot.task, runner.model.vocab), []).append(slot)
             tables = list(self.tables)
             for layout, alike in layouts.items():
                 new = Table.of(alike, layout, self.arena, runner, self._suppressed)
                 at = next((at for at, table in enumerate(tables) if table.layout == layout), len(tables))
                 tables[at : at + 1] = [tables[at].joined(new) if at < len(tables) else new]
-            self.tables = tables
+            texts = {
+                slot: Texts.of(slot.prompt, slot.task.options.max_new_tokens, runner.model.device)
+                for slot in slots
+                if slot.call.extend
+            }
+            self.tables, self.texts = tables, self.texts | texts
+            for slot in slots:
+                slot.call.run.prompts = set()
+            for slot in slots:
+                slot.call.run.prompts.add(slot.prompt)
 
-    def _advance(self, seats: list[Seat]) -> None:
-        chosen = set(seats)
-        self.runner.pool.retain(*self._held())
-        everyone = len(chosen) == sum(len(table.seats) for table in self.tables)
-        stepped, errors = self.stepper.step(self.tables if everyone else _narrowed(self.tables, chosen.__contains__))
-        for seat, error in errors.items():
-            self._end(seat.ticket, error)
-        self.tables = stepped if everyone else _narrowed(self.tables, lambda seat: seat not in chosen) + stepped
+    def _advance(self, slots: list[RequestSlot]) -> None:
+        chosen, pool = set(slots), self.runner.pool
+        pool.retain(*self._held())
+        everyone = len(chosen) == len(self._slots())
+        calls = {slot: slot.call.extend for slot in slots if slot.call.extend}
+        grown = [self.texts[slot].extended(call, pool) for slot, call in calls.items()]
+        lengths = [len(call.task.prompt) + len(call.texts[0]) for call in calls.values()]
+        tables = self.tables if everyone else _narrowed(self.tables, chosen.__contains__)
+        stepped, errors, logits = self.stepper.step(tables, [rows for _, rows in grown], lengths)
+        for slot, error in errors.items():
+            self._end(slot.handle, error)
+        self.tables = stepped if everyone else _narrowed(self.tables, lambda slot: slot not in chosen) + stepped
+        self.texts = self.texts | {slot: texts for slot, (texts, _) in zip(calls, grown, strict=True)}
+        for slot, own in zip(calls, logits, strict=True):
+            slot.call.answer = own
 
     def _collect(self, tables: list[Table], read: Read[Any], late: bool) -> None:
-        """Learn from ``tables``, which have the seats of ``self.tables``, who has new text and who has ended."""
+        """Learn from ``tables``, which have the slots of ``self.tables``, who has new text and who has ended."""
         informed = []
         for table, current in zip(tables, self.tables, strict=True):
             alive, length = read((table.state.beams.alive, table.state.length))
             informed.append(current.informed(alive, length, late))
-            for row, (seat, progress) in enumerate(zip(table.seats, informed[-1].progress, strict=True)):
-                stream = seat.ticket.stream
-                if seat.ticket.id not in self._tickets:
+            for row, (slot, progress) in enumerate(zip(table.slots, informed[-1].progress, strict=True)):
+                stream = slot.handle.stream
+                if slot.handle.id not in self._handles:
                     continue
                 if not progress.beams:
-                    self._isolate([seat], functools.partial(self._conclude, read(one_row(table.state, row))))
-                elif stream and not seat.place and stream.update(read(one_row(table.state, row))):
-                    self._events.append(seat.ticket)
+                    self._isolate([slot], functools.partial(self._conclude, read(one_row(table.state, row))))
+                elif stream and slot.call.streams and stream.update(read(one_row(table.state, row))):
+                    self._events.append(slot.handle)
         self.tables = informed
-        self._release()
 
-    def _conclude(self, state: State, seats: list[Seat]) -> None:
-        (seat,), runner = seats, self.runner
-        task, ticket = seat.task, seat.ticket
+    def _conclude(self, state: State, slots: list[RequestSlot]) -> None:
+        (slot,), runner = slots, self.runner
+        task, call = slot.task, slot.call
         if state.faulty:
-            advice = " float16 overflows in some models; try bfloat16 or float32." * (
-                runner.model.dtype == torch.float16
-            )
-            raise ModelError(f"the model gave NaN or infinite logits.{advice}")
-        found = outputs.finished(task, state)
+            raise bad_logits(runner.model.dtype)
+        found = finished(task, state)
         if not found or not all(found[0].met):
             with runner.meter.phase("repair"):
-                found = outputs.repaired(task, state, found, self._unusable(task), self._score)
+                tokens = found[0].tokens if found else state.beams.tokens[0, 0, : int(state.length)].tolist()
+                one = repaired(task, tokens, self._unusable(task), bool(found))
+                if all(one.met) or not found:
+                    one = one._replace(
+                        token_logprobs=[row[0] for row in self._score(call.run, Score(task, one.tokens))]
+                    )
+                    found = [one.normalized(one.logprob, task.options.length_penalty)]
         if task.rescorer:
             with runner.meter.phase("judge"):
                 found = task.rescorer.conclude(found)
-        n = len(ticket.request.tasks)
-        following = task.then(found, self._score) if task.then else found
-        if isinstance(following, Task) and not task.beside:
-            if ticket.stream and not seat.place:
-                ticket.stream = FinalText(following, self._unusable(following))
-            ticket.tasks[seat.place] = following._replace(observer=task.observer)
-            return
-        found = [] if isinstance(following, Task) else following
-        needless: dict[int, list[Hypothesis]] = {seat.place + n: []} if found and task.beside else {}
-        everything = ticket.found | needless | {seat.place: found}
-        if len(everything) < len(ticket.tasks):
-            ticket.found = everything
-        else:
-            chosen = [everything[place] or everything.get(place + n, []) for place in range(n)]
-            self._end(ticket, outputs.result(ticket.request, chosen))
+        call.answer, call.ended = found, True
 
-    def _score(self, task: Task, tokens: list[int]) -> list[float]:
-        """It uses the slots of the task that has just ended, and a prompt number that the next release frees."""
-        runner, held = self.runner, self._held()
-        number = 1 + max(seat.prompt for seat in self._seats())
-        runner.prefill({number: _stored(task)}, 0, len(tokens), held)
+    def _score(self, run: Run, call: Score) -> list[list[float]]:
+        """It takes a prompt number that the next release frees."""
+        runner, task = self.runner, call.task
+        held = self._held()
+        number = 1 + max(runner.pool.placement.numbers, default=0)
         runner.pool.retain(*held)
-        return runner.score(number, task.prompt[-1], tokens)
+        room = int(runner.pool.used) + len(call.tokens)
+        runner.prefill({number: _stored(task)}, room, len(call.tokens), held, {number: run.prompts})
+        runner.pool.retain(*held)
+        return runner.score(number, task.prompt[-1], call.tokens, call.rivals)
 
-    def _end(self, ticket: Ticket, outcome: Result | Exception) -> None:
-        if ticket.outcome is None:
-            ticket.outcome = outcome
-        self._tickets.pop(ticket.id, None)
-        self._events.append(ticket)
+    def _end(self, handle: RequestHandle, outcome: object) -> None:
+        if handle.outcome is None:
+            handle.outcome = outcome
+        handle.runs = []  # they point back to it, and hold their strategies' tensors
+        self._handles.pop(handle.id, None)
+        self._events.append(handle)
 
-    def _isolate(self, seats: list[Seat], work: Callable[[list[Seat]], None], new: Set[Seat] = frozenset()) -> None:
-        """Do ``work``. If it raises, do it by halves, until the seats at fault stand alone and fail.
+    def _isolate(
+        self, slots: list[RequestSlot], work: Callable[[list[RequestSlot]], None], new: Set[RequestSlot] = frozenset()
+    ) -> None:
+        """Do ``work``. If it raises, do it by halves, until the slots at fault stand alone and fail.
 
         Without memory, those that are ``new`` go back to wait, since they have nothing to lose.
         """
         try:
-            return work(seats)
+            return work(slots)
         except Exception as caught:
             error = caught
         if out_of_memory(error):
             traceback.clear_frames(error.__traceback__)  # they hold the step's tensors
-            error = LimitError("the search ran out of memory. Lower num_beams, max_new_tokens or the lookahead")
-            everyone, waiting = list(dict.fromkeys([*self._seats(), *seats])), new & set(seats)
+            error = LimitError(_OUT_OF_MEMORY)
+            everyone, waiting = list(dict.fromkeys([*self._slots(), *slots])), new & set(slots)
             if waiting:
-                self._keep(lambda seat: seat not in waiting)
+                for slot in waiting:
+                    slot.call.run.prompts = set()
+                self._keep(lambda slot: slot not in waiting)
                 self.runner.pool.shrink()
             torch.cuda.empty_cache()
             if waiting and len(groups(everyone)) > 1:
                 self.scheduler.back_off(everyone)
-                rest = [seat for seat in seats if seat not in waiting]
+                rest = [slot for slot in slots if slot not in waiting]
                 return self._isolate(rest, work) if rest else None
-        parts = groups(seats)
+        parts = groups(slots)
         if len(parts) > 1:
             for half in (parts[: len(parts) // 2], parts[len(parts) // 2 :]):
-                self._isolate([seat for group in half for seat in group], work, new)
+                self._isolate([slot for group in half for slot in group], work, new)
         else:
-            for seat in seats:
-                self._end(seat.ticket, error)
+            for slot in slots:
+                self._end(slot.handle, error)
 
 
 def _stored(task: Task) -> Prompt:
     return Prompt(tuple(task.prompt[:-1]), task.source if isinstance(task.source, tuple) else tuple(task.source or ()))
 
 
-def _narrowed(tables: Sequence[Table], stays: Callable[[Seat], bool]) -> list[Table]:
-    places = [[at for at, seat in enumerate(table.seats) if stays(seat)] for table in tables]
+def _narrowed(tables: Sequence[Table], stays: Callable[[RequestSlot], bool]) -> list[Table]:
+    places = [[at for at, slot in enumerate(table.slots) if stays(slot)] for table in tables]
     return [table.only(some) for table, some in zip(tables, places, strict=True) if some]

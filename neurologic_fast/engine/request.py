@@ -1,47 +1,73 @@
 """A request on its way through the engine."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ..api.result import Result, Term
 from ..constraints.program import Program
 from ..search.options import Options
 from ..search.task import Hypothesis, Task
+from .calls import Extend, Strategy
 from .stream import FinalText
 
 
 class Request(NamedTuple):
     tasks: list[Task]  # for each sample, one for each opener
+    strategies: Sequence[Callable[[Task], Strategy]]  # one for each task
+    conclude: Callable[["Request", list[list[Hypothesis]]], Any]  # the result, from what each has found
     openers: list[str | None]
     options: Options
     program: Program
-    later: Sequence[Task] = ()  # stages that may follow, for their size
-    terms: Sequence[Term] = ()
-
-    @property
-    def starting(self) -> list[Task]:
-        """Its tasks, and then what runs beside each. Either all have that or none."""
-        return self.tasks + [task.beside for task in self.tasks if task.beside]
+    largest: Sequence[Task] = ()  # searches that the strategies may ask for, for their size
 
 
 @dataclass(eq=False)
-class Ticket:
+class Call:
+    """A search that a strategy waits for, or a run of ``Extend`` calls for one task."""
+
+    run: "Run"
+    task: Task
+    streams: bool
+    extend: Extend | None = None
+    answer: Any = None
+    ended: bool = False
+
+
+@dataclass(eq=False)
+class Run:
+    """One task's strategy."""
+
+    handle: "RequestHandle"
+    place: int  # among the request's tasks
+    strategy: Strategy | None = None
+    calls: list[Call] = field(default_factory=list)
+    several: bool = False  # it has yielded a list
+    prompts: set[int] = field(default_factory=set)  # of its earlier calls, which the KV pool holds for the later ones
+    resuming: bool = False  # if it still is at the next step, an interrupt has broken the generator
+    found: list[Hypothesis] | None = None
+
+
+@dataclass(eq=False)
+class RequestHandle:
     """What the engine has made of a request so far."""
 
     id: int
     request: Request
-    tasks: list[Task]  # the stage that each of the request's starting tasks has reached
+    streams: bool = False
     stream: FinalText | None = None
-    found: dict[int, list[Hypothesis]] = field(default_factory=dict)  # by task, for those that have ended
-    outcome: Result | Exception | None = None
+    outcome: Any = None  # the result, or an exception
+
+    def __post_init__(self) -> None:
+        self.runs = [Run(self, place) for place in range(len(self.request.tasks))]
 
     @property
     def text(self) -> str:
         """As much of the result's text as can no longer change."""
-        return self.outcome.text if isinstance(self.outcome, Result) else self.stream.text if self.stream else ""
+        if self.outcome is not None and not isinstance(self.outcome, Exception):
+            return self.outcome.text
+        return self.stream.text if self.stream else ""
 
-    def result(self) -> Result:
+    def result(self) -> Any:
         assert self.outcome is not None
         if isinstance(self.outcome, Exception):
             raise self.outcome
@@ -49,14 +75,16 @@ class Ticket:
 
 
 @dataclass(frozen=True, eq=False)
-class Seat:
-    """A task that runs."""
+class RequestSlot:
+    """A call that runs."""
 
-    ticket: Ticket
-    place: int  # among the request's tasks
-    task: Task
+    call: Call
     prompt: int  # its prompt's number in the KV pool
 
     @property
-    def ended(self) -> bool:
-        return self.place in self.ticket.found or self.ticket.tasks[self.place] is not self.task
+    def task(self) -> Task:
+        return self.call.task
+
+    @property
+    def handle(self) -> RequestHandle:
+        return self.call.run.handle

@@ -7,25 +7,27 @@ from ..errors import LimitError
 from ..runtime.runner import ModelRunner
 from ..search.task import Task
 from .memory import Footprint, footprint
-from .request import Seat, Ticket
+from .request import Call, RequestSlot
 
 MOST_TASKS = 1024  # beyond a few chunks of rows, a larger batch is no faster
 
 
-def lockstep(seat: Seat) -> object:
-    """Seats that agree in this start together and stay together: a caller's processors see their whole batch."""
-    return seat.task.processors or (seat.ticket, seat.place)
+def lockstep(slot: RequestSlot) -> object:
+    """Slots that agree in this start together and stay together: a caller's processors see their whole batch."""
+    return slot.task.processors or slot.call
 
 
-def groups(seats: Iterable[Seat]) -> list[list[Seat]]:
-    return [list(group) for _, group in itertools.groupby(seats, lockstep)]
+def groups(slots: Iterable[RequestSlot]) -> list[list[RequestSlot]]:
+    return [list(group) for _, group in itertools.groupby(slots, lockstep)]
 
 
 class Scheduler:
     def __init__(self, runner: ModelRunner, budget: int) -> None:
         self._runner, self._budget = runner, budget
         self._room = budget  # lowered when tasks run out of memory all the same
-        self._blocked: tuple[Sequence[Seat], object] | None = None  # who was running when a group last had to wait
+        self._blocked: tuple[Sequence[RequestSlot], object] | None = (
+            None  # who was running when a group last had to wait
+        )
 
     def check(self, tasks: Sequence[Task]) -> None:
         """Refuse ``tasks`` that cannot run together even with the engine to themselves."""
@@ -36,17 +38,12 @@ class Scheduler:
                 "Lower num_beams, max_new_tokens or the lookahead, or raise max_memory"
             )
 
-    def admit(self, tickets: Iterable[Ticket], running: Sequence[Seat]) -> list[Seat]:
-        """Seats for the waiting tasks whose turn it is."""
-        seated, taken = {(seat.ticket, seat.place) for seat in running}, {seat.prompt for seat in running}
+    def admit(self, calls: Iterable[Call], running: Sequence[RequestSlot]) -> list[RequestSlot]:
+        """Slots for the waiting calls whose turn it is."""
+        started, taken = {slot.call for slot in running}, self._runner.pool.placement.numbers
         numbers = itertools.filterfalse(taken.__contains__, itertools.count())
-        waiting = (
-            Seat(ticket, place, task, next(numbers))
-            for ticket in tickets
-            for place, task in enumerate(ticket.tasks)
-            if place not in ticket.found and (ticket, place) not in seated
-        )
-        admitted: list[Seat] = []
+        waiting = (RequestSlot(call, next(numbers)) for call in calls if call not in started and not call.ended)
+        admitted: list[RequestSlot] = []
         total: Footprint | None = None
         for key, members in itertools.groupby(waiting, lockstep):
             if self._blocked == (running, key):
@@ -59,12 +56,12 @@ class Scheduler:
             admitted += group
         return admitted
 
-    def footprint(self, seats: Iterable[Seat]) -> Footprint:
-        return footprint((seat.task for seat in seats), self._runner)
+    def footprint(self, slots: Iterable[RequestSlot]) -> Footprint:
+        return footprint((slot.task for slot in slots), self._runner)
 
-    def back_off(self, seats: Sequence[Seat]) -> None:
+    def back_off(self, slots: Sequence[RequestSlot]) -> None:
         """These ran out of memory together."""
-        self._room = min(self._room, self.footprint(seats).size(self._runner) * 3 // 4)
+        self._room = min(self._room, self.footprint(slots).size(self._runner) * 3 // 4)
 
     def reset(self) -> None:
         self._room, self._blocked = self._budget, None

@@ -1,17 +1,29 @@
 """One step of the request tables: a shared pass through the model, then each table's search."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from torch import Tensor
+
+from ..common.tensors import tree_cat
 from ..constraints.arena import ConstraintArena
 from ..constraints.matching import BatchMatcher
+from ..runtime.rows import Rows
 from ..runtime.runner import ModelRunner
 from ..search.expand import Forward
 from ..search.native import NativeSearch
 from ..search.plugins import Plugins
-from ..search.step import Search
-from .request import Seat
+from ..search.step import SearchStep
+from .request import RequestSlot
 from .table import Table
+
+
+class Stepped(NamedTuple):
+    tables: list[Table]  # one token on
+    errors: dict[RequestSlot, Exception]  # what their plugins raised
+    logits: list[Tensor]  # of the other rows
 
 
 @dataclass
@@ -20,17 +32,17 @@ class Stepper:
 
     runner: ModelRunner
     arena: ConstraintArena
-    search_class: type[Search] = Search
+    search_class: type[SearchStep] = SearchStep
     matcher_class: type[BatchMatcher] = BatchMatcher
 
-    def step(self, tables: Sequence[Table]) -> tuple[list[Table], dict[Seat, Exception]]:
-        """The tables one token on, and what their plugins raised."""
+    def step(self, tables: Sequence[Table], extras: Sequence[Rows] = (), lengths: Sequence[int] = ()) -> Stepped:
+        """``extras`` share the tables' pass, and have so many ``lengths`` of positions behind them."""
         runner, passes, batches = self.runner, [], []
         runner.expect([
             max(len(task.prompt) + progress.tokens, len(task.source or ()))
             for table in tables
             for task, progress in zip(table.tasks, table.progress, strict=True)
-        ])  # fmt: skip
+        ] + list(lengths))  # fmt: skip
         for table in tables:
             beams, (active, count) = table.state.beams, table.runnable(runner)
             branches, rows = runner.pool.extend_beams(beams.branches, active, beams.last, count)
@@ -38,8 +50,12 @@ class Stepper:
             batches.append(rows)
 
         stepped: list[Table] = []
-        errors: dict[Seat, Exception] = {}
-        for table, (active, branches), logits in zip(tables, passes, runner.forward_together(batches), strict=True):
+        errors: dict[RequestSlot, Exception] = {}
+        chunks, others = runner.forward_together([*extras, *batches]), []
+        for own in itertools.islice(chunks, len(extras)):
+            # A graph's next pass would overwrite them.
+            others.append(tree_cat([logits.clone() if runner.graphs else logits for _, logits in own]))
+        for table, (active, branches), logits in zip(tables, passes, chunks, strict=True):
             (settings, constraints, before), tasks = table.rows, table.tasks
             matcher = table.matcher
             if self.matcher_class is not BatchMatcher:
@@ -48,11 +64,11 @@ class Stepper:
             search = self._search_class()(table.layout, settings, table.special, matcher, plugins, runner)
             state = search.step(before, Forward(active, branches, logits))
             stepped.append(table.advanced(state))
-            errors |= {table.seats[row]: error for row, error in plugins.errors.items()}
-        return stepped, errors
+            errors |= {table.slots[row]: error for row, error in plugins.errors.items()}
+        return Stepped(stepped, errors, others)
 
-    def _search_class(self) -> type[Search]:
-        if self.runner.backend == "torch" or (self.search_class, self.matcher_class) != (Search, BatchMatcher):
+    def _search_class(self) -> type[SearchStep]:
+        if self.runner.backend == "torch" or (self.search_class, self.matcher_class) != (SearchStep, BatchMatcher):
             return self.search_class
         if self.runner.backend == "native":
             return NativeSearch

@@ -22,7 +22,7 @@ from ..search.settings import (
 )
 from ..search.state import STATE_PADDING, State, first_state
 from ..search.task import Task
-from .request import Seat
+from .request import RequestSlot
 
 
 class Rows(NamedTuple):
@@ -48,53 +48,58 @@ class Progress(NamedTuple):
 class Table(NamedTuple):
     layout: Layout
     special: SpecialTokens
-    seats: tuple[Seat, ...]
+    slots: tuple[RequestSlot, ...]
     progress: tuple[Progress, ...]
     rows: Rows
     matcher: BatchMatcher  # of ``rows.tables``
 
     @classmethod
     def of(
-        cls, seats: Sequence[Seat], layout: Layout, arena: ConstraintArena, runner: ModelRunner, suppressed: list[int]
+        cls,
+        slots: Sequence[RequestSlot],
+        layout: Layout,
+        arena: ConstraintArena,
+        runner: ModelRunner,
+        suppressed: list[int],
     ) -> Self:
         """Tasks before their first step. Their programs are in ``arena``."""
-        tasks, widths = [seat.task for seat in seats], _widths(seats)
+        tasks, widths = [slot.task for slot in slots], _widths(slots)
         programs = [task.program for task in tasks]
         on_host = (
             special_tokens(layout, runner.model.vocab, suppressed),
             build_settings(tasks, layout, widths),
             build_tables(programs, widths),
-            torch.tensor([[seat.prompt, seat.task.prompt[-1]] for seat in seats]),
+            torch.tensor([[slot.prompt, slot.task.prompt[-1]] for slot in slots]),
         )
         special, settings, tables, roots = upload(on_host, arena.device)
         matcher = BatchMatcher(programs, tables, arena, runner.backend)
         state = first_state(layout, widths, matcher.start([task.prompt for task in tasks]), roots[:, :1], roots[:, 1:])
-        return cls(layout, special, tuple(seats), (Progress(),) * len(seats), Rows(settings, tables, state), matcher)
+        return cls(layout, special, tuple(slots), (Progress(),) * len(slots), Rows(settings, tables, state), matcher)
 
     @property
     def tasks(self) -> list[Task]:
-        return [seat.task for seat in self.seats]
+        return [slot.task for slot in self.slots]
 
     @property
     def state(self) -> State:
         return self.rows.state
 
     def joined(self, other: "Table") -> "Table":
-        seats = self.seats + other.seats
-        rows = tree_cat([resize(table.rows, _PADDING, _widths(seats)) for table in (self, other)])
-        return self._seated(seats, self.progress + other.progress, rows)
+        slots = self.slots + other.slots
+        rows = tree_cat([resize(table.rows, _PADDING, _widths(slots)) for table in (self, other)])
+        return self._with_slots(slots, self.progress + other.progress, rows)
 
     def only(self, places: Sequence[int]) -> "Table":
         """The other tasks leave, and with them the padding that they needed."""
-        if len(places) == len(self.seats):
+        if len(places) == len(self.slots):
             return self
-        seats, index = tuple(self.seats[at] for at in places), upload(torch.tensor(places), self.state.length.device)
-        rows = resize(rows_of(self.rows, index), _PADDING, _widths(seats))
-        return self._seated(seats, tuple(self.progress[at] for at in places), rows)
+        slots, index = tuple(self.slots[at] for at in places), upload(torch.tensor(places), self.state.length.device)
+        rows = resize(rows_of(self.rows, index), _PADDING, _widths(slots))
+        return self._with_slots(slots, tuple(self.progress[at] for at in places), rows)
 
-    def _seated(self, seats: tuple[Seat, ...], progress: tuple[Progress, ...], rows: Rows) -> "Table":
-        matcher = self.matcher.for_others([seat.task.program for seat in seats], rows.tables)
-        return Table(self.layout, self.special, seats, progress, rows, matcher)
+    def _with_slots(self, slots: tuple[RequestSlot, ...], progress: tuple[Progress, ...], rows: Rows) -> "Table":
+        matcher = self.matcher.for_others([slot.task.program for slot in slots], rows.tables)
+        return Table(self.layout, self.special, slots, progress, rows, matcher)
 
     def runnable(self, runner: ModelRunner) -> tuple[Tensor, int]:
         """The beams that run in the next step [R, K], and a bound on their number that takes no read.
@@ -109,7 +114,7 @@ class Table(NamedTuple):
 
     def advanced(self, state: State) -> "Table":
         progress = tuple([Progress(beams, rows, False, tokens) for beams, rows, _, tokens in self.progress])
-        return Table(self.layout, self.special, self.seats, progress, Rows(*self.rows[:2], state), self.matcher)
+        return Table(self.layout, self.special, self.slots, progress, Rows(*self.rows[:2], state), self.matcher)
 
     def informed(self, alive: Tensor, length: Tensor, late: bool) -> "Table":
         """After a read of the state. A ``late`` one is of the state before the last step."""
@@ -125,8 +130,8 @@ class Table(NamedTuple):
                     layout.num_beams, beams * (layout.tokens_per_beam + task.program.widths["constraint_tokens"])
                 )
             progress.append(Progress(beams, rows, not late, tokens[0]))
-        return Table(layout, self.special, self.seats, tuple(progress), self.rows, self.matcher)
+        return Table(layout, self.special, self.slots, tuple(progress), self.rows, self.matcher)
 
 
-def _widths(seats: Sequence[Seat]) -> dict[str, int]:
-    return widest(widths_of(seat.task) for seat in seats)
+def _widths(slots: Sequence[RequestSlot]) -> dict[str, int]:
+    return widest(widths_of(slot.task) for slot in slots)

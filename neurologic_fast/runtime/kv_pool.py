@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import itertools
+import operator
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -80,6 +81,22 @@ class KVPool:
             self._grow(needed, live)
         self._reserved = max(self._reserved, slots)
         return Placement({**numbers, **prompts}, prefixes, sources)
+
+    def copy_start(self, prompt: Prompt, others: Collection[int], placement: Placement) -> int:
+        """Fill as much of a new prompt's range as one of the stored ``others`` has too. Returns how many slots."""
+
+        def shared(other: Prompt) -> int:
+            same = itertools.takewhile(bool, map(operator.eq, prompt.prefix, other.prefix))
+            return sum(same) if other.source == prompt.source else 0
+
+        best = max((self.placement.numbers[number] for number in others), key=shared, default=None)
+        if not best or not (n := shared(best)):
+            return 0
+        old, new = (self.storage.tree + placement.prefixes[one].start for one in (best, prompt))
+        for layer, pool in self.storage.layers.items():
+            if not layer.reads_source:
+                pool[new : new + n] = pool[old : old + n]
+        return n
 
     def retain_prompts(self, numbers: Collection[int]) -> None:
         """Release all others."""

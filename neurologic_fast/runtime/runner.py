@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -77,8 +77,18 @@ class ModelRunner:
         """So many rows run for the price of ``rows``."""
         return graphs.bucket(rows) if self.graphs and rows else rows
 
-    def prefill(self, prompts: Mapping[int, Prompt], slots: int, depth: int, live: Sequence[Held] = ()) -> None:
-        """Store ``prompts`` under their numbers, for trees of up to ``depth`` tokens. See ``KVPool.reserve``."""
+    def prefill(
+        self,
+        prompts: Mapping[int, Prompt],
+        slots: int,
+        depth: int,
+        live: Sequence[Held] = (),
+        alike: Mapping[int, Collection[int]] | None = None,
+    ) -> None:
+        """Store ``prompts`` under their numbers, for trees of up to ``depth`` tokens. See ``KVPool.reserve``.
+
+        ``alike`` has, by a new prompt's number, those of stored ones whose start it may share, and copy.
+        """
         held, placement = self.pool.placement, self.pool.reserve(prompts, slots, live)
         distances = depth + 1 + max(len(prompt.prefix) for prompt in prompts.values())
         if distances > self._distances:
@@ -87,7 +97,11 @@ class ModelRunner:
             self._native = None
         self.choose_pass()
         self._store_sources({ids: at for ids, at in placement.sources.items() if ids and ids not in held.sources})
-        self._store_prefixes([prompt for prompt in placement.prefixes if prompt not in held.prefixes], placement)
+        new = {prompt: number for number, prompt in prompts.items() if prompt not in held.prefixes}
+        copied = {
+            one: self.pool.copy_start(one, (alike or {}).get(number, ()), placement) for one, number in new.items()
+        }
+        self._store_prefixes(copied, placement)
         self.pool.placement = placement
 
     def choose_pass(self) -> None:
@@ -138,11 +152,15 @@ class ModelRunner:
         shares = max(self._lengths, default=0) >= _SHARED_TOKENS and (tasks == 1 or count >= 16 * tasks)
         return self._run(rows, Phase(True, independent, shares, soft=rows.vectors is not None))
 
-    def score(self, prompt: int, last: int, tokens: list[int]) -> list[float]:
-        """The log-probability of each token after a prompt whose last token is ``last``. It takes a slot for each."""
+    def score(self, prompt: int, last: int, tokens: Sequence[int], rivals: Sequence[int] = ()) -> list[list[float]]:
+        """The log-probability of each token, and of ``rivals`` in its place, after a prompt that ends in ``last``.
+
+        It takes a slot for each token.
+        """
         if not tokens:
             return []
         ids = upload(torch.tensor([last, *tokens]), self.model.device)
+        picks = upload(torch.tensor([[token, *rivals] for token in tokens]), ids.device)
         index = torch.arange(len(tokens), device=ids.device)
         with self.pool.scratch():
             # A row sees what the others write in its pass, so all of them can run at once.
@@ -150,7 +168,7 @@ class ModelRunner:
             branches = Branches(torch.full_like(index, prompt), singles.path.T.expand(len(index), -1), index + 1)
 
             def read(rows: Tensor, logits: Tensor) -> Tensor:
-                return vocab_scan(logits, 0, pick=ids[rows + 1, None], backend=self.backend).picked[:, 0]
+                return vocab_scan(logits, 0, pick=picks[rows], backend=self.backend).picked
 
             chunks = self.forward(self.pool.rows(index, branches, ids[:-1]), independent=False)
             return reduce_chunks(read, chunks, len(tokens)).tolist()
@@ -168,18 +186,18 @@ class ModelRunner:
                 self.model.store_sources(self.pool.storage, slots, states, self.backend, self._bias)
         self.meter.count(rows=1)
 
-    def _store_prefixes(self, prompts: list[Prompt], placement: Placement) -> None:
-        """Each token is a row whose prefix is the tokens before it. Short prompts share their passes."""
+    def _store_prefixes(self, prompts: Mapping[Prompt, int], placement: Placement) -> None:
+        """From so many tokens on. Each is a row whose prefix is the tokens before it. Short prompts share passes."""
         device = self.model.device
         size, long = (sizes.get(device.type, sizes["cpu"]) for sizes in (_PREFILL_ROWS, _LONG_PREFILL))
         short = []
-        for prompt in prompts:
+        for prompt, stored in prompts.items():
             first, source = self.pool.storage.tree + placement.prefixes[prompt].start, placement.sources[prompt.source]
             own = [(first, at, source.start, len(source), token) for at, token in enumerate(prompt.prefix)]
-            if len(own) <= long:
-                short += own
+            if len(own) - stored <= long:
+                short += own[stored:]
                 continue
-            for at in range(0, len(own), size):
+            for at in range(stored, len(own), size):
                 self._prefill(own[at : at + size], range(first, first + min(len(own), at + size)))
         for at in range(0, len(short), min(size, graphs.MOST_ROWS)):
             self._prefill(short[at : at + min(size, graphs.MOST_ROWS)])

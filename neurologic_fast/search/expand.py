@@ -17,7 +17,6 @@ from .noise import gumbel, sample_keys
 from .ops import among, legal_topk, trim_padding
 from .penalties import forbidden_tokens, history, penalize_repeats
 from .plugins import Plugins
-from .regret import regret
 from .settings import Layout, Settings, SpecialTokens
 from .state import Expansion, State
 
@@ -31,7 +30,7 @@ class Forward(NamedTuple):
 
 
 class Offer(NamedTuple):
-    """[rows, tokens]: the likeliest, then the required, then under regret the model's first choice."""
+    """[rows, tokens]: the likeliest, then the required, then near a draft the model's first choice."""
 
     tokens: Tensor
     scores: Tensor
@@ -66,7 +65,7 @@ def expand(
             own, shift = vocab_scan(logits, 0, pick=ids, backend=backend), lse.nan_to_num(neginf=0.0, nan=torch.nan)
             lse, scores, logprobs = own.lse + shift * 0, scores + shift[:, None], own.picked
         offered = Offer(ids, scores, logprobs)
-        if layout.regret:
+        if layout.objective.changes_scores:
             token, score = first_choice(changed, changed is not logits, special.blocked, backend)
             offered = tree_cat([offered, Offer(token, score, score)], 1)
         return rows, (lse, offered)
@@ -120,7 +119,7 @@ def changed_scores(
         return iter([(torch.arange(len(changed), device=changed.device), logits, changed.contiguous())])
     if not layout.penalizes_repeats:
         return itertools.starmap(lambda rows, logits: (rows, logits, logits), chunks)
-    seen, on_logits = flat(history(settings, state)), shape[1] == 1 or layout.regret
+    seen, on_logits = flat(history(settings, state)), shape[1] == 1 or layout.objective.changes_scores
 
     def penalized(rows: Tensor, logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return (
@@ -149,8 +148,11 @@ def expanded(
     faulty: Tensor,
 ) -> Expansion:
     """``offer`` is [R, K, tokens]."""
-    if layout.regret:
-        scores = regret(layout, settings, special.eos_ids, state, offer.tokens, offer.scores, len(special.blocked))
+    if layout.objective.changes_scores:
+        ends, noise = (offer.tokens[..., None] == special.eos_ids).any(3), None
+        if layout.do_sample:
+            noise = gumbel(sample_keys(layout, settings, state.length), len(special.blocked), offer.tokens)
+        scores = layout.objective.scores(settings, state, offer.tokens, ends, offer.scores, noise)
         offer = Offer(offer.tokens[..., :-1], scores[..., :-1], offer.logprobs[..., :-1])
     return Expansion(forward.active, forward.branches, wanted, *offer, faulty)
 

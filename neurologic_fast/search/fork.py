@@ -7,7 +7,6 @@ from neurologic_kernels.constants import FREE_TOKENS
 
 from ..common.tensors import take, tree_where
 from ..constraints.matching import unstarted
-from .regret import ageing
 from .selection import mixed
 from .settings import Layout, Settings
 from .state import EMPTY, Beams, Candidates, Expansion, Finished, LookaheadResult, State, parents, written
@@ -26,8 +25,6 @@ def fork(
     alive, columns = columns >= 0, columns.clamp(min=0)
     parts = candidates.token, candidates.total, candidates.verdict, candidates.match.state, candidates.match.partial
     token, total, verdict, match, partial = take(parts, columns)
-    if layout.regret:
-        total = total - ageing(settings, candidates.group, columns)
     branches = take(expansion.branches, parents(state.beams, candidates, columns))
     rollout = take(ahead.rollout, columns) if state.beams.rollout else None
     moved = alive[:, :1]

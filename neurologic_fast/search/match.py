@@ -10,7 +10,6 @@ from ..common.tensors import upload
 from ..constraints.matching import BatchMatcher, MatchState
 from ..constraints.tables import Tables
 from .plugins import Plugins
-from .regret import crowding
 from .settings import Layout, Settings
 from .state import Candidates, Expansion, State
 
@@ -30,8 +29,6 @@ def match(
     outcome = matcher.advance(beams.match, expansion.tokens, expansion.wanted)
     total = (beams.total[..., None] + expansion.scores).flatten(1)
     length = state.length + 1
-    if layout.regret:
-        total = total - crowding(settings, matcher, state, expansion, outcome.state)
     remaining = settings.max_new_tokens - length
     last = remaining == 0
 

@@ -6,20 +6,19 @@ from neurologic_kernels import native
 
 from ..constraints.matching import MatchState, NextTokens
 from ..runtime.rows import Branches
-from . import regret
 from .expand import Forward, Offer, changed_scores, expanded
 from .match import capped, label_weights
 from .state import Beams, Candidates, Expansion, Finished, LookaheadResult, RolloutCache, State
-from .step import Search
+from .step import SearchStep
 
 
-class NativeSearch(Search):
+class NativeSearch(SearchStep):
     def expand(self, state: State, forward: Forward) -> Expansion:
         layout, kernels, matcher = self.layout, native.kernels(), self.matcher.native
         if layout.filtered or self.plugins.truncates or layout.drawn_from > layout.tokens_per_beam:
             return super().expand(state, forward)
         required = self.matcher.most_constraint_tokens
-        width = layout.tokens_per_beam + required + (layout.forced_end is not None) + layout.regret
+        width = layout.tokens_per_beam + required + (layout.forced_end is not None) + layout.objective.changes_scores
         wanted, offer, faulty = kernels.empty_offer(matcher, state.beams.match, width)
         parts = layout, self.settings, self.special, state
         wanted, offer = NextTokens(*wanted), Offer(*offer)
@@ -40,11 +39,8 @@ class NativeSearch(Search):
             max(plugins.reserved, int(layout.forced_end is not None)), not layout.unconstrained,
         )  # fmt: skip
         candidates = Candidates._make((*before, outcome, ends, group, unmet))
-        if layout.regret:
-            crowding = regret.crowding(self.settings, self.matcher, state, expansion, outcome.state)
-            candidates = candidates._replace(total=candidates.total - crowding)
         candidates = capped(layout, candidates)
-        again = layout.regret or layout.do_sample or plugins.rescores
+        again = layout.do_sample or plugins.rescores
         return self.ranked(state, candidates) if again else (candidates, rank)
 
     def finish(self, state: State, candidates: Candidates, rank: Tensor) -> Finished:
@@ -66,10 +62,9 @@ class NativeSearch(Search):
     ) -> State:
         if expansion.active is not state.beams.alive:  # some tasks sat the step out
             return super().fork(state, expansion, candidates, ahead, finished, columns)
-        ageing = regret.ageing(self.settings, candidates.group, columns) if self.layout.regret else None
         rollout = ahead.rollout if state.beams.rollout else None
         beams, match, branches, rollout, length, faulty = native.kernels().fork_beams(
-            self.settings, state, expansion, candidates, ahead.rank, rollout, finished, columns, ageing
+            self.settings, state, expansion, candidates, ahead.rank, rollout, finished, columns
         )
         rest = MatchState(*match), Branches(*branches), rollout and RolloutCache(*rollout)
         return State(Beams._make((*beams, *rest)), finished, length, faulty)

@@ -5,6 +5,7 @@ equals its solo run, a pruned candidate changes nothing for the others, and a st
 """
 
 import functools
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,8 +16,8 @@ from neurologic_kernels.constants import MULTIPLIERS, OFFSETS, PRIME, SALT
 from .settings import Layout, Settings
 
 
-def hash_combine(key: Tensor, *parts: Tensor | int) -> Tensor:
-    """Hash whole numbers into ``key``; they broadcast."""
+def hash_combine(key: Any, *parts: Tensor | int) -> Any:
+    """Hash whole numbers into ``key``; they broadcast, and may all be Python's."""
     for part in parts:
         key = (key + part + SALT) % PRIME
         for multiplier in MULTIPLIERS:
@@ -25,9 +26,11 @@ def hash_combine(key: Tensor, *parts: Tensor | int) -> Tensor:
 
 
 def sample_keys(layout: Layout, settings: Settings, written: Tensor) -> Tensor:
-    """[R, K]. Under regret every beam gets the draft's noise, so that the draft is again the path without regret."""
+    """[R, K]. Near a draft every beam gets the draft's noise, so that its path again costs nothing."""
     return hash_combine(
-        settings.seed, written + 1, torch.arange(layout.num_beams, device=written.device) * (not layout.regret)
+        settings.seed,
+        written + 1,
+        torch.arange(layout.num_beams, device=written.device) * (not layout.objective.changes_scores),
     )
 
 

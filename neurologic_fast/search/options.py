@@ -54,6 +54,10 @@ class Options:
     scorer_every: int = 1
     scorer_margin: float = 0.0
 
+    def after(self, tokens: int) -> "Options":
+        least, most = max(0, self.min_new_tokens - tokens), self.max_new_tokens - tokens
+        return dataclasses.replace(self, min_new_tokens=least, max_new_tokens=most)
+
 
 _LEAST = {"max_new_tokens": 1, "num_beams": 1, "num_return_sequences": 1, "lookahead_width": 1}
 _POSITIVE = ("temperature", "top_p", "lookahead_temperature", "repetition_penalty")

@@ -15,7 +15,7 @@ from .state import Candidates
 def base_rank(layout: Layout, settings: Settings, written: Tensor, candidates: Candidates, vocab: int) -> Tensor:
     """[R, n]: the rank before lookahead, of candidates whose beams have ``written`` [R, 1] tokens."""
     score, length, match = mixed(settings.alpha, candidates.total, candidates.verdict), written + 1, candidates.match
-    if layout.do_sample and not layout.regret:
+    if layout.do_sample and not layout.objective.changes_scores:
         key = sample_keys(layout, settings, written)
         noise = gumbel(key, vocab, candidates.token.unflatten(1, (layout.num_beams, -1)))
         score = score + settings.temperature * noise.flatten(1)

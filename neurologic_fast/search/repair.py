@@ -8,9 +8,26 @@ import torch
 
 from ..constraints.completion import completions
 from ..constraints.matching import BatchMatcher
-from .task import Task
+from .task import Hypothesis, Task
 
 _CHECKPOINT = 8  # the repair tries every so many tokens on its way back, so a stream can prove that it will stop there
+
+
+def repaired(task: Task, tokens: list[int], unusable: set[int], ended: bool) -> Hypothesis:
+    """One that meets every clause if it can be made; else the text, or at a dead end its last clean start.
+
+    It has no log-probabilities yet.
+    """
+    replay = Replay(task, unusable)
+    replay.extend(tokens)
+    # A caller's processors and criteria may have closed the other ways, and cannot be overruled.
+    better = None if task.processors else replay.repaired()
+    if better is None:
+        length = len(tokens) if ended else replay.clean
+        return Hypothesis(tokens[:length], [], 0.0, replay.met(length), task.reason(tokens[:length], ended))
+    if task.forced_end is not None and len(better) < task.options.max_new_tokens:
+        better += [task.forced_end] * (better[-1] not in task.options.eos_token_id)
+    return Hypothesis(better, [], 0.0, [True] * len(task.program.clauses), task.reason(better, False))
 
 
 class Replay:

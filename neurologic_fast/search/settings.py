@@ -12,7 +12,8 @@ from ..common.tensors import Widths, pad, padded
 from ..constraints.banlist import Bans
 from ..constraints.symbols import Normalization
 from ..constraints.vocabulary import Vocabulary
-from .task import Processors, Regret, Task
+from .objectives import NearDraft, Objective
+from .task import Processors, Task
 
 _BIASED_TOKENS = 8  # so that a beam has others to choose, where its likeliest carry a negative bias
 _DRAWN = 64  # of a very long list, so many winners of the draw become candidates
@@ -47,7 +48,7 @@ class Layout(NamedTuple):
     vocabulary: Vocabulary
     normalization: Normalization
     long_bans: tuple[Bans, ...]
-    regret: bool
+    objective: type[Objective]
     penalizes_repeats: bool
     forced_end: int | None
     filtered: bool
@@ -82,8 +83,6 @@ class Settings(NamedTuple):
     repeat_penalty: Tensor
     stray_penalty: Tensor
     brevity_penalty: Tensor
-    baseline: Tensor
-    spacing: Tensor
     draft_length: Tensor
     draft: Tensor  # [R, longest draft], filled up with -1
     history: Tensor  # [R, longest prompt]: the prompt backwards, filled up with -1. Empty unless a rule reads it.
@@ -113,7 +112,7 @@ def layout_of(task: Task, vocab: int) -> Layout:
     return Layout(
         options.num_beams, _DRAWN if narrowed else likeliest, likeliest, places, options.do_sample,
         options.no_repeat_ngram_size, options.max_candidates, options.eos_token_id, lookahead, program.unconstrained,
-        program.vocabulary, program.normalization, program.long_bans, task.regret is not None,
+        program.vocabulary, program.normalization, program.long_bans, type(task.objective),
         options.repetition_penalty != 1, task.forced_end, bool(task.token_filter), task.processors,
     )  # fmt: skip
 
@@ -130,7 +129,7 @@ def widths_of(task: Task) -> dict[str, int]:
 
 def outputs_needed(task: Task) -> int:
     """Two outputs can be the same text in other tokens, so an n-best list under constraints needs spares."""
-    n = 1 if task.options.do_sample else task.options.num_return_sequences
+    n = task.outputs
     return n if task.program.unconstrained or n == 1 else 2 * n
 
 
@@ -141,6 +140,7 @@ def build_settings(tasks: Sequence[Task], layout: Layout, widths: Widths) -> Set
         o = task.options
         raised = (task.processors and task.processors.changes_scores) or (o.alpha < 1 and not o.scorer_margin)
         raised = raised or bool(task.program.bias)
+        near = vars(NearDraft()) | vars(task.objective)
         rows.append((
             task.seed, o.max_new_tokens, o.min_new_tokens, min(o.max_clauses_behind, limits.CLAUSES),
             outputs_needed(task), float(o.length_penalty), float(o.temperature),
@@ -149,7 +149,7 @@ def build_settings(tasks: Sequence[Task], layout: Layout, widths: Widths) -> Set
             o.alpha * o.scorer_margin, o.clause_reward > 0, o.drop_trailing,
             o.early_stopping is True or layout.places == 1,  # one beam is greedy search or plain sampling
             o.early_stopping == "never", not raised and o.repetition_penalty >= 1, task.counted,
-            float(o.repetition_penalty), *(task.regret or Regret()),
+            float(o.repetition_penalty), *near.values(),
         ))  # fmt: skip
     columns = [
         torch.tensor(column, dtype=torch.float32 if isinstance(column[0], float) else None)[:, None]

@@ -18,7 +18,7 @@ from .state import Candidates, Expansion, Finished, LookaheadResult, State
 
 
 @dataclass(frozen=True)
-class Search:
+class SearchStep:
     """A batch of searches with one layout. Its phases are torch ops; a subclass may fuse them, or change a rule."""
 
     layout: Layout

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 from torch import Tensor
 
 from ..constraints.program import Program
+from .objectives import Likelihood, Objective
 from .options import Options
 
 FinishReason = Literal["stop", "length"]
@@ -22,6 +23,7 @@ class Hypothesis(NamedTuple):
     finish_reason: FinishReason
     verdict: float | None = None
     thinking: int = 0  # tokens before the answer
+    regrets: list[float] | None = None  # how far each of its last tokens fell short of the model's first choice
 
     @property
     def logprob(self) -> float:
@@ -30,21 +32,8 @@ class Hypothesis(NamedTuple):
     def normalized(self, total: float, length_penalty: float) -> "Hypothesis":
         return self._replace(score=total / max(1, len(self.tokens)) ** length_penalty)
 
-
-Score = Callable[["Task", list[int]], list[float]]  # the log-probability of each token after a task's prompt
-
-
-class Regret(NamedTuple):
-    """The settings of search/regret.py."""
-
-    expected_length: int = 0  # beyond it, ending earns a bonus
-    overrun: int = 1  # the tokens over which that bonus grows to its full size
-    repeat_penalty: float = 0.0
-    stray_penalty: float = 0.0  # for each token that does not go on as the draft does
-    brevity_penalty: float = 0.0  # for each token by which it ends sooner than the draft
-    baseline: float = 1.0  # the share of the first choice's score that is taken off; at 0 the likelihood counts
-    spacing: float = 0.0  # tokens for each clause, before which it is early
-    draft_length: int = 0  # after so many tokens, the task's draft may hold other text to follow
+    def after(self, tokens: list[int], logprobs: list[float]) -> "Hypothesis":
+        return self._replace(tokens=tokens + self.tokens, token_logprobs=logprobs + self.token_logprobs)
 
 
 class TokenFilter(Protocol):
@@ -91,16 +80,17 @@ class Task(NamedTuple):
     observer: Callable[["Task", Any], None] | None = None  # takes the Trace of each step
     processors: Processors | None = None
     row: int = 0  # its place in the batch that the processors see
-    regret: Regret | None = None
+    objective: Objective = Likelihood()
     draft: Sequence[int] = ()
     forced_end: int | None = None  # the end id that takes the last place within max_new_tokens
     counted: int = 0  # tokens of the prompt that the length penalty counts, as transformers does a forced start id
     hint: str = ""  # what was added to the caller's prompt
-    written: int = 0  # tokens at the end of the prompt that an earlier stage wrote
-    # A stage of a longer plan: from its outputs, the next stage or the final ones.
-    then: Callable[[list[Hypothesis], Score], "Task | list[Hypothesis]"] | None = None
-    beside: "Task | None" = None  # the next stage, if it is known and so likely to be needed that it runs at once
-    kept: Callable[[list[int]], int] | None = None  # how many of these first tokens the later stages will keep
+    written: int = 0  # tokens at the end of the prompt that an earlier search wrote
+
+    @property
+    def outputs(self) -> int:
+        """How many the caller wants of it. Samples are drawn by a task each."""
+        return 1 if self.options.do_sample else self.options.num_return_sequences
 
     @property
     def reads_back(self) -> bool:
@@ -111,3 +101,17 @@ class Task(NamedTuple):
         cut = len(self.prompt) - self.written
         final = final and not self.program.stops  # the limit may cut a character that no constraint has guarded
         return self.program.vocabulary.continuation(self.prompt[:cut], self.prompt[cut:] + tokens, final=final)
+
+    def after(self, tokens: list[int]) -> "Task":
+        """Its rest, once these have been written."""
+        n = len(tokens)
+        return self._replace(prompt=self.prompt + tokens, options=self.options.after(n), written=self.written + n)
+
+    def reason(self, tokens: list[int], finished: bool) -> FinishReason:
+        """``finished`` says that a search ended the text, and no repair."""
+        at_limit = len(tokens) == self.options.max_new_tokens
+        if tokens and tokens[-1] in self.options.eos_token_id:
+            return "length" if at_limit and self.forced_end is not None else "stop"
+        text, before = self.text(tokens), self.text(tokens[:-1], final=False)
+        stopped = any(stop in text[max(0, len(before) - len(stop) + 1) :] for stop in self.program.stops)
+        return "stop" if stopped or (finished and not at_limit) else "length"

@@ -1,1 +1,1 @@
-"""Preset "auto": draft the model's own text, and search only if that breaks the constraints."""
+"""The ways to write a text. Each is a generator that yields the calls of engine/calls.py."""

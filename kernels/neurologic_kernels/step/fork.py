@@ -39,21 +39,19 @@ def _settled(
 
 @triton.jit
 def _chosen(
-    columns: tl.tensor, ageing: tl.tensor, candidates: tl.tensor, alpha: tl.tensor, to: tl.tensor, mask: tl.tensor,
+    columns: tl.tensor, candidates: tl.tensor, alpha: tl.tensor, to: tl.tensor, mask: tl.tensor,
     first: tl.tensor,
 ) -> tl.tensor:  # fmt: skip
     """For the new beams ``to``: whether each is alive, its candidate, its total, and its score."""
     column = tl.load(columns + to, mask, -1)
     at = first + tl.maximum(column, 0)
     total = tl.load(candidates.total + at)
-    if ageing is not None:
-        total -= tl.load(ageing + to, mask, 0.0)
     return column >= 0, at, total, alpha * total + (1 - alpha) * tl.load(candidates.verdict + at)
 
 
 @kernel
 def fork_kernel(
-    columns: tl.tensor, active: tl.tensor, ageing: tl.tensor, rank: tl.tensor, rollouts: tl.tensor, faults: tl.tensor,
+    columns: tl.tensor, active: tl.tensor, rank: tl.tensor, rollouts: tl.tensor, faults: tl.tensor,
     settings: tl.tensor, candidates: tl.tensor, branches: tl.tensor, finished: tl.tensor, old: tl.tensor,
     new: tl.tensor, n: int, beams: int, places: int, depth: int, automata: int, flags: int, clauses: int,
     spellings: int, steps: int, ROWS: tl.constexpr, BEAMS: tl.constexpr,
@@ -61,8 +59,8 @@ def fork_kernel(
     task, every = tl.program_id(0).to(tl.int64), tl.arange(0, BEAMS)
     beam = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
     to, real, alpha = task * beams + beam, beam < beams, tl.load(settings.alpha + task)
-    all_alive, _, _, scores = _chosen(columns, ageing, candidates, alpha, task * beams + every, every < beams, task * n)
-    alive, at, total, score = _chosen(columns, ageing, candidates, alpha, to, real, task * n)
+    all_alive, _, _, scores = _chosen(columns, candidates, alpha, task * beams + every, every < beams, task * n)
+    alive, at, total, score = _chosen(columns, candidates, alpha, to, real, task * n)
     moved, written = tl.load(columns + task * beams) >= 0, tl.load(old.length + task)
     length = written + moved.to(tl.int64)
     faulty, done = (tl.load(old.faulty + task) != 0) | (tl.load(faults + task) != 0), 0

@@ -49,6 +49,8 @@ def option(name: str, value: Any) -> Any:
         if re.fullmatch(r"\d+\.000", text):
             raise InputError(f"{name} is {value!r}, which may mean thousands or not. Write it without the point")
         text = re.sub(r"\D", "", text)
+    if name == "hint" and text.removesuffix(".0") not in _TRUTH:
+        return value
     if name in CHOICES or name == "preset":
         return {str(choice).lower(): choice for choice in CHOICES.get(name, ())}.get(text, text)
     with contextlib.suppress(KeyError, ValueError):

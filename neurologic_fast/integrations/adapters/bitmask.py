@@ -54,9 +54,9 @@ class BitmaskMatcher:
         self._masks, program = _masks.setdefault(self._guard, OrderedDict()), constraints.__wrapped__
         # More tokens than these change no mask.
         self._ample = sum(2 * len(one.tokens) + 4 for one in program.spellings) + program.tokens_needed + 8
-        state = self._guard.matcher.start([list(map(int, prompt))])
         self._packed, self._tokens = PackedMatcher(self._guard.matcher), range(len(program.vocabulary))
-        self._first = self._step = _Step(self._packed.pack(state), bool(state.met.all()))
+        state = self._packed.start(list(map(int, prompt)))
+        self._first = self._step = _Step(state, all(self._packed.met(state)))
 
     def fill_next_token_bitmask(self, bitmask: Tensor, index: int = 0) -> bool:
         """Write row ``index`` of the caller's int32 ``bitmask`` on the CPU. Returns True: it has to be applied."""
@@ -70,7 +70,7 @@ class BitmaskMatcher:
         remaining = None if self._most is None else self._most - self._step.length - 1
         key = self._step.state, None if remaining is None or remaining > self._ample else remaining
         if (words := self._masks.get(key)) is None:
-            cost = self._guard.judge(self._packed.unpack(key[0]), key[1]).cost[0]
+            cost = self._guard.check(self._packed.unpack(key[0]), key[1]).cost[0]
             keep = np.packbits((cost <= min(int(cost.min()), FORBIDDEN - 1)).numpy(), bitorder="little")
             words = self._masks[key] = np.pad(keep, (0, -len(keep) % 4)).view("<i4")
             if len(self._masks) > _REMEMBERED:

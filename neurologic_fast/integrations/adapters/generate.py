@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...api.decoder import Decoder, session_of
-from ...api.requests import chosen_seed, sample_seed
+from ...api.requests import chosen_seed, sample_seed, single_searches
 from ...api.result import Result
 from ...api.session import Session
 from ...common.tensors import padded
@@ -22,7 +22,6 @@ from ...plugins.processors import CallersProcessors
 from ...runtime.families import Features
 from ...search.options import check_names
 from ...search.task import Task
-from ...strategies.thinking import after_thinking
 from . import outputs
 from .contract import check_contract
 from .translation import Translation, forced_words, translate
@@ -95,7 +94,7 @@ class _Batch:
         self._prefix, self._source = ids[::copies], source if model.encoder_decoder else None
         self._prefix_mask = decoder_mask if model.encoder_decoder else self._mask
         self._prompts, self._sources = _unpadded(self._prefix, self._prefix_mask), list[Any]([None] * len(self._prefix))
-        if model.listens:
+        if model.is_speech_model:
             self._sources = [Features(one, model.config.max_source_positions) for one in source]
         elif source is not None and (source.is_floating_point() or (source < 0).any()):
             raise InputError(
@@ -157,22 +156,20 @@ class _Batch:
             session.parser.check_fit(task.prompt, source, program, options)
             rows = range(index * samples, (index + 1) * samples)
             tasks = [task._replace(seed=sample_seed(seed, row), row=row) for row in rows]
-            requests.append(
-                Request(tasks if callers else list(map(after_thinking, tasks)), [None], options, program, tasks)
-            )
-        everything = [task for request in requests for task in request.later]
+            requests.append(single_searches(tasks, [None], program))
+        everything = [task for request in requests for task in request.tasks]
         session.engine.scheduler.check(everything if callers else [max(everything, key=lambda task: len(task.prompt))])
         return requests
 
     def _streamed(self, request: Request, start: list[int], streamer: Any) -> tuple[list[Result], int]:
         """Also how many tokens the streamer has had."""
         sent = 0
-        for ticket in self._session.progress(request):
-            if ticket.outcome is None and ticket.stream:
-                for token in (start + ticket.stream.tokens)[sent:]:
+        for handle in self._session.progress(request):
+            if handle.outcome is None and handle.stream:
+                for token in (start + handle.stream.tokens)[sent:]:
                     streamer.put(torch.tensor([token]))
                     sent += 1
-        return [ticket.result()], sent
+        return [handle.result()], sent
 
     def _steps(self, model: Any, sequences: Tensor, processors: Any) -> dict[str, Any]:
         config, source = self._config, {}

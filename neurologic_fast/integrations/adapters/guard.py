@@ -64,7 +64,7 @@ class Guard:
         tokens = tokens.long().clamp(0, len(self._classes.of_token) - 1)[None, :, None]
         return self.matcher.advance(state, tokens)
 
-    def judge(self, state: MatchState, remaining: int | None, boost: float = 0.0) -> Verdicts:
+    def check(self, state: MatchState, remaining: int | None, boost: float = 0.0) -> Verdicts:
         """``remaining`` tokens may follow the next one."""
         matcher, (of_token, examples, whole), states = self.matcher, self._classes, state.carry.shape[1]
         n = len(examples) if state.carry.any() else whole

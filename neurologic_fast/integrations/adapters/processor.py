@@ -87,7 +87,7 @@ class ConstraintProcessor(LogitsProcessor):
     def _masked(self, guard: Guard, seen: _Seen, scores: Tensor) -> Tensor:
         remaining = self._max_new_tokens - (seen.ids.shape[1] - self._prompt_length) - 1
         states, which = distinct_states(seen.state)
-        cost, gain = guard.judge(states, max(0, remaining), self._boost)
+        cost, gain = guard.check(states, max(0, remaining), self._boost)
         beyond = scores.shape[1] - cost.shape[1]  # a model may have more tokens than its tokenizer, or fewer
         cost = torch.nn.functional.pad(cost, (0, beyond), value=FORBIDDEN) if beyond else cost
         if gain is not None:

@@ -134,6 +134,7 @@ def _add_request(command: argparse.ArgumentParser) -> Callable[..., Any]:
     add("--source-language", metavar="CODE", help="that it reads")
     for name, text in _SWITCHES.items():
         add(_flag(name), action=argparse.BooleanOptionalAction, help=text)
+    add("--hint-text", dest="hint", type=_text, metavar="TEXT", help="what to add to the prompt, in your own words")
     return add
 
 

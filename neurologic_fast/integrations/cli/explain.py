@@ -1,6 +1,7 @@
 """--explain: the search step by step, and the words that met each clause."""
 
 import functools
+import itertools
 from collections import Counter
 
 import torch
@@ -24,27 +25,31 @@ class Explanation:
     """Run ``request``, which is the given one with observers, and then ask for the report."""
 
     def __init__(self, request: Request, shown: int) -> None:
-        tasks = [
-            task._replace(observer=functools.partial(self._observe, at), beside=None)
-            for at, task in enumerate(request.tasks)
-        ]
+        tasks = [task._replace(observer=functools.partial(self._observe, at)) for at, task in enumerate(request.tasks)]
         self.request, self._shown = request._replace(tasks=tasks), shown
-        self._steps: list[list[str]] = [[] for _ in tasks]
+        self._steps: list[dict[int, list[str]]] = [{} for _ in tasks]  # for each task, by its searches
+        self._seen: list[Task] = []  # so that no other takes their ids
 
     def report(self, result: Result) -> str:
         lines = [f"Clause {n}: {_name(clause)}" for n, clause in enumerate(self.request.program.clauses, 1)]
-        lines += [_LEGEND, *self._steps[self.request.openers.index(result.opener)]]
+        lines += [f"Strategy: {result.strategy}", *([_LEGEND] if result.strategy != "one_pass" else [])]
+        lines += itertools.chain(*self._steps[self.request.openers.index(result.opener)].values())
         lines += ["", f"Output: {result.text!r}, logprob {result.logprob:.2f}"]
         for number, (clause, span) in enumerate(zip(self.request.program.clauses, result.matches, strict=True), 1):
             how = f"met by {result.text[slice(*span)]!r} at character {span[0] + 1}" if span else _ABSENT
             lines.append(f"Clause {number}: {'not met' if clause in result.unmet else how}")
+            lines[-1] += ", at a high price" * (clause in result.forced)
         return "\n".join(lines)
 
-    def _observe(self, place: int, task: Task, trace: Trace) -> None:
-        if not trace.state.length:
-            self._steps[place] += _introduction(task)
-        if trace.candidates.valid.any():
-            self._steps[place] += self._step(task, trace)
+    def _observe(self, place: int, task: Task, trace: Trace | str) -> None:
+        """The one-pass strategy says in words what it does."""
+        if id(task) not in self._steps[place]:
+            self._seen.append(task)
+            self._steps[place][id(task)] = _introduction(task, self.request.program.unconstrained)
+        if isinstance(trace, str):
+            self._steps[place][id(task)].append(trace)
+        elif trace.candidates.valid.any():
+            self._steps[place][id(task)] += self._step(task, trace)
 
     def _step(self, task: Task, trace: Trace) -> list[str]:
         state, candidates, base_rank, (rank, _, rollout), columns = trace
@@ -90,12 +95,10 @@ def _name(clause: Clause) -> str:
     return name + f", {occurrences(clause)} times" * (occurrences(clause) > 1)
 
 
-def _introduction(task: Task) -> list[str]:
-    if not task.then:
-        return []
-    if task.program.unconstrained:
+def _introduction(task: Task, plain: bool) -> list[str]:
+    if task.program.unconstrained and not plain:
         return ["", "The draft: the model's own text, without constraints."]
-    lines = ["", "The draft does not keep the constraints, so a search follows."]
+    lines = ["", "The search under the constraints."] * (not plain)
     lines += [f"It adds to the prompt: {task.hint!r}"] if task.hint else []
     lines += [f"It goes on from {task.text([])!r}"] if task.written else []
-    return lines + ["Its logprob is how far the text falls short of the model's first choices."] * bool(task.regret)
+    return lines + ["Its logprob has the costs of leaving the draft taken off."] * task.objective.changes_scores

@@ -5,11 +5,11 @@ import contextlib
 import functools
 import json
 import sys
-from collections.abc import Generator
 from typing import Any
 
 from ...api.files.requests import RequestFile
 from ...api.result import Result
+from ...api.stream import Stream
 from ...errors import InputError
 from ..jobs import runners
 from ..jobs.job import WINDOW, Job, Runner
@@ -70,13 +70,13 @@ def _one(arguments: argparse.Namespace, settings: Settings) -> int:
     return status.SATISFIED if result.satisfied else status.INCOMPLETE
 
 
-def _printed(opener: str, pieces: Generator[str, None, Result]) -> Result:
+def _printed(opener: str, pieces: Stream) -> Result:
     print(opener, end="", flush=True)
     try:
-        while True:
-            print(next(pieces), end="", flush=True)
-    except StopIteration as end:
-        return end.value
+        for piece in pieces:
+            print(piece, end="", flush=True)
+        assert pieces.result
+        return pieces.result
     finally:
         print()
 

@@ -12,7 +12,7 @@ from ...api.requests import MATCH_OPTIONS, sample_seed
 from ...api.result import Result
 from ...constraints.banlist import BanList
 from ...constraints.formula import Phrase, as_json
-from ...engine.request import Request, Ticket
+from ...engine.request import Request, RequestHandle
 from ...errors import InputError
 from ...forest.graph import Forest
 from ...plugins.verifier import Verifier
@@ -52,8 +52,8 @@ class Worker:
         self.session, self._multilingual = session_of(decoder), hasattr(decoder.tokenizer, "src_lang")
         self.at_once = settings.batch_size or (32 if self.session.model.device.type == "cuda" else 8)
         self._waiting: list[tuple[Entry, Request]] = []
-        self._running: dict[int, Entry] = {}  # by ticket
-        if self.session.model.listens:
+        self._running: dict[int, Entry] = {}  # by handle
+        if self.session.model.is_speech_model:
             raise InputError("the command line takes text. For Whisper, pass the audio to Decoder.generate in Python")
         # What is wrong with every request should stop the job before its first line.
         self.session.parser.options(settings.options | {"forest": settings.forest})
@@ -107,15 +107,15 @@ class Worker:
                 self._running[engine.add(request).id] = entry
             if not self._running or (len(self._running) < self.at_once if entries else done):
                 return done
-            for ticket in engine.step():
-                if ticket.outcome is not None:
-                    entry = self._running.pop(ticket.id)
-                    done[entry.number] = self._record(entry, ticket)
+            for handle in engine.step():
+                if handle.outcome is not None:
+                    entry = self._running.pop(handle.id)
+                    done[entry.number] = self._record(entry, handle)
                     progress(1)
 
-    def _record(self, entry: Entry, ticket: Ticket) -> dict[str, Any]:
+    def _record(self, entry: Entry, handle: RequestHandle) -> dict[str, Any]:
         try:
-            return {"id": entry.id, **record(ticket.result())}
+            return {"id": entry.id, **record(handle.result())}
         except InputError as error:  # NaN logits or no memory, which show only in the search
             self.session.model.embedding.weight[0, 0].item()  # raises if the device is at fault, and not the request
             return failure(entry, error)
@@ -138,6 +138,7 @@ def record(result: Result) -> dict[str, Any]:
         "matches": result.matches,
         "token_logprobs": result.token_logprobs,
     }
+    fields |= {"strategy": result.strategy, "forced": list(map(as_json, result.forced))}
     if result.terms:
         fields["terms"] = [term._asdict() | {"targets": as_json(list(term.targets))} for term in result.terms]
     if result.opener is not None:

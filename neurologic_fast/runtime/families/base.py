@@ -36,7 +36,7 @@ class Family(abc.ABC):
     """Runs a model on rows of one token each. It shares the model's weights and leaves the model as it is."""
 
     cross_attention: str | None = None  # the name of the layers that read the source
-    listens = False  # its source is audio
+    is_speech_model = False  # its source is audio
     checked_length: int | None = None  # the positions up to which it runs as transformers would, if not all
 
     def __init__(self, model: Any, tuning: Tuning) -> None:

@@ -22,7 +22,7 @@ class Features(tuple[int, ...]):
 
 
 class Whisper(Bart):
-    listens = True
+    is_speech_model = True
 
     @property
     def context_length(self) -> int:

@@ -19,13 +19,12 @@ def fork(
     ahead: LookaheadResult,
     finished: Finished,
     columns: Tensor,
-    ageing: Tensor | None,
 ) -> State:
     old, (tasks, beams), match = state._replace(finished=None), columns.shape, state.beams.match  # type: ignore[arg-type]
     parts = iter(carve(columns, *((x.dtype, x.shape) for x in leaves(old))))
     new, each, rollout = tree_map(lambda _: next(parts), old), rows_a_program(beams, 8, 1024), state.beams.rollout
     launch(
-        fork_kernel, (tasks, triton.cdiv(beams, each)), columns, expansion.active, ageing, ahead.rank,
+        fork_kernel, (tasks, triton.cdiv(beams, each)), columns, expansion.active, ahead.rank,
         ahead.rollout if rollout else None, expansion.faulty, settings, candidates, expansion.branches, finished, old,
         new, ahead.rank.shape[1], beams, finished.score.shape[1], state.beams.tokens.shape[2],
         *(x.shape[2] for x in (match.nodes, match.seen, match.met, match.progress)),

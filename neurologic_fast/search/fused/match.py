@@ -69,7 +69,7 @@ def match(
         old.met.shape[2],
         old.seen.shape[2],
     )
-    sampled = layout.do_sample and not layout.regret
+    sampled = layout.do_sample and not layout.objective.changes_scores
     given = _Inputs(
         state.length, state.beams.total, state.beams.verdict, expansion.scores, stops, eos_ids,
         matcher.token_edges if bans or formula or stop else None, matcher.vocabulary.kinds(device),

@@ -8,11 +8,11 @@ from neurologic_kernels.building_blocks import MOST_CANDIDATES, MOST_POPS, Scrat
 
 from ...common.tensors import unflat
 from ...runtime.runner import Chunks
-from .. import lookahead, regret
+from .. import lookahead
 from ..expand import Forward, Offer, changed_scores, expanded, first_choice
 from ..match import capped
 from ..state import Candidates, Expansion, Finished, LookaheadResult, State
-from ..step import Search
+from ..step import SearchStep
 from .common import dense
 from .expand import Shortlist
 from .fork import fork
@@ -23,7 +23,7 @@ from .selection import finish
 _WIDEST = 1024  # flags, spellings or finished outputs
 
 
-class FusedSearch(Search):
+class FusedSearch(SearchStep):
     @property
     def _narrow(self) -> bool:
         tables = self.matcher.tables
@@ -35,7 +35,7 @@ class FusedSearch(Search):
             return dense(super().expand(state, forward))
         shortlist = Shortlist(layout, self.settings, special, self.matcher, state)
         offer, faulty, raw = shortlist.offer, shortlist.faulty, layout.penalizes_repeats or self.plugins.changes_scores
-        first = Offer(*(part.new_zeros(len(part), 1) for part in offer)) if layout.regret else None
+        first = Offer(*(part.new_zeros(len(part), 1) for part in offer)) if layout.objective.changes_scores else None
 
         def scores() -> Chunks:
             for rows, logits, changed in changed_scores(layout, self.settings, self.plugins, state, forward):
@@ -69,11 +69,8 @@ class FusedSearch(Search):
             stops.contiguous() if isinstance(stops, Tensor) else None,
             max(plugins.reserved, int(layout.forced_end is not None)), self.runner.model.vocab,
         )  # fmt: skip
-        if layout.regret:
-            crowding = regret.crowding(settings, self.matcher, state, expansion, candidates.match.state)
-            candidates = candidates._replace(total=candidates.total - crowding)
         candidates = capped(layout, candidates)
-        return self.ranked(state, candidates) if layout.regret or plugins.rescores else (candidates, rank)
+        return self.ranked(state, candidates) if plugins.rescores else (candidates, rank)
 
     def roll_out(self, plan: lookahead.RolloutPlan) -> lookahead.RolledOut:
         fits = self._narrow and plan.ranking.base.shape[1] <= MOST_CANDIDATES
@@ -100,5 +97,4 @@ class FusedSearch(Search):
         finished: Finished,
         columns: Tensor,
     ) -> State:
-        ageing = regret.ageing(self.settings, candidates.group, columns) if self.layout.regret else None
-        return fork(self.settings, state, expansion, candidates, dense(ahead), finished, columns, ageing)
+        return fork(self.settings, state, expansion, candidates, dense(ahead), finished, columns)

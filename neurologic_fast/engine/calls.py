@@ -1,0 +1,38 @@
+"""What a strategy may ask of the engine. It yields one of these, or a list of searches to run side by side."""
+
+from collections.abc import Generator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from ..search.task import Hypothesis, Task
+
+
+class Search(NamedTuple):
+    """Gives the task's hypotheses, best first."""
+
+    task: Task
+    final: bool = False  # the best will be the output, or its start, so a stream may show it
+
+
+class Score(NamedTuple):
+    """Gives for each of ``tokens`` its log-probability after the task's prompt, and then those of ``rivals``."""
+
+    task: Task
+    tokens: Sequence[int]
+    rivals: Sequence[int] = ()
+
+
+class Extend(NamedTuple):
+    """Gives the logits [texts, vocab] that follow each text, in one pass of the model.
+
+    The first call for a task has one empty text. In each later one, a text is one token longer than a start of one of
+    the last call's. There are at most ``num_beams`` of them.
+    """
+
+    task: Task
+    texts: Sequence[tuple[int, ...]]
+    settled: int = 0  # so many tokens of the first text will be in the output, unless a repair takes them back
+
+
+Value = TypeVar("Value")
+Calls = Generator[Search | list[Search] | Score | Extend, Any, Value]
+Strategy = Calls[list[Hypothesis]]

@@ -1,0 +1,20 @@
+"""From the last state of a search to its hypotheses."""
+
+from neurologic_kernels.constants import EMPTY
+
+from ..errors import ModelError
+from ..search.state import State
+from ..search.task import Hypothesis, Task
+
+
+def finished(task: Task, state: State) -> list[Hypothesis]:
+    """Best first. ``state`` is the task's own row, on the host."""
+    rows = zip(*(part[0].tolist() for part in state.finished), strict=True)
+    found = [
+        Hypothesis(tokens[:n], logprobs[:n], score, met[: len(task.program.clauses)], task.reason(tokens[:n], True))
+        for unmet, score, n, tokens, logprobs, met in rows
+        if unmet < EMPTY
+    ]
+    if task.token_filter and not found:  # the repair knows nothing of filters
+        raise ModelError("the model gives no chance to any sentence of the forest that the search reached")
+    return found

@@ -1,0 +1,39 @@
+"""Drives a strategy from one call to the next."""
+
+from collections.abc import Callable
+from typing import Any
+
+from .calls import Extend, Score, Search
+from .request import Call, Run
+
+
+def resume(run: Run, score: Callable[[Score], Any]) -> None:
+    """Give it the answers to its calls. It then has new ones, or has found its outputs."""
+    request, interrupted = run.handle.request, run.resuming
+    run.resuming = True
+    answers: Any = [call.answer for call in run.calls]
+    if interrupted or run.strategy is None:
+        run.strategy, answers = request.strategies[run.place](request.tasks[run.place]), None
+    elif not run.several:
+        answers = answers[0]
+    try:
+        while isinstance(asked := run.strategy.send(answers), Score):
+            answers = score(asked)
+    except StopIteration as end:
+        run.found, asked = end.value, []
+    last = run.calls[0] if run.calls and not interrupted else None
+    if isinstance(asked, Extend) and last and last.extend and last.extend.task is asked.task:
+        last.extend, last.answer = asked, None
+    else:
+        for call in run.calls:
+            call.ended = True
+        run.several = isinstance(asked, list)
+        run.calls = [_call(run, one) for one in (asked if isinstance(asked, list) else [asked])]
+    run.resuming = False
+
+
+def _call(run: Run, asked: Search | Extend) -> Call:
+    extend = asked if isinstance(asked, Extend) else None
+    streams = run.handle.streams and not run.place and (isinstance(asked, Extend) or asked.final)
+    task = asked.task._replace(observer=run.handle.request.tasks[run.place].observer)
+    return Call(run, task, streams, extend)

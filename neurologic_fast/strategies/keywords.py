@@ -1,0 +1,25 @@
+"""Keywords in one sentence: the draft if it has them, and else the likeliest sentence that does."""
+
+from ..engine.calls import Search, Strategy
+from ..search.options import Options
+from ..search.task import Task
+from .drafts import Checker, unconstrained, wanted
+from .single import rescored
+
+_BY_CHANCE = 2  # the most clauses that one sentence is at all likely to meet unasked
+
+
+def keywords(task: Task, wide: Options, prompt: list[int], hint: str) -> Strategy:
+    """The search has the options ``wide``, and after a ``hint`` another ``prompt``."""
+    search, checker, found = task._replace(options=wide.after(task.written)), Checker(task), None
+    if hinted := bool(hint and not task.written):
+        search = search._replace(prompt=prompt, hint=hint)
+    if len(task.program.goals) > _BY_CHANCE:  # the draft's one row then shares the passes of the search
+        drafts, found = yield [Search(unconstrained(task)), Search(search)]
+    else:
+        drafts = yield Search(unconstrained(task))
+    kept = checker.kept(drafts)
+    if kept and not checker.hopes:
+        return kept
+    found = checker.better(kept, wanted(task, found or (yield Search(search, final=not kept))))
+    return (yield from rescored(task, found)) if hinted and found is not kept else found
