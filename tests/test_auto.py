@@ -163,7 +163,7 @@ def test_an_inflected_term_takes_only_a_short_ending(t5):
     assert out.satisfied and out.text[slice(*out.matches[0])] in ("Abo", "Abos")
 
 
-@pytest.mark.parametrize("change", [{"exclude": "Rechnung"}, {"include": "Quittung"}], ids=str)
+@pytest.mark.parametrize("change", [{"exclude": "Rechnung"}, {"include": "senden"}], ids=str)
 def test_only_the_sentences_that_have_to_change_are_searched_again(t5, change):
     prompt = "translate English to German: Prices rose by five percent in March. Analysts had expected less. "
     prompt += "The company will send the invoice tomorrow."

@@ -16,7 +16,7 @@ from .single import rescored
 _STRAY_PENALTY, _BREVITY_PENALTY = 1.5, 2.0  # nats
 _SHORTEST = 0.82  # of the draft's length
 _SOFT, _STRICT = 1.0, 6.0  # nats for each token by which a repeat grows
-_NEARLY_AS_LIKELY = 4.0  # nats. A sentence where a phrase could begin so nearly as well as anywhere may have to change.
+_NEARLY_AS_LIKELY = 2.0  # nats. A sentence where a phrase could begin so nearly as well as anywhere may have to change.
 _SENTENCE_ENDS = tuple(mark.encode() for mark in ".!?。\n,;")  # a translation often joins its sentences with commas
 
 

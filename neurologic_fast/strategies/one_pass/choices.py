@@ -11,13 +11,13 @@ from torch import Tensor
 from neurologic_kernels import vocab_scan
 from neurologic_kernels.constants import OFFSETS
 
-from ..common.tensors import upload
-from ..constraints.matching import BatchMatcher
-from ..constraints.packed import PackedMatcher, Step
-from ..errors import bad_logits
-from ..search.noise import gumbel_rows, hash_combine
-from ..search.penalties import penalize_repeats
-from ..search.task import Task
+from ...common.tensors import upload
+from ...constraints.matching import BatchMatcher
+from ...constraints.packed import PackedMatcher, Step
+from ...errors import bad_logits
+from ...search.noise import gumbel_rows, hash_combine
+from ...search.penalties import penalize_repeats
+from ...search.task import Task
 
 _LIKELIEST = 6
 

@@ -2,9 +2,9 @@
 
 import dataclasses
 
-from ..engine.calls import Calls, Search
-from ..search.task import Task
-from .drafts import Checker
+from ...engine.calls import Calls, Search
+from ...search.task import Task
+from ..drafts import Checker
 
 BEAMS = 8
 _SHORTEST, _LONGEST = 6, 24  # tokens beyond those of the phrases. A shorter sentence is seldom more than a list.
