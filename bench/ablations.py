@@ -25,6 +25,7 @@ _REVISION = {
     "brevity": (revision, "_BREVITY_PENALTY", 0.0),
     "shortest": (revision, "_SHORTEST", 0.0),
     "repeat": (revision, "_STRICT", 0.0),
+    "margin of a place": (revision, "_NEARLY_AS_LIKELY", 0.0),
     "end bonus": (objectives, "_END_BONUS", 0.0),
     "quoted source": (revision, "_quoted", lambda *_: []),
 }

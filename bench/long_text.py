@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from neurologic_fast import Decoder
+from neurologic_fast import Decoder, Glossary
 
 from .data import Item
 from .judge import covered
@@ -28,6 +28,10 @@ _SENTENCES = [
     "Children under the age of twelve travel free of charge if an adult comes with them.",
     "Heavy rain is expected in the north of the country during the second half of the week.",
 ]
+GLOSSARY = Glossary(
+    {"invoice": "Faktura", "garden": "Park", "computer": "Rechner", "committee": "Gremium", "adult": "Begleitperson"}
+    | {"rain": "Niederschlag"}
+)
 _PREFIX = "translate English to German: "
 ITEMS = {
     "reply": [Item(question, [[phrase] for phrase in phrases], []) for question, phrases in _QUESTIONS.items()],

@@ -73,7 +73,7 @@ def write(arguments: argparse.Namespace) -> None:
 
 def _shuffled(folder: Path) -> list[tuple[int, str, str]]:
     """A request's number, and the systems that stand as A and as B."""
-    rng, ours = random.Random(folder.name), _read(folder / f"{_OURS}.jsonl")
+    rng, ours = random.Random(0), _read(folder / f"{_OURS}.jsonl")
     pairs = [(at, other) for other in _OTHERS for at in range(min(len(ours), len(_read(folder / f"{other}.jsonl"))))]
     rng.shuffle(pairs)
     return [(at, _OURS, other) if rng.random() < 0.5 else (at, other, _OURS) for at, other in pairs]

@@ -35,7 +35,9 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_arguments(parser)
     parser.add_argument("--task", default="keywords", choices=["keywords", *long_text.ITEMS])
-    parser.add_argument("--phrases", action="store_true", help="a reply has required phrases in place of bans")
+    parser.add_argument(
+        "--phrases", action="store_true", help="a reply has phrases for bans; a translation, a glossary"
+    )
     parser.add_argument("--repeats", type=int, default=1, help="run the requests so many times")
     parser.add_argument("--preset", default="auto", choices=PRESETS)
     parser.add_argument("--num-beams", type=int, help="ours and the baseline's; by default the preset's, and 20")
@@ -79,6 +81,9 @@ def _long_text(bench: Bench, arguments: argparse.Namespace) -> None:
         if arguments.ctranslate2:
             peer = long_text.ctranslate2_translation(arguments.model, decoder, precision, beams)
             systems[f"CTranslate2 {precision}, beam {beams}"] = peer
+        elif arguments.phrases:
+            systems["ours, unconstrained"] = long_text.our_translation(decoder, num_beams=beams, **options)
+        options |= {"glossary": long_text.GLOSSARY} if arguments.phrases else {}
         systems["ours"] = long_text.our_translation(decoder, num_beams=beams, **options)
     results, rows = bench.run(systems), list[dict[str, Any]]()
     for name, records in results.items():

@@ -5,7 +5,7 @@ import json
 import pytest
 import sacrebleu
 
-from bench import frontier, run, sweep
+from bench import frontier, replies, run, sweep
 from bench.data import commongen
 from bench.quality import Quality
 
@@ -60,3 +60,31 @@ def test_a_sweep_runs(tiny_folder, tmp_path):
     rows = json.loads((tmp_path / "out").read_text())["results"]
     beams = [row["rows"] for row in rows if row["setting"].startswith("beam")]
     assert beams[0] < beams[-1] and rows[-1]["compile s"] > 0
+
+
+def test_a_reply_is_timed_against_the_machines_peak(tiny_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("bench.long_text._chat", lambda item: item.name)
+    monkeypatch.setattr("bench.roofline._TURNS", 1)
+    flags = ["--task", "reply", "--model", tiny_folder, "--device", "cpu", "--sets", "1", "--tokens", "5"]
+    run.main([*flags, "--json", str(tmp_path / "out")])
+    (ours,) = json.loads((tmp_path / "out").read_text())["results"]
+    assert 0 < ours["tokens"] <= 5 and " of " in ours["GB/s"] and " of " in ours["GFLOP/s"]
+
+
+def test_verdicts_on_shuffled_pairs_are_counted_for_the_right_system(tmp_path, capsys):
+    for system in ("default", "release", "retry"):
+        line = {"prompt": "p", "include": ["default"], "text": system, "finish_reason": "stop", "tokens": 2, "rows": 4}
+        (tmp_path / f"{system}.jsonl").write_text((json.dumps(line) + "\n") * 6)
+    replies.main(["pairs", str(tmp_path)])
+    pairs, order = list(map(json.loads, capsys.readouterr().out.splitlines())), ["retry", "default", "release"]
+    assert {pair["A"] for pair in pairs} == set(order)
+    with (tmp_path / "verdicts.jsonl").open("w") as file:
+        for pair in pairs:
+            faults = {side: ["loop"] * (pair[side] == "release") for side in "AB"}
+            better = min("AB", key=lambda side: order.index(pair[side]))
+            print(json.dumps({"pair": pair["pair"], "better": better, **faults}), file=file)
+    replies.main(["report", str(tmp_path)])
+    names, _, *rows = ([cell.strip() for cell in line.split("|")] for line in capsys.readouterr().out.splitlines())
+    table = [dict(zip(names, row, strict=True)) for row in rows]
+    counts = [(row["our wins"], row["our losses"], row["loop"]) for row in table]
+    assert counts == [("", "", "0"), ("6", "0", "6"), ("0", "6", "0")]
