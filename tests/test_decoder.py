@@ -238,7 +238,7 @@ def test_the_search_stops_once_no_beam_can_win(bpe, monkeypatch):
         ({"max_new_tokens": "9"}, InputError, "max_new_tokens"),
         ({"lookahead": "gready"}, InputError, "lookahead must be one of"),
         ({"preset": "slow"}, InputError, "preset must be"),
-        ({"temperature": 0}, InputError, "temperature must be above 0"),
+        ({"temperature": -1}, InputError, "temperature must be 0 or more"),
         ({"length_penalty": float("nan")}, InputError, "finite"),
         ({"eos_token_id": 9999}, InputError, "token 9999"),
         ({"ordered": "yes"}, InputError, "True or False"),

@@ -35,12 +35,13 @@ def _output(
 ) -> Result:
     program = request.program
     unmet = [copy.copy(clause) for clause, met in zip(program.clauses, found.met, strict=False) if not met]
-    text = task.text(found.tokens)
-    thought = task.text(found.tokens[: found.thinking]) if found.thinking else ""
+    text = task.whole_text(found.tokens)
+    thought = task.whole_text(found.tokens[: found.thinking]) if found.thinking else ""
     before, n = thought[-1:] or program.vocabulary.last_character(task.prompt), len(thought)
     matches = [span and (span[0] + n, span[1] + n) for span in program.matches(text[n:], before)]
     spans = zip(program.clauses, matches, strict=False)
     forced = [copy.copy(clause) for clause, span in spans if span and _forced(task, found, text, span)]
+    text = task.text(found.tokens)
     return Result(
         text, found.tokens, found.logprob, not unmet, unmet, found.score, opener, verdict=found.verdict,
         finish_reason=found.finish_reason, token_logprobs=found.token_logprobs, terms=list(terms), matches=matches,

@@ -91,7 +91,7 @@ class Planner:
         chat = not isinstance(asked.prompt, str) or (self._prompts.chats and not defaults.one_sentence(program))
         lengths = defaults.lengths(config, given, program, len(ids), len(source or ()), chat, model.context_length)
         own = defaults.model_settings(config) | lengths
-        if given.get("do_sample"):
+        if given.get("do_sample") or given.get("temperature") == 0:
             own["num_beams"] = 1
         options = resolve(own | dict(given), "fast", kind="unconstrained", encoder_decoder=False)
         forced = config.forced_eos_token_id

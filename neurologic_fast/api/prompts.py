@@ -3,12 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ..common import limits
 from ..constraints.pieces import is_mistral, target_ids
-from ..errors import InputError
+from ..errors import InputError, LimitError
 from ..runtime.families import Family, Whisper
 from . import audio
 
 Start = tuple[list[int], Sequence[int] | None]  # the decoder's first tokens, and the encoder's
+_CHARACTERS_A_TOKEN = 8  # twice as many as in English prose
+_CUT_WORD = 64  # the most tokens that a word can gain by being cut in two
 
 
 class Framing(NamedTuple):
@@ -48,10 +51,7 @@ class Prompts:
         text = self._chat(prompt, framing.chat_template_kwargs or {}) if chat else prompt
         if not isinstance(text, str):  # mistral-common's special tokens have no text that it would read again
             return [*text, *target_ids(tokenizer, opener or "")], None
-        try:
-            (text + (opener or "")).encode()
-        except UnicodeEncodeError as error:
-            raise InputError(f"the prompt holds a broken character at position {error.start}") from None
+        self.check_size(text + (opener or ""))
         if self._model.encoder_decoder:
             source = tokenizer(text, add_special_tokens=not chat, verbose=False)["input_ids"]
             return self._decoder_start(framing) + opening, source
@@ -60,6 +60,22 @@ class Prompts:
         if not ids and first is None:
             raise InputError("the prompt is empty, and the model has no start token to stand in for it")
         return [first, *ids] if not ids or (start and first not in (None, ids[0])) else ids, None
+
+    def check_size(self, text: str) -> None:
+        """Refuses a text far beyond the context from its start alone, since tokenizing takes a second a megabyte."""
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(f"the prompt holds a broken character at position {error.start}") from None
+        model = self._model
+        limit = model.context_length or (limits.SOURCE_TOKENS if model.encoder_decoder else len(text))
+        size = _CHARACTERS_A_TOKEN * (limit + _CUT_WORD)
+        while size < len(text):
+            if len(self._tokenizer(text[:size], verbose=False)["input_ids"]) > limit + _CUT_WORD:
+                raise LimitError(
+                    f"the prompt's {len(text):,} characters do not fit the model's context of {limit:,} tokens"
+                )
+            size *= 2
 
     def _check(self, framing: Framing, chat: bool) -> None:
         if framing.chat_template_kwargs is not None and not (
@@ -107,6 +123,28 @@ class Prompts:
             return self._tokenizer.apply_chat_template(list(messages), tokenize=is_mistral(self._tokenizer), **settings)
         except Exception as error:  # a template is a program, and can raise anything
             raise InputError(f"the chat template refused the messages: {error}") from error
+
+
+def without_parts(prompt: Any) -> Any:
+    """Messages whose content is a list of parts, as chat APIs send them, with a string in its place."""
+    if not isinstance(prompt, list | tuple) or not any(map(_has_parts, prompt)):
+        return prompt
+    return [{**one, "content": _joined_parts(one["content"])} if _has_parts(one) else one for one in prompt]
+
+
+def _has_parts(message: Any) -> bool:
+    return isinstance(message, Mapping) and isinstance(message.get("content"), list | tuple | Mapping)
+
+
+def _joined_parts(parts: Any) -> str:
+    """A line break keeps the last word of a part from the first of the next."""
+    joined = ""
+    for part in [parts] if isinstance(parts, Mapping) else parts:
+        text = part.get("text") if isinstance(part, Mapping) else part
+        if not isinstance(text, str):
+            raise InputError(f"a message's content can have only parts of text, not {part!r:.60}")
+        joined += "\n" * bool(joined[-1:].strip() and text[:1].strip()) + text
+    return joined
 
 
 def own_words(prompt: Any, prefixes: Sequence[str]) -> str:

@@ -11,6 +11,7 @@ import torch
 from ..common import limits
 from ..constraints.formula import listed
 from ..constraints.program import Program
+from ..constraints.vocabulary import Vocabulary
 from ..engine.request import Request
 from ..errors import InputError, LimitError
 from ..plugins.forest import ForestFilter, ForestTokens
@@ -23,12 +24,12 @@ from . import outputs
 from .defaults import SEARCH_OPTIONS, task_prefixes
 from .glossary import Glossary, term_clauses
 from .planner import Asked, Planner
-from .prompts import Framing, Prompts, Start, own_words
+from .prompts import Framing, Prompts, Start, own_words, without_parts
 from .result import Term
 
 REQUEST_FIELDS = (
     "prompt", "include", "exclude", "clauses", "ordered", "inflect", "openers", "stop", "seed", "forest", "scorer",
-    "bias", "glossary", *Framing._fields,
+    "bias", "glossary", "include_stop", *Framing._fields,
 )  # fmt: skip
 MATCH_OPTIONS = ("ignore_case", "whole_words")
 
@@ -51,9 +52,13 @@ class RequestParser:
         fields = {name: value for name, value in {**options, **request}.items() if name in REQUEST_FIELDS}
         if "prompt" not in fields:
             raise InputError("the request has no prompt")
-        given = {**options, **fields}
-        terms = self.terms(given, fields["prompt"], prefix)
-        return self._request(given, self.constraints(given, terms), terms)
+        given = {**options, **fields, "prompt": without_parts(fields["prompt"])}
+        self._prompts.check_size(own_words(given["prompt"], ()))
+        terms = self.terms(given, given["prompt"], prefix)
+        parsed = self._request(given, self.constraints(given, terms), terms)
+        if given.get("include_stop") is None or flag("include_stop", given["include_stop"]):
+            return parsed
+        return parsed._replace(tasks=[task._replace(hidden_stops=parsed.program.stops) for task in parsed.tasks])
 
     def terms(self, given: Mapping[str, Any], prompt: Any, prefix: str = "") -> list[Term]:
         glossary = given.get("glossary")
@@ -158,6 +163,10 @@ class RequestParser:
         own |= {n: value for n, value in given.items() if n in names and (value is not None or n == "lookahead")}
         own = {name: checked(name, value) for name, value in own.items() if value is not None or name == "lookahead"}
         self._check_ids("eos_token_id", own.get("eos_token_id"))
+        # A special token has no text that a stop string could match.
+        named = Vocabulary.of(self._tokenizer).special_in(listed(given.get("stop"), "stop"))
+        if ends := [token for token in named if token < self._model.vocab]:
+            own["eos_token_id"] = tuple(dict.fromkeys([*own.get("eos_token_id", ()), *ends]))
         return own, preset
 
     def check_fit(

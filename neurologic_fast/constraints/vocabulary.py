@@ -100,6 +100,10 @@ class Vocabulary:
         """``TokenText.edges``, on the host."""
         return torch.from_numpy(self._split[1])
 
+    def special_in(self, texts: list[Any]) -> list[int]:
+        """The special tokens whose names, such as ``<|im_end|>``, stand in any of ``texts``."""
+        return [token for text in texts if isinstance(text, str) for name, token in self._names if name in text]
+
     def holding(self, byte: bytes) -> list[int]:
         if byte not in self._holding:
             self._holding[byte] = [index for index, piece in enumerate(self.pieces) if byte in piece]
@@ -137,6 +141,12 @@ class Vocabulary:
 
     def _encode(self, text: str) -> list[int]:
         return target_ids(self._tokenizer(), text)
+
+    @functools.cached_property
+    def _names(self) -> list[tuple[str, int]]:
+        ids = sorted(self.special)
+        names = self._tokenizer().convert_ids_to_tokens(ids)  # type: ignore[union-attr]
+        return [(name, token) for name, token in zip(names, ids, strict=True) if name]
 
     @functools.cached_property
     def _lines(self) -> str:

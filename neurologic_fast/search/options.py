@@ -60,7 +60,7 @@ class Options:
 
 
 _LEAST = {"max_new_tokens": 1, "num_beams": 1, "num_return_sequences": 1, "lookahead_width": 1}
-_POSITIVE = ("temperature", "top_p", "lookahead_temperature", "repetition_penalty")
+_POSITIVE = ("top_p", "lookahead_temperature", "repetition_penalty")
 _TYPES = {field.name: field.type for field in dataclasses.fields(Options)}
 _PAPER_TRANSLATION = {
     "num_beams": 5, "max_new_tokens": 128, "length_penalty": 0.6, "no_repeat_ngram_size": 0, "lookahead_steps": 35,
@@ -91,6 +91,8 @@ def resolve(given: dict[str, Any], preset: str, *, kind: Kind, encoder_decoder: 
         options = Options(**values | _SCORED | given)
     else:
         options = dataclasses.replace(Options(**values | given), alpha=1.0, scorer_every=1, scorer_margin=0.0)
+    if not options.temperature:
+        options = dataclasses.replace(options, temperature=1.0, do_sample=False)
     if options.scorer_margin and (options.scorer_every or not options.alpha):
         raise InputError("scorer_margin needs scorer_every=0 and an alpha above 0")
     if kind == "forest" and options.no_repeat_ngram_size:
@@ -130,7 +132,9 @@ def _preset(given: Mapping[str, Any], preset: str, kind: Kind, encoder_decoder: 
             values["drop_trailing"] = (values | dict(given)).get("length_penalty", Options.length_penalty) <= 0.5
     if kind == "forest":
         values |= _FOREST
-    if given.get("do_sample"):
+    if given.get("temperature") == 0:
+        values |= {} if kind in ("clauses", "forest") else {"num_beams": 1}
+    elif given.get("do_sample"):
         values |= {"num_beams": 4 if kind == "clauses" else 1, "tokens_per_beam": 0, "drop_trailing": False}
     if "min_new_tokens" in given:
         values["max_new_tokens"] = max(values.get("max_new_tokens", Options.max_new_tokens), given["min_new_tokens"])

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..constraints.program import Program
 from .objectives import Likelihood, Objective
 from .options import Options
+from .stops import possible_start, safe_end, stop_start
 
 FinishReason = Literal["stop", "length"]
 
@@ -86,6 +87,7 @@ class Task(NamedTuple):
     counted: int = 0  # tokens of the prompt that the length penalty counts, as transformers does a forced start id
     hint: str = ""  # what was added to the caller's prompt
     written: int = 0  # tokens at the end of the prompt that an earlier search wrote
+    hidden_stops: Sequence[str] = ()  # those that are left out of its text
 
     @property
     def outputs(self) -> int:
@@ -98,6 +100,18 @@ class Task(NamedTuple):
         return any((self.options.lookahead, self.token_filter, self.rescorer, self.observer, self.processors))
 
     def text(self, tokens: list[int], *, final: bool = True) -> str:
+        """As the caller gets it. Unless ``final``, only as much as later tokens cannot change."""
+        text = self.whole_text(tokens, final=final)
+        if not self.hidden_stops:
+            return text
+        start = stop_start(text, len(self.whole_text(tokens[:-1], final=False)), self.hidden_stops)
+        if not final:
+            return text[: min(possible_start(text, self.hidden_stops), len(text) if start is None else start)]
+        before = self.program.vocabulary.last_character(self.prompt[: len(self.prompt) - self.written])
+        return text if start is None else text[: safe_end(text, start, self.program, before)]
+
+    def whole_text(self, tokens: list[int], *, final: bool = True) -> str:
+        """With its stop string."""
         cut = len(self.prompt) - self.written
         final = final and not self.program.stops  # the limit may cut a character that no constraint has guarded
         return self.program.vocabulary.continuation(self.prompt[:cut], self.prompt[cut:] + tokens, final=final)
@@ -112,6 +126,6 @@ class Task(NamedTuple):
         at_limit = len(tokens) == self.options.max_new_tokens
         if tokens and tokens[-1] in self.options.eos_token_id:
             return "length" if at_limit and self.forced_end is not None else "stop"
-        text, before = self.text(tokens), self.text(tokens[:-1], final=False)
-        stopped = any(stop in text[max(0, len(before) - len(stop) + 1) :] for stop in self.program.stops)
+        text, before = self.whole_text(tokens), self.whole_text(tokens[:-1], final=False)
+        stopped = stop_start(text, len(before), self.program.stops) is not None
         return "stop" if stopped or (finished and not at_limit) else "length"

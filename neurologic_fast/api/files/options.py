@@ -11,7 +11,7 @@ from ...errors import InputError
 from ...search.options import CHOICES, Options
 from . import cells
 
-_SWITCHES = ("ordered", "inflect", "ignore_case", "whole_words", "hint")
+_SWITCHES = ("ordered", "inflect", "ignore_case", "whole_words", "hint", "include_stop")
 _TYPES = {field.name: field.type for field in dataclasses.fields(Options)} | dict.fromkeys(_SWITCHES, bool)
 OPTIONS = (
     *_TYPES,

@@ -1,0 +1,38 @@
+"""A text without the stop string that ended it."""
+
+from collections.abc import Sequence
+
+from ..constraints.program import Program
+
+
+def stop_start(text: str, known: int, stops: Sequence[str]) -> int | None:
+    """Where the first stop string begins that was completed after ``known`` characters."""
+    starts = (text.find(stop, max(0, known - len(stop) + 1)) for stop in stops)
+    return min((start for start in starts if start >= 0), default=None)
+
+
+def possible_start(text: str, stops: Sequence[str]) -> int:
+    """Where a stop string may have begun that later tokens would complete. The text's end, if nowhere."""
+    sizes = (size for stop in stops for size in range(1, len(stop)) if text.endswith(stop[:size]))
+    return len(text) - max(sizes, default=0)
+
+
+def safe_end(text: str, start: int, program: Program, before: str) -> int:
+    """The first place from ``start`` on where ``text`` can end and keep its constraints. ``before`` precedes it.
+
+    The stop string may be part of a required phrase, like the full stop of "Inc.", or of a word that is banned
+    without it.
+    """
+    if program.unconstrained:
+        return start
+    thought, mark, _ = text.rpartition("</think>") if program.vocabulary.thinking else ("", "", "")
+    skipped = min(start, len(thought + mark))
+    answer, before = text[skipped:], text[:skipped][-1:] or before
+
+    def verdict(part: str) -> tuple[object, ...]:
+        banned = any(bans.find(part, True) for bans in program.ban_lists)
+        flags = program.raised(part) if program.negated else None
+        return program.matches(part, before), banned, flags
+
+    whole = verdict(answer)
+    return next(end for end in range(start, len(text) + 1) if verdict(text[skipped:end]) == whole)
