@@ -89,9 +89,9 @@ def test_leaving_out_a_stop_string_breaks_no_constraint(words):
 def test_streams_without_their_stop_strings_equal_the_result(tokenizer, preset):
     decoder, rng, cut = Decoder(wordy_model("gpt2", tokenizer, 1), tokenizer), random.Random(0), 0
     for limit, clauses in itertools.product((12, 60), (0, 1)):
-        request = random_request(rng) | {"max_new_tokens": limit, "preset": preset, "do_sample": True, "seed": limit}
+        request = random_request(rng) | {"max_new_tokens": limit, "preset": preset, "do_sample": True, "seed": 7}
         request["include"] = request["include"][:clauses]
-        request["stop"] = [".", decoder.generate(**request).text[-6:-2]]
+        request["stop"] = [".", decoder.generate(**request).text[-6:][:4] or "a"]
         out = decoder.generate(**request, include_stop=False)
         assert "".join(decoder.stream(**request, include_stop=False)) == out.text
         assert out.satisfied == all(any(has(one, out.text) for one in clause) for clause in request["include"])
