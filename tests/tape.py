@@ -139,9 +139,11 @@ class TapeQueue(Queue):
         return tape.replay
 
 
-def queued(decoder, queue):
-    """The decoder, with graphs and late reads as on a GPU."""
+def queued(decoder, queue, capture_hooks=True):
+    """The decoder, with graphs and late reads as on a GPU. The hook of ``wordy_model`` is safe to capture."""
     session = session_of(decoder)
+    if capture_hooks:
+        session.model.capturable = lambda: True
     session.engine = session.new_engine(queue)
     session.engine.runner.chunk_rows = CHUNK_ROWS["cuda"]
     return decoder

@@ -132,18 +132,6 @@ def test_buckets_and_late_reads_cost_few_rows(gpt2, sets, options):
     assert tokens == expected and padded <= 1.35 * exact
 
 
-def test_a_failed_capture_warns_and_goes_on(bpe, device):
-    kernels, reference, queue = pair("gpt2", bpe, device)
-
-    def refuse(work, sibling):
-        raise RuntimeError("operation not permitted when stream is capturing")
-
-    queue.capture = refuse
-    with pytest.warns(UserWarning, match="without graphs: operation not permitted"):
-        assert kernels.generate(**REQUEST | SMALL).token_ids == reference.generate(**REQUEST | SMALL).token_ids
-    assert session_of(kernels).engine.runner.graphs.failed
-
-
 @pytest.mark.slow
 def test_auto_takes_torch_when_a_kernel_is_wrong(device, monkeypatch):
     from neurologic_kernels._triton import select

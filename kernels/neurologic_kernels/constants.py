@@ -5,6 +5,7 @@ OFFERED = 32  # so many clauses, and so many phrases with a bias, are offered to
 UNREACHABLE = 1 << 16  # the cost of a clause that no phrase can meet
 REPEAT_BIAS = 1.0  # the most that a phrase earns after its first occurrence. More would pay for a loop.
 OPENER, ENDING = 1, 2  # kinds of tokens
+MOST_CANDIDATES = 8192  # of one request, in the registers of a Triton program
 
 EMPTY = 1 << 20  # in Finished.unmet: a place that holds no output
 FREE_TOKENS = 6  # a longer output can win by its length, if the tokens that lengthen it are nearly certain

@@ -12,12 +12,16 @@ from torch import Tensor
 from neurologic_kernels.forward import PATH
 
 from .cuda import CudaQueue
+from .families import Family
 from .rows import Rows
 
 # Up to 128 rows the pass waits for the weights, and from 256 on its time grows with the rows.
 _DECODE_BUCKETS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, *range(160, 512, 32), *range(512, 1025, 64))
 _PREFILL_BUCKETS = (4, 16, 64, 128, 256, 512, 1024)
 MOST_ROWS = _DECODE_BUCKETS[-1]
+_BUDGET_SHARE = 4  # the graphs may take one part in so many of the memory budget
+# From above, for one row of a pass: its activations in hidden sizes, and the copies of its logits.
+_ACTIVATIONS, _LOGITS = 48, 3
 _capturing = threading.Lock()  # CUDA allows a process one capture at a time
 
 
@@ -34,16 +38,37 @@ def bucket(rows: int, decode: bool = True) -> int:
     return next((size for size in (_DECODE_BUCKETS if decode else _PREFILL_BUCKETS) if size >= rows), rows)
 
 
-class ModelGraphs:
-    """Every graph reads the same input buffers and writes the same logits. They hold the addresses of a KV storage."""
+def _row_bytes(model: Family, depth: int) -> int:
+    values = _ACTIVATIONS * model.embedding.weight.shape[1] + _LOGITS * model.vocab
+    return values * model.dtype.itemsize + 8 * (PATH + depth)
 
-    def __init__(self, queue: CudaQueue, depth: int) -> None:
-        self._queue, self._depth = queue, depth
+
+class ModelGraphs:
+    """Every graph reads the same input buffers and writes the same logits. They hold the addresses of a KV storage.
+
+    ``nbytes`` estimates their memory. A small ``budget`` leaves the larger buckets without a graph.
+    """
+
+    def __init__(self, queue: CudaQueue, depth: int, model: Family | None = None, budget: int = 0) -> None:
+        self._queue, self._depth, self._model = queue, depth, model
+        each = _row_bytes(model, depth) if model else 0
+        self._most_rows = max((size for size in _DECODE_BUCKETS if size * each * _BUDGET_SHARE <= budget), default=0)
+        self.nbytes = self._most_rows * each
         self._table: Tensor | None = None
         self._vectors: Tensor | None = None
         self._logits: Tensor | None = None
         self.captured: dict[tuple[Phase, int], Any] = {}
         self.failed = False
+
+    def serves(self, rows: int, phase: Phase) -> bool:
+        """Whether such a pass goes through ``run``."""
+        fits = bucket(rows, phase.independent) <= self._most_rows
+        return fits and not self.failed and (not self._model or self._model.capturable())
+
+    def missing(self, phase: Phase) -> list[int]:
+        """The buckets without a graph yet. The largest comes first, so that the others can use its memory."""
+        sizes = reversed(_DECODE_BUCKETS if phase.independent else _PREFILL_BUCKETS)
+        return [size for size in sizes if self.serves(size, phase) and (phase, size) not in self.captured]
 
     def run(self, forward: Callable[[Tensor, Tensor | None, Phase], Tensor], rows: Rows, phase: Phase) -> Tensor:
         """Logits, which hold until the next call. Without a head the result means nothing."""
@@ -54,7 +79,7 @@ class ModelGraphs:
             out = forward(table, vectors, phase)
             if phase.head:
                 if self._logits is None:  # with rows that start at a multiple of 64, for wide loads
-                    self._logits = out.new_empty(MOST_ROWS, -(-out.shape[1] // 64) * 64)[:, : out.shape[1]]
+                    self._logits = out.new_empty(self._most_rows, -(-out.shape[1] // 64) * 64)[:, : out.shape[1]]
                 self._logits[:size] = out
 
         if key in self.captured:
@@ -69,14 +94,14 @@ class ModelGraphs:
     def _fill(self, rows: Rows, size: int) -> tuple[Tensor, Tensor | None]:
         count, width = rows.table.shape
         if self._table is None:
-            self._table = rows.table.new_zeros(MOST_ROWS, PATH + self._depth)
+            self._table = rows.table.new_zeros(self._most_rows, PATH + self._depth)
         self._table[:count, :width] = rows.table
         if count < size:
             self._table[count:size, :PATH].zero_()
         if rows.vectors is None:
             return self._table[:size], None
         if self._vectors is None:
-            self._vectors = rows.vectors.new_zeros(MOST_ROWS, rows.vectors.shape[1])
+            self._vectors = rows.vectors.new_zeros(self._most_rows, rows.vectors.shape[1])
         self._vectors[:count] = rows.vectors
         return self._table[:size], self._vectors[:size]
 
@@ -85,6 +110,8 @@ class ModelGraphs:
             with _capturing, _no_garbage_collection():
                 self.captured[key] = self._queue.capture(work, next(iter(self.captured.values()), None))
         except RuntimeError as error:
+            # Destroying one graph frees the cuBLAS workspace that its siblings point to (pytorch/pytorch#193402).
+            self.captured.clear()
             self.failed = True
             warnings.warn(f"CUDA graph capture failed, so steps run without graphs: {error}", stacklevel=2)
 

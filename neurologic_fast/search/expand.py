@@ -112,7 +112,8 @@ def changed_scores(
     shape, chunks = forward.active.shape, forward.logits
     if plugins.changes_scores:
         # As in transformers, processors see the logits with one beam, and the log-probabilities with more.
-        logits = reduce_chunks(lambda _, logits: logits.float(), chunks, shape.numel())
+        # Each chunk is copied, since under graphs the next one is written to the same buffer.
+        logits = reduce_chunks(lambda _, logits: logits.to(torch.float32, copy=True), chunks, shape.numel())
         changed = flat(plugins.process(state, unflat(logits.log_softmax(1) if shape[1] > 1 else logits.clone(), shape)))
         if shape[1] == 1:
             changed = changed - changed.logsumexp(1, keepdim=True).nan_to_num(neginf=0.0)

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from .common import carve, kernel, launch
 
-MOST_CANDIDATES = 8192  # that fit in those registers
 _LAST_COLUMN, _LAST_ROUND = tl.constexpr(0xFFFF), tl.constexpr(0x3FFF)
 
 

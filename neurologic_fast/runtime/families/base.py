@@ -1,8 +1,10 @@
 """What every family of models provides."""
 
 import abc
+import contextlib
 import functools
 import threading
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +17,7 @@ from ...common.tensors import upload
 from ...errors import ModelError
 from .. import products
 from ..attention import ATTENTION, ForwardContext, KVStorage, register_attention
+from ..experts import keep_experts_on_device
 from ..int8 import input_samples
 from ..native_pass import NativePass, checked_pass
 from ..native_products import use_native_products
@@ -56,6 +59,7 @@ class Family(abc.ABC):
         self.head = self.module.get_output_embeddings()
         self.vocab: int = self.head.weight.shape[0]
         self._hooks, samples = hook_tables(self.module), self._input_samples() if tuning.quantize else {}
+        self._stays_on_device = keep_experts_on_device(self.body)
         if tuning.native:
             self.products, self.copied = use_native_products(self.module, self.body, self.cross_attention, samples)
         else:
@@ -86,6 +90,19 @@ class Family(abc.ABC):
     def native_pass(self) -> NativePass | None:
         """If there is one, and no hook needs transformers' layers to run."""
         return None if not self._tuning.native or has_hooks(self._hooks) else self._native_pass
+
+    def capturable(self) -> bool:
+        """Whether a CUDA graph can stand in for its pass. A replay calls no hook, and cannot read from the device."""
+        return self._stays_on_device and not has_hooks(self._hooks)
+
+    @contextlib.contextmanager
+    def _within(self, forked: ForwardContext) -> Iterator[None]:
+        """A thread that kept its last pass would keep that pass's KV storage too."""
+        outer, self.current.forked = getattr(self.current, "forked", None), forked  # a hook may call the decoder
+        try:
+            yield
+        finally:
+            self.current.forked = outer
 
     @functools.cached_property
     def _native_pass(self) -> NativePass | None:
@@ -166,8 +183,9 @@ class EncoderDecoder(Family):
         return vectors[None, :1]
 
     def run(self, vectors: Tensor, forked: ForwardContext, head: bool, source: Tensor | None = None) -> Tensor:
-        inputs, common, self.current.forked = vectors[:, None], {"use_cache": False, "return_dict": True}, forked
+        inputs, common = vectors[:, None], {"use_cache": False, "return_dict": True}
         states = self.idle_source(vectors) if source is None else source[None]
-        if not head:
-            return self.body(inputs_embeds=inputs, encoder_hidden_states=states, **common)[0][:, 0]
-        return self.module(decoder_inputs_embeds=inputs, encoder_outputs=(states,), **common)[0][:, 0]
+        with self._within(forked):
+            if not head:
+                return self.body(inputs_embeds=inputs, encoder_hidden_states=states, **common)[0][:, 0]
+            return self.module(decoder_inputs_embeds=inputs, encoder_outputs=(states,), **common)[0][:, 0]

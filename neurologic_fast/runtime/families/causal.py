@@ -1,8 +1,10 @@
 """Decoder-only models."""
 
+import functools
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..attention import ForwardContext
@@ -17,7 +19,13 @@ class Causal(Family):
             if config.model_type in ("qwen2_moe", "phimoe") and hasattr(layer, "layer_idx"):  # only their masks say it
                 kinds = getattr(config, "layer_types", None)
                 layer.own_window = config.sliding_window if not kinds or "sliding" in kinds[layer.layer_idx] else None
-            if getattr(layer, "rope_type", None) in ("longrope", "dynamic"):
+            if config.model_type == "phimoe" and hasattr(layer, "rope_init_fn"):
+                # Its own forward makes its frequencies on the host, and reads the positions back to choose a scale.
+                (frequencies, scale), rope = layer.rope_init_fn(config), config.rope_parameters
+                if layer.rope_type != "default":
+                    scale, self.checked_length = rope["short_mscale"], rope["original_max_position_embeddings"]
+                layer.forward = functools.partial(_rotation, frequencies.to(self.device, torch.float32), scale)
+            elif getattr(layer, "rope_type", None) in ("longrope", "dynamic"):
                 # Up to its original length it keeps its first frequencies, and need not read the positions back.
                 longrope = layer.rope_type == "longrope"
                 self.checked_length = config.rope_parameters["original_max_position_embeddings"] if longrope else None
@@ -32,9 +40,15 @@ class Causal(Family):
         return self.config.num_hidden_layers, *max(map(_heads, configs), key=math.prod)
 
     def run(self, vectors: Tensor, forked: ForwardContext, head: bool, source: Tensor | None = None) -> Tensor:
-        self.current.forked = forked
         module, common = self.module if head else self.body, {"use_cache": False, "return_dict": True}
-        return module(inputs_embeds=vectors[:, None], position_ids=forked.positions, **common)[0][:, 0]
+        with self._within(forked):
+            return module(inputs_embeds=vectors[:, None], position_ids=forked.positions, **common)[0][:, 0]
+
+
+def _rotation(frequencies: Tensor, scale: float, x: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensor]:
+    angles = position_ids[..., None] * frequencies
+    angles = torch.cat([angles, angles], -1)
+    return (angles.cos() * scale).to(x.dtype), (angles.sin() * scale).to(x.dtype)
 
 
 def _heads(config: Any) -> tuple[int, int]:

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from neurologic_kernels import vocab_scan
-from neurologic_kernels.building_blocks import MOST_CANDIDATES, MOST_POPS, Scratch, empty_selection, select_into
+from neurologic_kernels.building_blocks import MOST_POPS, Scratch, empty_selection, select_into
+from neurologic_kernels.constants import MOST_CANDIDATES
 
 from ...common.tensors import unflat
 from ...runtime.runner import Chunks
