@@ -193,6 +193,62 @@ def test_another_encoding_can_be_named(save):
         banned_phrases(save(b"a\n\x81\n", encoding="cp1252"))
 
 
+def notes_of(work, *arguments):
+    with warnings.catch_warnings(record=True, action="always") as notes:
+        return work(*arguments), " ".join(str(note.message) for note in notes)
+
+
+@pytest.mark.parametrize("text", ["prompt\nThe man\n", "ID3\nMZ\n", '{"prompt": "caf\\u00e9"}\n', "", "é\n"])
+def test_ascii_and_unicode_get_no_note(save, text):
+    assert notes_of(save, text)[1] == ""
+
+
+@pytest.mark.parametrize(("word", "encoding"), [("собака", "cp1251"), ("żółw", "cp1250"), ("警察", "shift_jis")])
+def test_another_code_page_is_named_as_the_cause(tmp_path, word, encoding):
+    path = tmp_path / "terms.csv"
+    path.write_text(f"source,target\ndog,{word}\n", encoding)
+    garbled = word.encode(encoding).decode("cp1252")
+    assert (
+        f"line 2: the file is not Unicode, so it is read as Windows-1252, which gives {garbled!r}"
+        in (notes_of(Glossary.load, path)[1])
+    )
+    glossary, said = notes_of(Glossary.load, path, encoding)
+    assert glossary.terms("dog") == [("dog", [word], 1)] and not said
+
+
+@pytest.mark.parametrize(
+    "cell", ["Pkw, Wagen", "Pkw / Wagen", "Pkw/Wagen", "Pkw; Wagen", "車、自動車", "Wagen (m)", "Wag*"]
+)
+def test_a_doubtful_target_is_named_by_its_line(save, cell):
+    glossary, said = notes_of(Glossary.load, save(table([["source", "target"], ["car", cell]])).path)
+    assert glossary.terms("car") == [("car", [cell], 1)] and "line 2" in said and repr(cell) in said
+
+
+@pytest.mark.parametrize("cell", ["Pkw|Wagen", "km/h", "1,000 m", r"Paris\, Texas", '["a, b"]', "pattern:Wag*"])
+def test_a_clear_target_gets_no_note(save, cell):
+    assert notes_of(Glossary.load, save(table([["source", "target"], ["car", cell]])).path)[1] == ""
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "expected", "note"),
+    [
+        ("a.csv", [["word"], ["dog"], ["word"]], ["dog", "word"], "'word' is read as a header"),
+        ("a.xlsx", [["Banned_Words"], ["dog"]], ["dog"], "'Banned_Words' is read as a header"),
+        ("a.csv", [["", "phrase"], [0, "dog"], [1, "red wine"]], ["dog", "red wine"], ""),
+        ("a.csv", [["term", "why"], ["dog", "rude"]], ["dog"], "these columns are ignored: 'why'"),
+        ("a.xlsx", [["why", "term"], ["rude", "dog"]], ["dog"], "these columns are ignored: 'why'"),
+        ("a.txt", [["word"], ["dog"]], ["word", "dog"], "'word' is banned, like every line"),
+        ("a.csv", [["Autumn"], ["word"], ["dog"]], ["Autumn", "word", "dog"], "line 2: 'word' is banned"),
+        ("a.csv", [["sep=;"], ["word"], ["dog"]], ["dog"], "line 2: 'word' is read as a header"),
+        ("a.txt", [["dog"], ["word"]], ["dog", "word"], ""),
+        ("a.txt", [], [], "the ban list is empty"),
+    ],
+)
+def test_the_header_of_a_ban_list(save, name, rows, expected, note):
+    phrases, said = notes_of(banned_phrases, save((workbook if name == "a.xlsx" else table)(rows), name))
+    assert phrases == expected and (note in said if note else not said)
+
+
 def read(file):
     """The ids and requests, and what was said about the file."""
     with warnings.catch_warnings(record=True, action="always") as notes:

@@ -18,8 +18,9 @@ import chardet
 from ..errors import InputError
 from . import limits
 
+# With more code pages to choose from, chardet misreads one in 15 short files in Windows-1252.
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
-_NOT_TEXT = {b"\xd0\xcf\x11\xe0": "an .xls workbook", b"\x1f\x8b": "compressed", b"PAR1": "Parquet"}
+_OTHER_FORMATS = {b"\xd0\xcf\x11\xe0": "an .xls workbook", b"\x1f\x8b": "compressed", b"PAR1": "Parquet"}
 _UNDECODED = re.compile("[\ufffd\0]")
 _NOTES = 5  # of one kind
 
@@ -45,22 +46,35 @@ class TextFile:
             raise InputError(f"cannot read {path}: {error.strerror}") from error
         self.digest = hashlib.sha256(data).hexdigest()
         self.workbook, self.encoding = (data if data.startswith(b"PK\x03\x04") else None), "utf-8"
-        for kind in (kind for mark, kind in _NOT_TEXT.items() if data.startswith(mark)):
+        for kind in (kind for mark, kind in _OTHER_FORMATS.items() if data.startswith(mark)):
             raise InputError(f"{path} is {kind}, not text. Save it as CSV, .xlsx or JSON Lines")
         self._text = tempfile.SpooledTemporaryFile(1 << 20)  # noqa: SIM115
         weakref.finalize(self, self._text.close)
         if not self.workbook:
-            encoding = (
-                encoding or chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)["encoding"]
+            self._decode(data, encoding)
+        if self.encoding == "cp1252" and not encoding:
+            self._note_encoding()
+
+    def _decode(self, data: bytes, encoding: str | None) -> None:
+        encoding = encoding or chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)["encoding"]
+        try:
+            text = io.TextIOWrapper(io.BytesIO(data), encoding or self.encoding, "replace")
+            self.encoding = codecs.lookup(text.encoding).name
+            self._text.writelines(part.encode(errors="replace") for part in iter(lambda: text.read(1 << 16), ""))
+        except LookupError as error:
+            raise InputError(f"unknown text encoding {encoding!r}") from error
+        except UnicodeError as error:
+            raise InputError(f"{self.path} is not {encoding} text: {error}. Name another encoding, or none") from error
+
+    def _note_encoding(self) -> None:
+        """With the first word that the encoding decides, so that its author can see whether it is garbled."""
+        if line := next((line for line in self.lines() if not line.text.isascii()), None):
+            word = next(word for word in re.split(r'[ \t\n,;"]', line.text) if not word.isascii())
+            self.note(
+                line.number,
+                f"the file is not Unicode, so it is read as Windows-1252, which gives {word[:40]!r}. If that is "
+                "garbled, name the file's encoding, such as cp1251, cp1250 or shift_jis (--encoding, or encoding=)",
             )
-            try:
-                text = io.TextIOWrapper(io.BytesIO(data), encoding or self.encoding, "replace")
-                self.encoding = codecs.lookup(text.encoding).name
-                self._text.writelines(part.encode(errors="replace") for part in iter(lambda: text.read(1 << 16), ""))
-            except LookupError as error:
-                raise InputError(f"unknown text encoding {encoding!r}") from error
-            except UnicodeError as error:
-                raise InputError(f"{path} is not {encoding} text: {error}. Name another encoding, or none") from error
 
     def lines(self) -> Iterator[Line]:
         if self.workbook:
@@ -75,7 +89,8 @@ class TextFile:
             if len(text.removesuffix("\n")) > limits.LINE_CHARACTERS:
                 text, fault = "\n", f"it is longer than the limit of {limits.LINE_CHARACTERS:,} characters"
             elif bad := _UNDECODED.search(text):
-                fault = f"character {bad.start() + 1} is not {self.encoding} text (see --encoding)"
+                cause = "a NUL" if bad[0] == "\0" else f"not {self.encoding} text"
+                fault = f"character {bad.start() + 1} is {cause}. Remove it, or name the file's encoding"
             # Files that were joined end to end have a byte-order mark at the start of later lines too.
             yield Line(number, unicodedata.normalize("NFC", text.lstrip("\ufeff")), fault)
 

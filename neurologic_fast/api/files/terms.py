@@ -8,12 +8,26 @@ from ...common.text import TextFile
 from ...constraints.characters import visible
 from ...constraints.formula import Phrase, checked_phrase, listed
 from ...errors import InputError
-from . import cells, workbook
-from .table import Table
+from . import cells, delimited, workbook
+from .table import Table, field_name
 
 _FIELDS = {name + ending: name for name in ("source", "target") for ending in ("", " term", " terms")}
+_BAN_HEADERS = {
+    (kind + name + ending).strip(): "phrase"
+    for kind in ("", "banned ", "bad ", "blocked ", "excluded ", "forbidden ", "stop ")
+    for name in ("word", "phrase", "term", "keyword")
+    for ending in ("", "s")
+} | dict.fromkeys(("ban", "bans", "banned", "ban list", "exclude", "blacklist", "blocklist", "stopwords"), "phrase")
+_TABLES = (".csv", ".tsv", ".tab")
+_TITLE_ROWS = 5
+_SEVERAL = r"\w\s*([;\t\n、，；]|,(?!\d))\s*\S|\w\s+/\s*\w|\w/\s+\w|[^\W\d]{3}/[^\W\d]{3}"
+_TERM_DOUBTS = {
+    _SEVERAL: "{} is read as one phrase. Part alternatives with |",
+    r"\w\*|\*\w": "the star in {} is literal. For any ending of a target, put pattern: before it",
+    r"\w \(.+\)$": "{} is read as one phrase, with its brackets",
+}
 _DOUBTS = {
-    r"\w\s*([;\t]|,(?!\d))\s*\S": "{} is banned as one phrase. Give each a line of its own, or part them with |",
+    _SEVERAL: "{} is banned as one phrase. Give each a line of its own, or part them with |",
     r"^#.|^//": "{} is banned as it stands, since a ban list has no comments",
     r"\w\*|\*\w": "the star in {} is literal. For any ending, put pattern: before it",
     r"^\[.*\w.*\]$": "{} is banned with its brackets",
@@ -25,7 +39,7 @@ def read_terms(file: TextFile) -> Iterator[tuple[Phrase, list[Phrase]]]:
         try:
             if fault:
                 raise InputError(fault)
-            sources, targets = (_terms(row.get(name, ""), name) for name in ("source", "target"))
+            sources, targets = (_terms(file, line, row.get(name, ""), name) for name in ("source", "target"))
         except InputError as error:
             raise file.error(line, str(error)) from error
         if row["target"] in ("NA", "NaN", "nan", "NULL", "#N/A"):
@@ -33,18 +47,23 @@ def read_terms(file: TextFile) -> Iterator[tuple[Phrase, list[Phrase]]]:
         yield from ((source, targets) for source in sources)
 
 
-def _terms(cell: str, column: str) -> list[Phrase]:
-    return [checked_phrase(term, f"the {column} column") for term in cells.as_list(cell) or cells.alternatives(cell)]
+def _terms(file: TextFile, line: int, cell: str, column: str) -> list[Phrase]:
+    if not (terms := cells.as_list(cell)):
+        terms = cells.alternatives(cell)
+        _note_doubts(file, line, cell, _TERM_DOUBTS)
+    return [checked_phrase(term, f"the {column} column") for term in terms]
+
+
+def _note_doubts(file: TextFile, line: int, text: str, doubts: dict[str, str]) -> None:
+    for doubt, note in doubts.items():
+        if re.search(doubt, text) and "pattern:" not in text:
+            file.note(line, note.format(repr(text)[:60]), doubt)
 
 
 def banned_phrases(file: TextFile) -> list[Phrase]:
     """One on each line, or in each cell of a workbook."""
-    lines = [] if file.workbook else list(file.lines())
-    if file.workbook:
-        rows = [row for sheet in workbook.sheets(file).values() for row in sheet]
-        lines = [(row.line, cell, row.fault) for row in rows for cell in row.cells]  # type: ignore[misc]
     phrases = []
-    for number, text, fault in lines:
+    for number, text, fault in _ban_cells(file):
         try:
             if fault:
                 raise InputError(fault)
@@ -52,7 +71,34 @@ def banned_phrases(file: TextFile) -> list[Phrase]:
                 phrases += [checked_phrase(phrase, "the ban list") for phrase in listed(item, "a line")]
         except InputError as error:
             raise file.error(number, str(error)) from error
+    if not phrases:
+        file.note(1, "the ban list is empty")
     return phrases
+
+
+def _ban_cells(file: TextFile) -> Iterator[tuple[int, str, str | None]]:
+    """Without a table's header, and under one only the column that it names."""
+    if file.workbook:
+        rows = [row for sheet in workbook.sheets(file).values() for row in sheet]
+    else:
+        rows = [workbook.Record(number, [text], fault) for number, text, fault in file.lines() if text.strip() or fault]
+    table = bool(file.workbook) or file.path.suffix.lower() in _TABLES
+    rows = rows[bool(table and rows and re.fullmatch("sep=.", rows[0].cells[0].strip())) :]  # Excel's first line
+    for at, row in enumerate(rows[: _TITLE_ROWS if table else 1]):
+        names = row.cells
+        if table and not file.workbook:
+            names = max((delimited.cells_of(names[0], delimiter) for delimiter in ",;\t"), key=len)
+        if not (header := next((name.strip() for name in names if field_name(name, _BAN_HEADERS)), None)):
+            continue
+        if table and len(names) > 1 and not at:
+            return ((line, own.get("phrase", ""), fault) for line, own, fault in Table(file, _BAN_HEADERS, ["phrase"]))
+        if table and not at:
+            file.note(row.line, f"{header!r} is read as a header, and is not banned")
+            rows = rows[1:]
+        else:
+            file.note(row.line, f"{header!r} is banned, like every line. If it is a header, delete it and any above it")
+        break
+    return ((row.line, cell, row.fault) for row in rows for cell in row.cells)
 
 
 def _bans(file: TextFile, number: int, text: str) -> list[Any]:
@@ -65,7 +111,5 @@ def _bans(file: TextFile, number: int, text: str) -> list[Any]:
         file.note(number, f"{text!r:.60} is read as {bare!r:.60}", "trimmed")
     if re.search("[、，；]", bare):
         return cells.clauses(bare)
-    for doubt, note in _DOUBTS.items():
-        if re.search(doubt, bare) and not bare.startswith("pattern:"):
-            file.note(number, note.format(repr(bare)[:60]), doubt)
+    _note_doubts(file, number, bare, _DOUBTS)
     return [phrase for phrase in cells.alternatives(bare) if phrase]

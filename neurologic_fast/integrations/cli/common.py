@@ -9,10 +9,7 @@ from ...common.text import TextFile
 
 
 def open_text(path: Path, arguments: argparse.Namespace) -> TextFile:
-    file = TextFile(path, arguments.encoding)
-    if file.encoding == "cp1252" and not arguments.encoding:
-        say(f"note: {path} is not Unicode, so it is read as Windows-1252. --encoding names another")
-    return file
+    return TextFile(path, arguments.encoding)
 
 
 def say(text: str) -> None:
