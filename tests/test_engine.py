@@ -14,8 +14,11 @@ import torch
 from samples import random_request, wordy_model
 from tape import Queue, queued
 
+from bench.synthetic import tiny_model
 from neurologic_fast import BanList, Decoder, Forest, InputError, LimitError, ModelError, Not
 from neurologic_fast.api.decoder import session_of
+from neurologic_fast.common.tensors import leaves
+from neurologic_fast.engine import repairs
 
 SMALL = {"num_beams": 3, "max_new_tokens": 10}
 
@@ -242,3 +245,50 @@ def test_a_stream_gives_text_before_the_end_and_aborts_when_dropped(bpe):
         gc.collect()
     assert profile.steps < 20
     assert_empty(session_of(decoder).engine)
+
+
+def test_sixteen_streams_make_no_more_copies_than_one(bpe):
+    def copies(streams):
+        queue, copied = Queue(), []
+        queue.checkpoint = lambda: lambda tree: copied.extend(leaves(tree)) or tree
+        session = session_of(queued(Decoder(wordy_model("gpt2", bpe, 0), bpe), queue))
+        requests = [session.parse({"prompt": "a"}, {"min_new_tokens": 9}) for _ in range(streams)]
+        handles = session.engine.add_all(requests, stream=True)
+        for _ in range(6):
+            session.engine.step()
+        assert all(handle.text for handle in handles)
+        return len(copied)
+
+    assert copies(16) == copies(1) <= 6 * 6
+
+
+@pytest.mark.parametrize("options", [{}, {"hint": "Say it.", "exclude": "cat"}], ids=str)
+def test_a_long_prompt_is_prefilled_between_the_steps_of_a_stream(bpe, options):
+    """After a hint it is prefilled twice, and its reply is scored."""
+    model = tiny_model("llama", len(bpe), max_position_embeddings=1024)
+    decoder, long = Decoder(model, bpe), {"prompt": "the old man " * 100, "max_new_tokens": 80, "min_new_tokens": 80}
+    session = session_of(decoder)
+    engine, short = session.engine, session.parse({"prompt": "a dog"}, {"max_new_tokens": 1})
+    stream = engine.add(session.parse({"prompt": "a"}, {"min_new_tokens": 200}), stream=True)
+    engine.step()
+    handle, late = engine.add(session.parse({}, long | options)), engine.add(short)
+    while handle.outcome is None:
+        written = len(stream.stream.tokens)
+        with decoder.profile() as profile:
+            engine.step()
+        assert profile.rows <= 64 + 3 and len(stream.stream.tokens) == written + 1 and late.outcome
+    same(handle.result(), Decoder(model, bpe).generate(**long, **options))
+
+
+def test_a_repair_holds_up_no_stream(bpe, monkeypatch):
+    decoder, go_on, repaired, began = decoder_for("gpt2", bpe), threading.Event(), repairs.repaired, []
+    stuck = {"prompt": "a", "include": ["red wine", "old stone"], "max_new_tokens": 2, "preset": "fast"}
+    alone, session = decoder.generate(**stuck), session_of(decoder)
+    monkeypatch.setattr(repairs, "repaired", lambda *parts: began.append(1) or (go_on.wait(30) and repaired(*parts)))
+    handle = session.engine.add(session.parse({}, stuck))
+    assert "".join(decoder.stream("a", min_new_tokens=20)) and began and handle.outcome is None
+    go_on.set()
+    while handle.outcome is None:
+        session.engine.step()
+    same(handle.result(), alone)
+    assert_empty(session.engine)

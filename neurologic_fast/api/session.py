@@ -22,6 +22,8 @@ from .result import Result
 from .stream import Stream
 from .trial import step_works
 
+_CACHED_TOKENS = 16_384  # without max_memory, the prefix cache holds so many, or one context
+
 
 class Session:
     """There is no thread of its own: whichever caller is waiting runs the next step, for all of them."""
@@ -33,11 +35,13 @@ class Session:
             self.model, self.backend = adapt(model, backend, tuning)
         except BackendError as error:
             raise InputError(str(error)) from error
-        self.meter, self.fingerprint = meter, fingerprint(model, self.model.copied)
+        self.meter, self.fingerprint = meter, fingerprint(model)
         config = unwrap(model).generation_config
         banned = [ids[0] for ids in config.bad_words_ids or () if len(ids) == 1]
         self._suppressed = [*(config.suppress_tokens or ()), *banned]
         self._budget = max_memory or default_budget(self.model.device)
+        usual = max(_CACHED_TOKENS, self.model.context_length or 0) * self.model.slot_bytes
+        self._cache = max_memory or min(usual, self._budget // 4)
         self.parser = RequestParser(self.model, tokenizer, config, self._suppressed, self._budget, self.backend)
         if backend == "auto" and self.backend == "triton" and not step_works(self.model, self.parser, self._budget):
             self.backend = "torch"
@@ -49,7 +53,7 @@ class Session:
         self._stepper: int | None = None  # the thread that is in a step
 
     def new_engine(self, queue: CudaQueue | None) -> Engine:
-        runner = ModelRunner(self.model, self.backend, self.meter, self._budget, queue)
+        runner = ModelRunner(self.model, self.backend, self.meter, self._budget, queue, self._cache)
         return Engine(runner, self._budget, self._suppressed)
 
     def parse(self, request: Mapping[str, Any], options: Mapping[str, Any], prefix: str = "") -> Request:
@@ -165,6 +169,6 @@ class Sessions:
 
     def current(self, model: Any, tokenizer: Any) -> Session:
         with self._lock:
-            if not self._session or fingerprint(model, self._session.model.copied) != self._session.fingerprint:
+            if not self._session or fingerprint(model) != self._session.fingerprint:
                 self._session = Session(model, tokenizer, self._backend, self._max_memory, self._tuning, self.meter)
             return self._session

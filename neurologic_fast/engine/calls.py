@@ -1,6 +1,6 @@
 """What a strategy may ask of the engine. It yields one of these, or a list of searches to run side by side."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from ..search.task import Hypothesis, Task
@@ -14,11 +14,15 @@ class Search(NamedTuple):
 
 
 class Score(NamedTuple):
-    """Gives for each of ``tokens`` its log-probability after the task's prompt, and then those of ``rivals``."""
+    """Gives for each of ``tokens`` its log-probability after the task's prompt, and then those of ``rivals``.
+
+    Each row ends with a pair of a token and its log-probability for so many of the ``likeliest``.
+    """
 
     task: Task
     tokens: Sequence[int]
     rivals: Sequence[int] = ()
+    likeliest: int = 0
 
 
 class Extend(NamedTuple):
@@ -33,6 +37,12 @@ class Extend(NamedTuple):
     settled: int = 0  # so many tokens of the first text will be in the output, unless a repair takes them back
 
 
+class Compute(NamedTuple):
+    """Gives what ``work`` returns. It may take long, so it gets a thread of its own while a stream is open."""
+
+    work: Callable[[], Any]  # on the host, without the model
+
+
 Value = TypeVar("Value")
-Calls = Generator[Search | list[Search] | Score | Extend, Any, Value]
+Calls = Generator[Search | list[Search] | Score | Extend | Compute, Any, Value]
 Strategy = Calls[list[Hypothesis]]

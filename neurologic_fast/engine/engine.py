@@ -1,14 +1,16 @@
 """Requests join, share steps, and leave.
 
-All that runs is in ``tables`` and ``texts``, which are replaced whole. What the KV pool and the arena hold is worked
-out from them, so an error or a Ctrl-C at any point leaves the engine as it was before or after that step. A strategy
-that is interrupted starts again, and comes to the same text.
+All that runs is in ``waiting``, ``tables`` and ``texts``, which are replaced whole. What the KV pool and the arena hold
+is worked out from them, so an error or a Ctrl-C at any point leaves the engine as it was before or after that step. A
+strategy that is interrupted starts again, and comes to the same text.
 """
 
 import functools
 import itertools
+import sys
 import traceback
 from collections.abc import Callable, Sequence, Set
+from concurrent import futures
 from typing import Any
 
 import torch
@@ -17,24 +19,26 @@ from ..common.tensors import one_row
 from ..constraints.arena import ConstraintArena
 from ..errors import LimitError, bad_logits
 from ..runtime.cuda import Read
-from ..runtime.kv_pool import Held, Prompt
+from ..runtime.kv_pool import Held
 from ..runtime.runner import ModelRunner
-from ..search.repair import repaired
 from ..search.settings import Layout, layout_of, unusable_tokens
-from ..search.state import State, held_slots
+from ..search.state import State
 from ..search.task import Task
-from .calls import Score
-from .hypotheses import finished
+from . import prefill
+from .hypotheses import searched
 from .memory import out_of_memory
+from .prefill import Prefill
+from .repairs import with_repairs
 from .request import Request, RequestHandle, RequestSlot, Run
 from .runs import resume
 from .scheduler import Scheduler, groups
 from .stepper import Stepper
-from .stream import FinalText
+from .stream import FinalText, Rivals
 from .table import Table
 from .texts import Texts
 
 _OUT_OF_MEMORY = "the search ran out of memory. Lower num_beams, max_new_tokens or the lookahead"
+_NAP = 0.005  # seconds that a step with nothing to run waits for a job
 
 
 class Engine:
@@ -43,8 +47,10 @@ class Engine:
     def __init__(self, runner: ModelRunner, budget: int, suppressed: Sequence[int]) -> None:
         self.runner, self.arena, self._suppressed = runner, ConstraintArena(runner.model.device), list(suppressed)
         self.scheduler, self.stepper = Scheduler(runner, budget), Stepper(runner, self.arena)
+        self.waiting: dict[RequestSlot, Prefill] = {}  # for their prompts
         self.tables: list[Table] = []
         self.texts: dict[RequestSlot, Texts] = {}  # of the calls that choose their own tokens
+        self._wrap = functools.partial(with_repairs, unusable=self._unusable, meter=runner.meter)
         self._retained: object = None  # the slots and prompts for which the arena and the pool were last swept
         self._handles: dict[int, RequestHandle] = {}  # those without an outcome, in the order of their coming
         self._ids = itertools.count()
@@ -52,18 +58,23 @@ class Engine:
 
     @property
     def idle(self) -> bool:
-        return not self._handles and not self.tables and not self.texts
+        return not self._handles and not self._slots()
 
     def add(self, request: Request, *, stream: bool = False) -> RequestHandle:
-        """With ``stream``, the handle's text grows as the request runs."""
-        # Which opener wins is not known before the end.
-        handle = RequestHandle(next(self._ids), request, stream and len(request.openers) == 1)
-        self._handles[handle.id] = handle
-        return handle
+        return self.add_all([request], stream=stream)[0]
 
-    def add_all(self, requests: Sequence[Request]) -> list[RequestHandle]:
-        """No step comes between them."""
-        handles = [RequestHandle(next(self._ids), request) for request in requests]
+    def add_all(
+        self, requests: Sequence[Request], *, stream: bool = False, interactive: bool = False
+    ) -> list[RequestHandle]:
+        """No step comes between them. With ``stream``, a handle's text grows as its request runs.
+
+        While a request is ``interactive``, as a stream is, steps are kept short.
+        """
+        # Which opener wins is not known before the end.
+        handles = [
+            RequestHandle(next(self._ids), request, stream and len(request.openers) == 1, stream or interactive)
+            for request in requests
+        ]
         self._handles |= {handle.id: handle for handle in handles}
         return handles
 
@@ -76,23 +87,23 @@ class Engine:
         runner = self.runner
         with runner.active(), runner.meter.phase("other"):
             self._resume()
-            calls = (call for run in self._runs() for call in run.calls)
-            if new := self.scheduler.admit(calls, self._slots()):
-                self._isolate(new, self._start, set(new))
-            late = bool(runner.queue) and not self.texts and not any(slot.task.reads_back for slot in self._slots())
+            new = self._admit()
+            late = bool(runner.queue) and not self.texts and not any(slot.task.reads_back for slot in self._running())
             progress = [one for table in self.tables for one in table.progress]
             if not all(one.exact for one in progress) and not (late and any(one.rows for one in progress)):
                 self._collect(self.tables, runner.checkpoint(), late=False)
                 self._release()
             if self.tables or self.texts:
                 before, read = self.tables, runner.checkpoint()
-                self._isolate(self._slots(), self._advance, set(new))
+                self._isolate(self._running(), self._advance, new)
                 runner.meter.count(steps=1)
                 # The device has this step to work on while the host waits for the last one.
                 if late and [table.slots for table in before] == [table.slots for table in self.tables]:
                     self._collect(before, read, late=True)
                 else:
                     self._collect(self.tables, runner.checkpoint(), late=False)
+            elif not self.waiting:
+                futures.wait([run.job for run in self._runs() if run.job], _NAP, futures.FIRST_COMPLETED)
             self._resume()
         events, self._events = list(dict.fromkeys(self._events)), []
         return events
@@ -106,14 +117,18 @@ class Engine:
         self._keep(lambda slot: slot.handle.id in self._handles and not slot.call.ended)
         if self.idle:
             self.scheduler.reset()
+            self.runner.pool.trim()
 
     def _runs(self) -> list[Run]:
         return [run for handle in list(self._handles.values()) for run in handle.runs if run.found is None]
 
+    def _interactive(self) -> bool:
+        return any(handle.interactive for handle in list(self._handles.values()))
+
     def _resume(self) -> None:
         """Let each strategy that has its answer go on to its next call."""
         for run in self._runs():
-            if run.resuming or all(call.answer is not None for call in run.calls):
+            if run.resuming or run.answered:
                 try:
                     self._go_on(run)
                 except Exception as error:
@@ -123,7 +138,7 @@ class Engine:
     def _go_on(self, run: Run) -> None:
         handle = run.handle
         with self.runner.meter.phase("strategy"):
-            resume(run, functools.partial(self._score, run))
+            resume(run, self._wrap, self._interactive)
         for call in run.calls:
             if call.streams and call.extend and handle.stream and handle.stream.task is call.task:
                 self._events += [handle] * handle.stream.settle(list(call.extend.texts[0][: call.extend.settled]))
@@ -132,12 +147,14 @@ class Engine:
         if run.found is not None and all(other.found is not None for other in handle.runs):
             self._end(handle, handle.request.conclude(handle.request, [other.found or [] for other in handle.runs]))
 
-    def _slots(self) -> list[RequestSlot]:
+    def _running(self) -> list[RequestSlot]:
         return [*(slot for table in self.tables for slot in table.slots), *self.texts]
 
+    def _slots(self) -> list[RequestSlot]:
+        return [*self._running(), *self.waiting]
+
     def _held(self) -> list[Held]:
-        held = [branches for table in self.tables for branches in held_slots(table.state.beams)]
-        return held + [texts.held for texts in self.texts.values()]
+        return [held for table in self.tables for held in table.held] + [texts.held for texts in self.texts.values()]
 
     def _unusable(self, task: Task) -> set[int]:
         return unusable_tokens(layout_of(task, self.runner.model.vocab), self._suppressed)
@@ -145,6 +162,8 @@ class Engine:
     def _keep(self, stays: Callable[[RequestSlot], bool]) -> None:
         slots, pool = self._slots(), self.runner.pool
         if not all(map(stays, slots)):
+            self._remember_replies()
+            self.waiting = {slot: one for slot, one in self.waiting.items() if stays(slot)}
             self.tables = _narrowed(self.tables, stays)
             self.texts = {slot: texts for slot, texts in self.texts.items() if stays(slot)}
             slots = self._slots()
@@ -154,13 +173,63 @@ class Engine:
             pool.retain_prompts(numbers)
             self._retained = slots, numbers
 
+    def _remember_replies(self) -> None:
+        """Those that have ended, for the next turn. That will have no hint, and a wide beam keeps no path."""
+        replies = [(slot, texts.texts[0], texts.branches.path[0]) for slot, texts in self.texts.items()]
+        for table in self.tables:
+            lone = enumerate(table.slots if table.layout.num_beams == 1 else ())
+            paths = table.state.beams.branches.path
+            replies += [(slot, slot.call.answer.stored, paths[row, 0]) for row, slot in lone if slot.call.answer]
+        try:
+            for slot, tokens, path in replies:
+                if slot.call.ended and not slot.task.hint:
+                    prompt = self.runner.pool.placement.numbers[slot.prompt]
+                    self.runner.remember(prompt, (slot.task.prompt[-1], *tokens), path)
+        except Exception as error:
+            if not out_of_memory(error):
+                raise
+            self.runner.pool.cache.clear()
+
+    def _admit(self) -> set[RequestSlot]:
+        """Let calls join, and prefill. Returns the slots that have not run a step yet."""
+        calls = (call for run in self._runs() for call in run.calls)
+        admitted = self.scheduler.admit(calls, self._slots())
+        new = {*self.waiting, *admitted}
+        if admitted:
+            self._isolate(admitted, self._place, new)
+        if self.waiting:
+            self._isolate(list(self.waiting), self._prefill, new)
+            waiting = groups(slot for slot in self.waiting if slot.handle.id in self._handles and not slot.call.score)
+            done = [group for group in waiting if all(self.waiting[slot].done(self.runner) for slot in group)]
+            if done:
+                self._isolate([slot for group in done for slot in group], self._start, new)
+        return new
+
+    def _place(self, slots: list[RequestSlot]) -> None:
+        runner, new = self.runner, {slot: Prefill.of(slot) for slot in slots}
+        with runner.meter.phase("prepare"):
+            footprint = self.scheduler.footprint([*self._slots(), *slots])
+            depth = max(slot.task.options.max_new_tokens for slot in slots)
+            runner.limit_cache(self.scheduler.spare(footprint))
+            runner.place({slot.prompt: one.prompt for slot, one in new.items()}, footprint.slots, depth, self._held())
+            runner.limit_cache(self.scheduler.spare(footprint))  # the pool may have grown in advance
+            for slot, one in new.items():
+                runner.pool.copy_start(one.prompt, slot.call.run.prompts)
+            self.waiting = self.waiting | new
+            for slot in slots:
+                slot.call.run.prompts = set()
+            for slot in slots:
+                slot.call.run.prompts.add(slot.prompt)
+
+    def _prefill(self, slots: list[RequestSlot]) -> None:
+        runner = self.runner
+        rows = runner.prefill_rows(shared=bool(self.tables or self.texts)) if self._interactive() else sys.maxsize
+        with runner.meter.phase("prepare"):
+            prefill.advance(runner, [(slot, self.waiting[slot]) for slot in slots], rows)
+
     def _start(self, slots: list[RequestSlot]) -> None:
         runner, searches = self.runner, [slot for slot in slots if not slot.call.extend]
         with runner.meter.phase("prepare"):
-            prompts = {slot.prompt: _stored(slot.task) for slot in slots}
-            room = self.scheduler.footprint([*self._slots(), *slots]).slots
-            depth = max(slot.task.options.max_new_tokens for slot in slots)
-            runner.prefill(prompts, room, depth, self._held(), {one.prompt: one.call.run.prompts for one in slots})
             self.arena.add([slot.task.program for slot in searches])
             layouts: dict[Layout, list[RequestSlot]] = {}
             for slot in searches:
@@ -175,16 +244,14 @@ class Engine:
                 for slot in slots
                 if slot.call.extend
             }
-            self.tables, self.texts = tables, self.texts | texts
-            for slot in slots:
-                slot.call.run.prompts = set()
-            for slot in slots:
-                slot.call.run.prompts.add(slot.prompt)
+            started = set(slots)
+            waiting = {slot: one for slot, one in self.waiting.items() if slot not in started}
+            self.waiting, self.tables, self.texts = waiting, tables, self.texts | texts
 
     def _advance(self, slots: list[RequestSlot]) -> None:
         chosen, pool = set(slots), self.runner.pool
         pool.retain(*self._held())
-        everyone = len(chosen) == len(self._slots())
+        everyone = len(chosen) == len(self._running())
         calls = {slot: slot.call.extend for slot in slots if slot.call.extend}
         grown = [self.texts[slot].extended(call, pool) for slot, call in calls.items()]
         lengths = [len(call.task.prompt) + len(call.texts[0]) for call in calls.values()]
@@ -195,54 +262,32 @@ class Engine:
         self.tables = stepped if everyone else _narrowed(self.tables, lambda slot: slot not in chosen) + stepped
         self.texts = self.texts | {slot: texts for slot, (texts, _) in zip(calls, grown, strict=True)}
         for slot, own in zip(calls, logits, strict=True):
+            if bias := slot.handle.request.logit_bias:
+                bias.add(own)
             slot.call.answer = own
 
     def _collect(self, tables: list[Table], read: Read[Any], late: bool) -> None:
         """Learn from ``tables``, which have the slots of ``self.tables``, who has new text and who has ended."""
         informed = []
         for table, current in zip(tables, self.tables, strict=True):
-            alive, length = read((table.state.beams.alive, table.state.length))
-            informed.append(current.informed(alive, length, late))
+            rivals = Rivals.of(table.state)
+            known = read(rivals if any(slot.call.streams for slot in table.slots) else rivals[:2])
+            informed.append(current.informed(known[0], known[1], late))
             for row, (slot, progress) in enumerate(zip(table.slots, informed[-1].progress, strict=True)):
                 stream = slot.handle.stream
                 if slot.handle.id not in self._handles:
                     continue
                 if not progress.beams:
                     self._isolate([slot], functools.partial(self._conclude, read(one_row(table.state, row))))
-                elif stream and slot.call.streams and stream.update(read(one_row(table.state, row))):
+                elif stream and slot.call.streams and stream.update(known, row):
                     self._events.append(slot.handle)
         self.tables = informed
 
     def _conclude(self, state: State, slots: list[RequestSlot]) -> None:
-        (slot,), runner = slots, self.runner
-        task, call = slot.task, slot.call
+        (slot,) = slots
         if state.faulty:
-            raise bad_logits(runner.model.dtype)
-        found = finished(task, state)
-        if not found or not all(found[0].met):
-            with runner.meter.phase("repair"):
-                tokens = found[0].tokens if found else state.beams.tokens[0, 0, : int(state.length)].tolist()
-                one = repaired(task, tokens, self._unusable(task), bool(found))
-                if all(one.met) or not found:
-                    one = one._replace(
-                        token_logprobs=[row[0] for row in self._score(call.run, Score(task, one.tokens))]
-                    )
-                    found = [one.normalized(one.logprob, task.options.length_penalty)]
-        if task.rescorer:
-            with runner.meter.phase("judge"):
-                found = task.rescorer.conclude(found)
-        call.answer, call.ended = found, True
-
-    def _score(self, run: Run, call: Score) -> list[list[float]]:
-        """It takes a prompt number that the next release frees."""
-        runner, task = self.runner, call.task
-        held = self._held()
-        number = 1 + max(runner.pool.placement.numbers, default=0)
-        runner.pool.retain(*held)
-        room = int(runner.pool.used) + len(call.tokens)
-        runner.prefill({number: _stored(task)}, room, len(call.tokens), held, {number: run.prompts})
-        runner.pool.retain(*held)
-        return runner.score(number, task.prompt[-1], call.tokens, call.rivals)
+            raise bad_logits(self.runner.model.dtype)
+        slot.call.answer, slot.call.ended = searched(slot.task, state), True
 
     def _end(self, handle: RequestHandle, outcome: object) -> None:
         if handle.outcome is None:
@@ -256,7 +301,7 @@ class Engine:
     ) -> None:
         """Do ``work``. If it raises, do it by halves, until the slots at fault stand alone and fail.
 
-        Without memory, those that are ``new`` go back to wait, since they have nothing to lose.
+        Without memory, the prefix cache goes first. Then those that are ``new`` go back to wait, having little to lose.
         """
         try:
             return work(slots)
@@ -264,6 +309,10 @@ class Engine:
             error = caught
         if out_of_memory(error):
             traceback.clear_frames(error.__traceback__)  # they hold the step's tensors
+            if self.runner.pool.cache.tokens:
+                self.runner.pool.cache.clear()
+                self.runner.limit_cache(0)
+                return self._isolate(slots, work, new)
             error = LimitError(_OUT_OF_MEMORY)
             everyone, waiting = list(dict.fromkeys([*self._slots(), *slots])), new & set(slots)
             if waiting:
@@ -283,10 +332,6 @@ class Engine:
         else:
             for slot in slots:
                 self._end(slot.handle, error)
-
-
-def _stored(task: Task) -> Prompt:
-    return Prompt(tuple(task.prompt[:-1]), task.source if isinstance(task.source, tuple) else tuple(task.source or ()))
 
 
 def _narrowed(tables: Sequence[Table], stays: Callable[[RequestSlot], bool]) -> list[Table]:

@@ -1,5 +1,7 @@
 """From the last state of a search to its hypotheses."""
 
+from typing import NamedTuple
+
 from neurologic_kernels.constants import EMPTY
 
 from ..errors import ModelError
@@ -7,8 +9,14 @@ from ..search.state import State
 from ..search.task import Hypothesis, Task
 
 
-def finished(task: Task, state: State) -> list[Hypothesis]:
-    """Best first. ``state`` is the task's own row, on the host."""
+class Searched(NamedTuple):
+    found: list[Hypothesis]  # best first
+    tokens: list[int]  # of its first beam, when it ended
+    stored: list[int]  # those of them that have been through the model
+
+
+def searched(task: Task, state: State) -> Searched:
+    """``state`` is the task's own row, on the host."""
     rows = zip(*(part[0].tolist() for part in state.finished), strict=True)
     found = [
         Hypothesis(tokens[:n], logprobs[:n], score, met[: len(task.program.clauses)], task.reason(tokens[:n], True))
@@ -17,4 +25,5 @@ def finished(task: Task, state: State) -> list[Hypothesis]:
     ]
     if task.token_filter and not found:  # the repair knows nothing of filters
         raise ModelError("the model gives no chance to any sentence of the forest that the search reached")
-    return found
+    tokens = state.beams.tokens[0, 0, : int(state.length)].tolist()
+    return Searched(found, tokens, tokens[: max(0, int(state.beams.branches.length[0, 0]) - 1)])

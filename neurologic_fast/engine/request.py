@@ -1,13 +1,15 @@
 """A request on its way through the engine."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..constraints.program import Program
 from ..search.options import Options
 from ..search.task import Hypothesis, Task
-from .calls import Extend, Strategy
+from .calls import Extend, Score, Strategy
+from .logit_bias import LogitBias
 from .stream import FinalText
 
 
@@ -19,16 +21,18 @@ class Request(NamedTuple):
     options: Options
     program: Program
     largest: Sequence[Task] = ()  # searches that the strategies may ask for, for their size
+    logit_bias: LogitBias | None = None
 
 
 @dataclass(eq=False)
 class Call:
-    """A search that a strategy waits for, or a run of ``Extend`` calls for one task."""
+    """A search or a ``Score`` that a strategy waits for, or a run of ``Extend`` calls for one task."""
 
     run: "Run"
     task: Task
     streams: bool
     extend: Extend | None = None
+    score: Score | None = None
     answer: Any = None
     ended: bool = False
 
@@ -41,10 +45,15 @@ class Run:
     place: int  # among the request's tasks
     strategy: Strategy | None = None
     calls: list[Call] = field(default_factory=list)
+    job: Future[Any] | None = None  # its ``Compute``, on another thread
     several: bool = False  # it has yielded a list
     prompts: set[int] = field(default_factory=set)  # of its earlier calls, which the KV pool holds for the later ones
     resuming: bool = False  # if it still is at the next step, an interrupt has broken the generator
     found: list[Hypothesis] | None = None
+
+    @property
+    def answered(self) -> bool:
+        return self.job.done() if self.job else all(call.answer is not None for call in self.calls)
 
 
 @dataclass(eq=False)
@@ -54,7 +63,9 @@ class RequestHandle:
     id: int
     request: Request
     streams: bool = False
+    interactive: bool = False  # its caller minds how long a step takes
     stream: FinalText | None = None
+    cached_tokens: int | None = None  # of its prompt, that needed no prefill. It is known once the prompt is stored.
     outcome: Any = None  # the result, or an exception
 
     def __post_init__(self) -> None:

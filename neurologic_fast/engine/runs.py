@@ -3,24 +3,30 @@
 from collections.abc import Callable
 from typing import Any
 
-from .calls import Extend, Score, Search
+from ..common.threads import in_thread
+from .calls import Compute, Extend, Score, Search, Strategy
 from .request import Call, Run
 
 
-def resume(run: Run, score: Callable[[Score], Any]) -> None:
-    """Give it the answers to its calls. It then has new ones, or has found its outputs."""
+def resume(run: Run, wrap: Callable[[Strategy], Strategy], interactive: Callable[[], bool]) -> None:
+    """Give it the answers to its calls. It then has new ones, or a job, or has found its outputs."""
     request, interrupted = run.handle.request, run.resuming
     run.resuming = True
     answers: Any = [call.answer for call in run.calls]
     if interrupted or run.strategy is None:
-        run.strategy, answers = request.strategies[run.place](request.tasks[run.place]), None
+        run.strategy, answers = wrap(request.strategies[run.place](request.tasks[run.place])), None
+    elif run.job:
+        answers = run.job.result()
     elif not run.several:
         answers = answers[0]
+    run.job = None
     try:
-        while isinstance(asked := run.strategy.send(answers), Score):
-            answers = score(asked)
+        while isinstance(asked := run.strategy.send(answers), Compute) and not interactive():
+            answers = asked.work()
     except StopIteration as end:
         run.found, asked = end.value, []
+    if isinstance(asked, Compute):
+        run.job, asked = in_thread(asked.work), []
     last = run.calls[0] if run.calls and not interrupted else None
     if isinstance(asked, Extend) and last and last.extend and last.extend.task is asked.task:
         last.extend, last.answer = asked, None
@@ -32,8 +38,9 @@ def resume(run: Run, score: Callable[[Score], Any]) -> None:
     run.resuming = False
 
 
-def _call(run: Run, asked: Search | Extend) -> Call:
-    extend = asked if isinstance(asked, Extend) else None
-    streams = run.handle.streams and not run.place and (isinstance(asked, Extend) or asked.final)
+def _call(run: Run, asked: Search | Extend | Score) -> Call:
     task = asked.task._replace(observer=run.handle.request.tasks[run.place].observer)
-    return Call(run, task, streams, extend)
+    if isinstance(asked, Score):
+        return Call(run, task, streams=False, score=asked)
+    streams = run.handle.streams and not run.place and (isinstance(asked, Extend) or asked.final)
+    return Call(run, task, streams, asked if isinstance(asked, Extend) else None)

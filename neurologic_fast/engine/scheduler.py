@@ -59,6 +59,12 @@ class Scheduler:
     def footprint(self, slots: Iterable[RequestSlot]) -> Footprint:
         return footprint((slot.task for slot in slots), self._runner)
 
+    def spare(self, footprint: Footprint) -> int:
+        """The bytes of the budget that neither these tasks take, nor the pool, which may have grown beyond them."""
+        runner = self._runner
+        unused = max(0, runner.pool.size - footprint.slots - footprint.sums.prompt_slots)
+        return self._budget - footprint.size(runner) - unused * runner.model.slot_bytes
+
     def back_off(self, slots: Sequence[RequestSlot]) -> None:
         """These ran out of memory together."""
         self._room = min(self._room, self.footprint(slots).size(self._runner) * 3 // 4)

@@ -11,7 +11,7 @@ from ..common.tensors import tree_cat
 from ..constraints.arena import ConstraintArena
 from ..constraints.matching import BatchMatcher
 from ..runtime.rows import Rows
-from ..runtime.runner import ModelRunner
+from ..runtime.runner import Chunks, ModelRunner
 from ..search.expand import Forward
 from ..search.native import NativeSearch
 from ..search.plugins import Plugins
@@ -62,6 +62,8 @@ class Stepper:
                 matcher = self.matcher_class(matcher.programs, constraints, self.arena, runner.backend)
             plugins = Plugins(tasks, runner.meter)
             search = self._search_class()(table.layout, settings, table.special, matcher, plugins, runner)
+            if any(slot.handle.request.logit_bias for slot in table.slots):
+                logits = _biased(logits, table)
             state = search.step(before, Forward(active, branches, logits))
             stepped.append(table.advanced(state))
             errors |= {table.slots[row]: error for row, error in plugins.errors.items()}
@@ -75,3 +77,11 @@ class Stepper:
         from ..search.fused.step import FusedSearch  # it imports triton
 
         return FusedSearch
+
+
+def _biased(chunks: Chunks, table: Table) -> Chunks:
+    for places, logits in chunks:
+        for row, slot in enumerate(table.slots):
+            if bias := slot.handle.request.logit_bias:
+                bias.add(logits, places // table.layout.num_beams == row)
+        yield places, logits

@@ -10,6 +10,7 @@ from ..common.tensors import resize, rows_of, tree_cat, upload, widest
 from ..constraints.arena import ConstraintArena
 from ..constraints.matching import BatchMatcher
 from ..constraints.tables import TABLES_PADDING, Tables, build_tables
+from ..runtime.kv_pool import Held
 from ..runtime.runner import ModelRunner
 from ..search.settings import (
     SETTINGS_PADDING,
@@ -20,9 +21,10 @@ from ..search.settings import (
     special_tokens,
     widths_of,
 )
-from ..search.state import STATE_PADDING, State, first_state
+from ..search.state import STATE_PADDING, State, first_state, held_slots
 from ..search.task import Task
 from .request import RequestSlot
+from .texts import ones
 
 
 class Rows(NamedTuple):
@@ -83,6 +85,15 @@ class Table(NamedTuple):
     @property
     def state(self) -> State:
         return self.rows.state
+
+    @property
+    def held(self) -> list[Held]:
+        """A lone beam keeps its path after its end, until the prefix cache has had it."""
+        beams = self.state.beams
+        held = held_slots(beams)
+        if self.layout.num_beams == 1:
+            held[0] = held[0]._replace(alive=ones(len(self.slots), beams.alive.device)[:, None])
+        return held
 
     def joined(self, other: "Table") -> "Table":
         slots = self.slots + other.slots

@@ -24,7 +24,7 @@ class Texts(NamedTuple):
 
     @property
     def held(self) -> Held:
-        return Held(self.branches.path, self.branches.length, _ones(len(self.texts), self.branches.path.device))
+        return Held(self.branches.path, self.branches.length, ones(len(self.texts), self.branches.path.device))
 
     def extended(self, call: Extend, pool: KVPool) -> tuple["Texts", Rows]:
         """A text's last token goes through the model, and for an empty one the prompt's."""
@@ -34,7 +34,7 @@ class Texts(NamedTuple):
         lengths, tokens, index = upload(torch.tensor([list(map(len, texts)), lasts, parents]), device)
         if parents != list(range(len(self.texts))):
             branches = branches.select(index)
-        branches, rows = pool.extend(Branches(*branches[:2], lengths), _ones(len(texts), device), tokens, len(texts))
+        branches, rows = pool.extend(Branches(*branches[:2], lengths), ones(len(texts), device), tokens, len(texts))
         return Texts(texts, branches), rows
 
 
@@ -43,5 +43,5 @@ def _continues(text: tuple[int, ...], old: tuple[int, ...]) -> bool:
 
 
 @functools.cache
-def _ones(rows: int, device: torch.device) -> torch.Tensor:
+def ones(rows: int, device: torch.device) -> torch.Tensor:
     return torch.ones(rows, dtype=torch.bool, device=device)

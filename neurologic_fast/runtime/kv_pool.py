@@ -3,12 +3,11 @@
 import contextlib
 import importlib
 import itertools
-import operator
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from neurologic_kernels import native
 from neurologic_kernels.backend import use_native, use_triton
@@ -17,6 +16,7 @@ from ..common.ranges import extent, place
 from ..common.tensors import flat, rows_of, unflat, upload
 from .attention import KVStorage
 from .families import Family
+from .prefix_cache import PrefixCache, common_start
 from .rows import Branches, Rows, tabled
 
 Ids = tuple[int, ...]
@@ -59,6 +59,9 @@ class KVPool:
         self._native = native.kernels() if use_native(backend, model.device) else None
         self.storage = KVStorage(0, 0, 0, model.dtype, model.device)
         self.placement = Placement({}, {}, {})
+        self.stored: dict[Prompt, int] = {}  # how many tokens of each placed prefix are there so far
+        self.cache = PrefixCache()
+        self._shapes: dict[nn.Module, torch.Size] = {}  # [kv heads, dim] of each layer, in the order of the cache
         self._spans: tuple[Placement, int, Tensor] | None = None
         self._reserved = 0  # the tree's slots in use are all below this
         self.used = torch.zeros(1, dtype=torch.int64, device=model.device)
@@ -66,12 +69,18 @@ class KVPool:
         # For the kernels: the number of the last sweep in which each slot was held, and where a sweep counts them.
         self._marks, self._sweeps, self._swept = torch.zeros_like(self.used), itertools.count(1), self.used.clone()
 
+    @property
+    def size(self) -> int:
+        """In slots."""
+        return self.storage.tree + self.storage.prompts + self.storage.sources
+
     def reserve(self, prompts: Mapping[int, Prompt], slots: int, live: Sequence[Held] = ()) -> Placement:
         """Make room for more ``prompts``, and for ``slots`` tokens in all trees together. ``live`` rows survive.
 
-        The caller fills the new ranges and then sets ``placement``, so that a prefill that fails leaves no trace.
+        The caller stores the new sources and then sets ``placement``, so that a failure leaves no trace.
         """
         numbers, prefixes, sources = self.placement
+        self.stored |= {prompt: 0 for prompt in prompts.values() if prompt not in prefixes}
         prefixes = prefixes | place(prefixes, {prompt: len(prompt.prefix) for prompt in prompts.values()})
         sources = sources | place(sources, {source: len(source) for _, source in prompts.values()})
         needed, storage = (max(slots, self._reserved), extent(prefixes), extent(sources)), self.storage
@@ -82,21 +91,48 @@ class KVPool:
         self._reserved = max(self._reserved, slots)
         return Placement({**numbers, **prompts}, prefixes, sources)
 
-    def copy_start(self, prompt: Prompt, others: Collection[int], placement: Placement) -> int:
-        """Fill as much of a new prompt's range as one of the stored ``others`` has too. Returns how many slots."""
+    def first_slot(self, prompt: Prompt) -> int:
+        return self.storage.tree + self.placement.prefixes[prompt].start
+
+    def copy_start(self, prompt: Prompt, others: Collection[int]) -> None:
+        """Fill as much of a prompt's range as one of the placed ``others`` has too."""
 
         def shared(other: Prompt) -> int:
-            same = itertools.takewhile(bool, map(operator.eq, prompt.prefix, other.prefix))
-            return sum(same) if other.source == prompt.source else 0
+            same = common_start(prompt.prefix, other.prefix)
+            return min(same, self.stored[other]) if other.source == prompt.source else 0
 
         best = max((self.placement.numbers[number] for number in others), key=shared, default=None)
-        if not best or not (n := shared(best)):
-            return 0
-        old, new = (self.storage.tree + placement.prefixes[one].start for one in (best, prompt))
-        for layer, pool in self.storage.layers.items():
-            if not layer.reads_source:
-                pool[new : new + n] = pool[old : old + n]
-        return n
+        if best and (n := shared(best)) > self.stored[prompt]:
+            old, new = self.first_slot(best), self.first_slot(prompt)
+            for layer, pool in self.storage.layers.items():
+                if not layer.reads_source:
+                    pool[new : new + n] = pool[old : old + n]
+            self.stored[prompt] = n
+
+    def restore(self, prompt: Prompt) -> None:
+        """Fill as much of a prompt's range as the prefix cache has."""
+        first = self.first_slot(prompt)
+        self.stored[prompt] = self.cache.restore(
+            prompt.prefix, self.stored[prompt], lambda start, stop: self._layers(slice(first + start, first + stop))
+        )
+
+    def remember(self, prompt: Prompt, tokens: Sequence[int] = (), path: Tensor | None = None) -> None:
+        """Give the prefix cache what is stored of a prompt, and the ``tokens`` after it, in the slots ``path``."""
+        first, known = self.first_slot(prompt), self.stored[prompt]
+        self._shapes = self._shapes or {layer: pool.shape[2:] for layer, pool in self.storage.layers.items()}
+
+        def sources(start: int, stop: int) -> list[Tensor]:
+            if path is None or stop <= known:
+                return self._layers(slice(first + start, first + stop))
+            own = torch.arange(first + min(start, known), first + known, device=path.device)
+            return self._layers(torch.cat([own, path[max(0, start - known) : stop - known]]))
+
+        if self._shapes:
+            self.cache.store((*prompt.prefix[:known], *tokens), sources)
+
+    def _layers(self, slots: slice | Tensor) -> list[Tensor]:
+        """[slots, width] of each."""
+        return [self.storage.of(layer, *shape)[slots].flatten(1) for layer, shape in self._shapes.items()]
 
     def retain_prompts(self, numbers: Collection[int]) -> None:
         """Release all others."""
@@ -104,9 +140,15 @@ class KVPool:
         kept = {number: held.numbers[number] for number in numbers}
         prefixes = {prompt: held.prefixes[prompt] for prompt in kept.values()}
         self.placement = Placement(kept, prefixes, {source: held.sources[source] for _, source in prefixes})
+        self.stored = {prompt: self.stored[prompt] for prompt in prefixes}
         if not kept:
             self._reserved = 0
             self.retain()
+
+    def trim(self) -> None:
+        """If a burst has made it grow beyond ``most``, it would leave the prefix cache no room for good."""
+        if self._most and self.size > self._most:
+            self.shrink()
 
     def shrink(self) -> None:
         """Give the memory back, if nothing is stored."""

@@ -2,8 +2,9 @@
 
 import contextlib
 import itertools
+import sys
 import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,17 +21,19 @@ from .attention import ForwardContext
 from .cuda import CudaQueue, Read, to_host
 from .families import Family
 from .graphs import ModelGraphs, Phase
-from .kv_pool import Held, KVPool, Placement, Prompt
+from .kv_pool import Held, KVPool, Prompt
 from .native_pass import NativePass
 from .rows import Branches, Rows, tabled
+from .shared_weights import has_hooks, hook_tables
 
 CHUNK_ROWS = {"cpu": 128, "cuda": graphs.MOST_ROWS}  # the most rows whose logits exist at one time
 _PREFILL_ROWS = {"cpu": 256, "cuda": 4096}
+_SHARED_PREFILL_ROWS = {"cpu": 64, "cuda": 512}  # in a step that streams wait for. Fewer would cost more for each.
 _FIRST_SLOTS = 1 << 15  # a pool that grows takes the graphs with it, so with graphs it starts large
 _SHARED_TOKENS = 128  # from here on it pays to read a common start once for a block of rows
 _LONG_PREFILL = {"cpu": 128, "cuda": graphs.MOST_ROWS}  # beyond it, torch's fused attention is the faster
 
-
+_Token = tuple[int, int, int, int, int]  # of a prompt: the spans of its prefix and source, and its id
 Chunks = Iterator[tuple[Tensor, Tensor]]  # places [rows] and logits [rows, vocab], which hold until the next pass
 
 
@@ -42,10 +45,13 @@ def reduce_chunks(read: Callable[[Tensor, Tensor], Tree], chunks: Chunks, total:
 
 
 class ModelRunner:
-    """``queue`` brings graphs, and reads that come a step late. ``budget`` is the bytes that the pool may take."""
+    """``queue`` brings graphs, and reads that come a step late.
+
+    ``budget`` is the bytes that the pool may take, and ``cache`` the most of them that go to the prefix cache.
+    """
 
     def __init__(
-        self, model: Family, backend: str, meter: Meter, budget: int = 0, queue: CudaQueue | None = None
+        self, model: Family, backend: str, meter: Meter, budget: int = 0, queue: CudaQueue | None = None, cache: int = 0
     ) -> None:
         self.model, self.backend, self.meter, self.queue = model, backend, meter, queue
         self._on_host = model.device.type == "cpu"
@@ -54,6 +60,8 @@ class ModelRunner:
         self.pool = KVPool(model, backend, min(_FIRST_SLOTS, most // 2) if queue else 0, most * 3 // 4)
         depth = min(model.context_length or limits.NEW_TOKENS, limits.NEW_TOKENS)
         self.graphs = ModelGraphs(queue, depth) if queue else None
+        self._cache_bytes, self._hooks = 0 if model.encoder_decoder else cache, hook_tables(model.body)
+        self._reusable = False  # all that the pool holds depends on its tokens alone
         self._bias: Tensor | None = None
         self._distances = 0
         self._native: NativePass | None = None
@@ -77,18 +85,21 @@ class ModelRunner:
         """So many rows run for the price of ``rows``."""
         return graphs.bucket(rows) if self.graphs and rows else rows
 
-    def prefill(
-        self,
-        prompts: Mapping[int, Prompt],
-        slots: int,
-        depth: int,
-        live: Sequence[Held] = (),
-        alike: Mapping[int, Collection[int]] | None = None,
-    ) -> None:
-        """Store ``prompts`` under their numbers, for trees of up to ``depth`` tokens. See ``KVPool.reserve``.
+    def prefill_rows(self, shared: bool) -> int:
+        """The most for one step, if it is ``shared`` with running tasks or not."""
+        return self._for_device(_SHARED_PREFILL_ROWS if shared else _PREFILL_ROWS)
 
-        ``alike`` has, by a new prompt's number, those of stored ones whose start it may share, and copy.
-        """
+    def limit_cache(self, spare: int) -> None:
+        """The prefix cache gives way to running tasks, which leave it so many bytes."""
+        self.pool.cache.resize(min(spare, self._cache_bytes) // self.model.slot_bytes)
+
+    def prefill(self, prompts: Mapping[int, Prompt], slots: int, depth: int, live: Sequence[Held] = ()) -> None:
+        """``place``, and ``fill`` them whole."""
+        self.place(prompts, slots, depth, live)
+        self.fill({prompt: len(prompt.prefix) for prompt in prompts.values()}, sys.maxsize)
+
+    def place(self, prompts: Mapping[int, Prompt], slots: int, depth: int, live: Sequence[Held] = ()) -> None:
+        """Give ``prompts`` room under their numbers, for trees of up to ``depth`` tokens. See ``KVPool.reserve``."""
         held, placement = self.pool.placement, self.pool.reserve(prompts, slots, live)
         distances = depth + 1 + max(len(prompt.prefix) for prompt in prompts.values())
         if distances > self._distances:
@@ -97,12 +108,47 @@ class ModelRunner:
             self._native = None
         self.choose_pass()
         self._store_sources({ids: at for ids, at in placement.sources.items() if ids and ids not in held.sources})
-        new = {prompt: number for number, prompt in prompts.items() if prompt not in held.prefixes}
-        copied = {
-            one: self.pool.copy_start(one, (alike or {}).get(number, ()), placement) for one, number in new.items()
-        }
-        self._store_prefixes(copied, placement)
+        self._reusable = self._reusable or not held.numbers
         self.pool.placement = placement
+
+    def fill(self, needed: Mapping[Prompt, int], rows: int) -> dict[Prompt, int]:
+        """Store so many tokens of each placed prompt, in at most ``rows`` rows. Returns the rows that each took.
+
+        Those that lack least go first, so that a long prompt holds up no short one. Short ones share passes.
+        """
+        pool, long, caches = self.pool, self._for_device(_LONG_PREFILL), self._caches()
+        for prompt in needed if caches else ():
+            pool.restore(prompt)
+        ran, short, starts = dict.fromkeys(needed, 0), dict[Prompt, range](), set[tuple[int, ...]]()
+        for prompt in sorted(needed, key=lambda prompt: needed[prompt] - pool.stored[prompt]):
+            if caches and pool.stored[prompt] + long // 4 <= needed[prompt]:
+                if (start := prompt.prefix[: pool.stored[prompt] + long // 4]) in starts:
+                    self._fill_short(short)  # one of them begins alike, and then the cache has that start
+                    short, starts = {}, set()
+                pool.restore(prompt)
+                starts |= {start} if start == prompt.prefix[: pool.stored[prompt] + long // 4] else set()
+            positions = range(pool.stored[prompt], min(needed[prompt], pool.stored[prompt] + rows))
+            ran[prompt], rows = len(positions), rows - len(positions)
+            if len(positions) > long:
+                self._fill_long(prompt, positions)
+            elif positions:
+                short[prompt] = positions
+        self._fill_short(short)
+        return ran
+
+    def remember(self, prompt: Prompt, tokens: Sequence[int] = (), path: Tensor | None = None) -> None:
+        """See ``KVPool.remember``."""
+        if self._caches():
+            self.pool.remember(prompt, tokens, path)
+
+    def _caches(self) -> bool:
+        """A hook may do otherwise at each call, and autocast changes the precision of what is stored."""
+        plain = self._cache_bytes and not has_hooks(self._hooks)
+        self._reusable = bool(self._reusable and plain and not torch.is_autocast_enabled(self.model.device.type))
+        return self._reusable
+
+    def _for_device(self, sizes: Mapping[str, int]) -> int:
+        return sizes.get(self.model.device.type, sizes["cpu"])
 
     def choose_pass(self) -> None:
         """The native one, unless the model has hooks by now. Both use the same pool."""
@@ -152,26 +198,23 @@ class ModelRunner:
         shares = max(self._lengths, default=0) >= _SHARED_TOKENS and (tasks == 1 or count >= 16 * tasks)
         return self._run(rows, Phase(True, independent, shares, soft=rows.vectors is not None))
 
-    def score(self, prompt: int, last: int, tokens: Sequence[int], rivals: Sequence[int] = ()) -> list[list[float]]:
-        """The log-probability of each token, and of ``rivals`` in its place, after a prompt that ends in ``last``.
-
-        It takes a slot for each token.
-        """
+    def score(
+        self, prompt: Prompt, start: int, tokens: Sequence[int], rivals: Sequence[int] = (), likeliest: int = 0
+    ) -> list[list[Any]]:
+        """Prefill a prompt from ``start`` on, where ``tokens`` follow. Gives for each of them a row of ``Score``."""
         if not tokens:
             return []
-        ids = upload(torch.tensor([last, *tokens]), self.model.device)
-        picks = upload(torch.tensor([[token, *rivals] for token in tokens]), ids.device)
-        index = torch.arange(len(tokens), device=ids.device)
-        with self.pool.scratch():
-            # A row sees what the others write in its pass, so all of them can run at once.
-            singles = self.pool.append(Branches(index, index[:, None], index * 0), index >= 0)
-            branches = Branches(torch.full_like(index, prompt), singles.path.T.expand(len(index), -1), index + 1)
+        positions = range(start, start + len(tokens))
+        picks = upload(torch.tensor([[token, *rivals] for token in tokens]), self.model.device)
 
-            def read(rows: Tensor, logits: Tensor) -> Tensor:
-                return vocab_scan(logits, 0, pick=picks[rows], backend=self.backend).picked
+        def read(rows: Tensor, logits: Tensor) -> tuple[Tensor, ...]:
+            scan = vocab_scan(logits, likeliest, pick=picks[rows], backend=self.backend)
+            return (scan.picked, scan.top_ids, scan.top_logprobs) if likeliest else (scan.picked,)
 
-            chunks = self.forward(self.pool.rows(index, branches, ids[:-1]), independent=False)
-            return reduce_chunks(read, chunks, len(tokens)).tolist()
+        chunks = self.forward(self._prefill_rows(self._tokens(prompt, positions)), independent=False)
+        picked, *top = (part.tolist() for part in reduce_chunks(read, chunks, len(tokens)))
+        self._filled(prompt, positions.stop)
+        return [[*row, *zip(*best, strict=True)] for row, *best in zip(picked, *top, strict=True)]
 
     def _store_sources(self, sources: Mapping[tuple[int, ...], range]) -> None:
         if not sources:
@@ -186,29 +229,39 @@ class ModelRunner:
                 self.model.store_sources(self.pool.storage, slots, states, self.backend, self._bias)
         self.meter.count(rows=1)
 
-    def _store_prefixes(self, prompts: Mapping[Prompt, int], placement: Placement) -> None:
-        """From so many tokens on. Each is a row whose prefix is the tokens before it. Short prompts share passes."""
-        device = self.model.device
-        size, long = (sizes.get(device.type, sizes["cpu"]) for sizes in (_PREFILL_ROWS, _LONG_PREFILL))
-        short = []
-        for prompt, stored in prompts.items():
-            first, source = self.pool.storage.tree + placement.prefixes[prompt].start, placement.sources[prompt.source]
-            own = [(first, at, source.start, len(source), token) for at, token in enumerate(prompt.prefix)]
-            if len(own) - stored <= long:
-                short += own[stored:]
-                continue
-            for at in range(stored, len(own), size):
-                self._prefill(own[at : at + size], range(first, first + min(len(own), at + size)))
-        for at in range(0, len(short), min(size, graphs.MOST_ROWS)):
-            self._prefill(short[at : at + min(size, graphs.MOST_ROWS)])
+    def _fill_long(self, prompt: Prompt, positions: range) -> None:
+        first, size = self.pool.first_slot(prompt), self._for_device(_PREFILL_ROWS)
+        for at in range(0, len(positions), size):
+            some = positions[at : at + size]
+            self._prefill(self._tokens(prompt, some), range(first, first + some.stop))
+        self._filled(prompt, positions.stop)
 
-    def _prefill(self, tokens: list[tuple[int, int, int, int, int]], run: range | None = None) -> None:
-        """Each has its spans, and then its id. With a ``run`` of slots, they are the last of it."""
-        columns = torch.tensor(tokens)
-        ones = torch.ones_like(columns[:, 0])
-        rows = tabled(ones, columns[:, :4], Branches(ones, columns[:, :2].sum(1, keepdim=True), ones), columns[:, 4])
+    def _fill_short(self, prompts: Mapping[Prompt, range]) -> None:
+        tokens = [token for prompt, positions in prompts.items() for token in self._tokens(prompt, positions)]
+        size = min(self._for_device(_PREFILL_ROWS), graphs.MOST_ROWS)
+        for at in range(0, len(tokens), size):
+            self._prefill(tokens[at : at + size])
+        for prompt, positions in prompts.items():
+            self._filled(prompt, positions.stop)
+
+    def _filled(self, prompt: Prompt, tokens: int) -> None:
+        self.pool.stored[prompt] = max(tokens, self.pool.stored[prompt])
+        self.remember(prompt)
+
+    def _tokens(self, prompt: Prompt, positions: range) -> list[_Token]:
+        """Each is a row whose prefix is the tokens before it."""
+        first, source = self.pool.first_slot(prompt), self.pool.placement.sources[prompt.source]
+        return [(first, at, source.start, len(source), prompt.prefix[at]) for at in positions]
+
+    def _prefill_rows(self, tokens: list[_Token]) -> Rows:
+        columns, places = torch.tensor(tokens), torch.arange(len(tokens))
+        branches = Branches(places, columns[:, :2].sum(1, keepdim=True), torch.ones_like(places))
+        return upload(tabled(places, columns[:, :4], branches, columns[:, 4]), self.model.device)
+
+    def _prefill(self, tokens: list[_Token], run: range | None = None) -> None:
+        """With a ``run`` of slots, they are the last of it."""
         shares = max(token[1] for token in tokens) >= _SHARED_TOKENS
-        self._run(upload(rows, self.model.device), Phase(shares=shares), run)
+        self._run(self._prefill_rows(tokens), Phase(shares=shares), run)
 
     def _run(self, rows: Rows, phase: Phase, run: range | None = None) -> Tensor:
         count = len(rows.places)

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -10,6 +11,9 @@ from transformers.activations import NewGELUActivation
 
 from ..errors import ModelError
 from .precision import Widening, own_forward
+
+_ADAPTER_STATE = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")  # of PEFT's layers
+_SAMPLED = 32  # values of each weight
 
 
 def shared_weight_copy(model: Any, attention: str) -> Any:
@@ -40,23 +44,33 @@ def shared_weight_copy(model: Any, attention: str) -> Any:
     return copied(model, type(model).__name__, False)
 
 
-def fingerprint(model: Any, copied: list[Tensor]) -> list[Any]:
-    """Changes when a copy of ``model`` has gone stale: after a move, a cast, a new module or a training step."""
+def fingerprint(model: Any) -> list[Any]:
+    """Changes when a copy of ``model`` or its prefix cache has gone stale.
+
+    That is after a move, a cast, a new module, a training step, or a change of a PEFT adapter.
+    """
     marks: list[Any] = []
-    waiting = [model]
-    for module in waiting:  # torch's own walks take several times as long, and every request pays for this one
-        fields = vars(module)
-        waiting += [child for child in fields["_modules"].values() if child is not None]
-        marks += id(module), id(fields.get("forward"))
-        for p in fields["_parameters"].values():
-            marks += () if p is None else (p.data_ptr(), p.dtype, 0 if p.is_inference() else p._version)  # noqa: SLF001
-    # Writing through .data leaves the version as it was, so sample the weights of which there is a second copy.
-    return marks + [_sample(weight) for weight in copied]
+    waiting, samples = [model], defaultdict[Any, list[Tensor]](list)
+    with torch.no_grad():
+        for module in waiting:  # torch's own walks take several times as long, and every request pays for this one
+            fields = vars(module)
+            waiting += [child for child in fields["_modules"].values() if child is not None]
+            marks += id(module), id(fields.get("forward"))
+            if "_active_adapter" in fields or "_disable_adapters" in fields:
+                marks.append(repr([fields.get(name) for name in _ADAPTER_STATE]))
+            for p in fields["_parameters"].values():
+                if p is not None:
+                    marks += p.data_ptr(), p.dtype, 0 if p.is_inference() else p._version  # noqa: SLF001
+                    samples[p.dtype, p.device].append(_sample(p))
+        # Writing through .data leaves the version as it was.
+        return marks + [torch.cat(some).cpu().view(torch.uint8).numpy().tobytes() for some in samples.values()]
 
 
-def _sample(weight: Tensor) -> bytes:
-    values = (weight.view(torch.int16) if weight.dtype == torch.bfloat16 else weight).numpy()
-    return values[(slice(None, None, 127),) * weight.dim()].tobytes()
+def _sample(weight: Tensor) -> Tensor:
+    """A few values from all over it. The step is odd, so that they lie in many columns."""
+    step = weight.numel() // _SAMPLED | 1
+    dense = weight if weight.is_contiguous() else weight.contiguous()
+    return dense.as_strided((weight.numel() // step,), (step,))
 
 
 def hook_tables(model: nn.Module) -> list[dict[int, Any]]:
