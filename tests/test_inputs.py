@@ -12,7 +12,7 @@ from samples import wordy_model
 
 from bench.judge import has, rescore
 from bench.synthetic import WORDS, byte_level_tokenizer, tiny_model
-from neurologic_fast import ConstraintProcessor, Constraints, Decoder, InputError, LimitError, custom_generate
+from neurologic_fast import ConstraintProcessor, Constraints, Decoder, InputError, custom_generate
 
 HUM = (0.1 * np.sin(np.arange(32_000) / 9)).astype(np.float32)
 TEMPLATE = (
@@ -61,9 +61,8 @@ def test_whisper_through_both_adapters(whisper, features):
         ({"array": HUM, "sampling_rate": 44_100}, InputError, "44100"),
         (np.stack([HUM, HUM]), InputError, "one channel"),
         (HUM.astype(np.int16), InputError, "floating-point"),
-        (np.tile(HUM, 16), LimitError, "32.0 seconds"),
     ],
-    ids=["path", "rate", "stereo", "integers", "long"],
+    ids=["path", "rate", "stereo", "integers"],
 )
 def test_bad_audio_is_named(whisper, audio, error, cause):
     with pytest.raises(error, match=cause):

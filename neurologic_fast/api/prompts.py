@@ -36,7 +36,10 @@ class Prompts:
         return text + (opener if not text or text[-1].isspace() or opener[0].isspace() else " " + opener)
 
     def tokens(self, prompt: Any, opener: Any, framing: Framing, start: bool = False) -> Start:
-        """With ``start``, the model's start id comes first even if the tokenizer leaves it out."""
+        """With ``start``, the model's start id comes first even if the tokenizer leaves it out.
+
+        Whisper's ``prompt`` is one window of a ``Recording``.
+        """
         tokenizer, config = self._tokenizer, self._config
         if opener is not None and (not isinstance(opener, str) or not opener.strip()):
             raise InputError(f"an opener must be a string with a word in it, not {opener!r}")
@@ -46,8 +49,7 @@ class Prompts:
         )
         self._check(framing, chat)
         if isinstance(self._model, Whisper):
-            features = audio.features_of(prompt, self._model.config)
-            return audio.task_tokens(self._model, config, features, framing.language) + opening, features
+            return audio.task_tokens(self._model, config, prompt, framing.language) + opening, prompt
         text = self._chat(prompt, framing.chat_template_kwargs or {}) if chat else prompt
         if not isinstance(text, str):  # mistral-common's special tokens have no text that it would read again
             return [*text, *target_ids(tokenizer, opener or "")], None

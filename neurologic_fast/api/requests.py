@@ -26,6 +26,7 @@ from .glossary import Glossary, term_clauses
 from .planner import Asked, Planner
 from .prompts import Framing, Prompts, Start, own_words, without_parts
 from .result import Term
+from .speech import SpeechParser
 
 REQUEST_FIELDS = (
     "prompt", "include", "exclude", "clauses", "ordered", "inflect", "openers", "stop", "seed", "forest", "scorer",
@@ -43,6 +44,7 @@ class RequestParser:
         self._model, self._tokenizer, self._config, self._suppressed = model, tokenizer, config, suppressed
         self._prompts = Prompts(tokenizer, config, model)
         self._planner = Planner(model, config, self._prompts, suppressed, budget, backend)
+        self._speech = SpeechParser(model, config, self.constraints, self._request) if model.is_speech_model else None
 
     def parse(self, request: Mapping[str, Any], options: Mapping[str, Any], prefix: str = "") -> Request:
         """``options`` may hold request fields too, as defaults. No term is sought in a ``prefix`` of the prompt."""
@@ -55,7 +57,8 @@ class RequestParser:
         given = {**options, **fields, "prompt": without_parts(fields["prompt"])}
         self._prompts.check_size(own_words(given["prompt"], ()))
         terms = self.terms(given, given["prompt"], prefix)
-        parsed = self._request(given, self.constraints(given, terms), terms)
+        program = self.constraints(given, terms)
+        parsed = self._speech.parse(given, program) if self._speech else self._request(given, program, terms)
         if given.get("include_stop") is None or flag("include_stop", given["include_stop"]):
             return parsed
         return parsed._replace(tasks=[task._replace(hidden_stops=parsed.program.stops) for task in parsed.tasks])
@@ -74,7 +77,7 @@ class RequestParser:
     def text_of(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode(list(ids), skip_special_tokens=True)
 
-    def _request(self, given: Mapping[str, Any], program: Program, terms: Sequence[Term]) -> Request:
+    def _request(self, given: Mapping[str, Any], program: Program, terms: Sequence[Term] = ()) -> Request:
         openers = listed(given.get("openers"), "openers") or [None]
         own, preset = self._checked(given)
         chosen = [name for name in (*SEARCH_OPTIONS, "forest", "scorer") if given.get(name) is not None]

@@ -88,6 +88,7 @@ class Task(NamedTuple):
     hint: str = ""  # what was added to the caller's prompt
     written: int = 0  # tokens at the end of the prompt that an earlier search wrote
     hidden_stops: Sequence[str] = ()  # those that are left out of its text
+    earlier: Sequence[int] = ()  # tokens of the output that are not in the prompt: earlier windows of a recording
 
     @property
     def outputs(self) -> int:
@@ -114,7 +115,9 @@ class Task(NamedTuple):
         """With its stop string."""
         cut = len(self.prompt) - self.written
         final = final and not self.program.stops  # the limit may cut a character that no constraint has guarded
-        return self.program.vocabulary.continuation(self.prompt[:cut], self.prompt[cut:] + tokens, final=final)
+        return self.program.vocabulary.continuation(
+            self.prompt[:cut], [*self.earlier, *self.prompt[cut:], *tokens], final=final
+        )
 
     def after(self, tokens: list[int]) -> "Task":
         """Its rest, once these have been written."""

@@ -1,0 +1,1 @@
+"""Transcripts: words that may have been said, and recordings longer than Whisper hears at once."""
