@@ -1,11 +1,14 @@
 """Jobs on a local Ray."""
 
+import contextlib
 import functools
+import ipaddress
 import os
 import re
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 from test_cli import job, read, run, write_requests  # noqa: F401
 
@@ -45,11 +48,23 @@ def test_a_deadly_request_and_a_broken_worker_cost_one_line(ray, run, job, tmp_p
     run(*job)
     expected = [(record["id"], record["text"]) for record in read(job[3])]
     monkeypatch.setattr(runners, "_RayWorker", faulty_worker(str(tmp_path)))
+    shutdown, commands, peers = ray.shutdown, [], []
+
+    def inspected():
+        for process in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                commands.extend(Path(part).name for part in process.cmdline())
+                peers.extend(one.raddr.ip.removeprefix("::ffff:") for one in process.net_connections() if one.raddr)
+        shutdown()
+
+    monkeypatch.setattr(ray, "shutdown", inspected)
     status, _, errors = run(*job, "--overwrite", "--workers", 2)
     records = read(job[3])
     assert status == 1 and "replaced: CUDA error" in errors and "69 satisfied" in errors
     assert re.match("line 6: its worker was lost 3 times", records.pop(5)["error"])
     assert [(record["id"], record["text"]) for record in records] == expected[:5] + expected[6:]
+    assert "raylet" in commands and "dashboard.py" not in commands
+    assert peers and all(ipaddress.ip_address(peer).is_loopback for peer in peers)
 
 
 def test_a_cluster_without_workers_is_waited_for_and_few_windows_are_held(ray, tiny_folder):

@@ -7,7 +7,6 @@ import os
 import warnings
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 
@@ -25,9 +24,11 @@ def import_ray(local: bool) -> Any:
     return ray
 
 
-def without_api_server(ray: Any) -> contextlib.AbstractContextManager[Any]:
+@contextlib.contextmanager
+def without_api_server(ray: Any) -> Iterator[None]:
     """With the dashboard and usage statistics both off, Ray would still start a server whose only work is to ask the
-    cloud's metadata addresses where it runs. There is no public switch for that.
+    cloud's metadata addresses where it runs. There is no public switch for that, so the method that starts it is
+    replaced. A release of Ray that starts it in any other way is refused before it runs.
     """
     try:
         from ray._private import node, ray_constants
@@ -39,9 +40,13 @@ def without_api_server(ray: Any) -> contextlib.AbstractContextManager[Any]:
     if not fits or not hasattr(ray_constants, "ENABLE_RAY_CLUSTER"):
         raise InputError(
             f"Ray {ray.__version__} could not be kept to this machine's loopback, so it was not started. "
-            'Install the release that pip install ".[ray]" picks, or start a cluster yourself and pass --ray-address'
+            "Install Ray 2.61, or start a cluster yourself and pass --ray-address"
         )
-    return mock.patch.object(node.Node, "start_api_server")
+    start, node.Node.start_api_server = node.Node.start_api_server, lambda *_, **__: None
+    try:
+        yield
+    finally:
+        node.Node.start_api_server = start
 
 
 @contextlib.contextmanager
