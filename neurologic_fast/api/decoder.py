@@ -1,26 +1,32 @@
 """The front door: a model and its tokenizer, ready to write under constraints."""
 
+import asyncio
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping
 from typing import Any
 
 from ..common.profiling import Profile
+from ..common.threads import in_thread
 from ..constraints.vocabulary import Vocabulary
+from ..engine.request import Request, RequestHandle
 from ..errors import InputError
 from ..runtime.families import Tuning
 from ..runtime.loading import load
 from ..search.options import flag, whole_number
+from .loop import Loop
 from .result import Result
 from .session import Session, Sessions
-from .stream import Stream
+from .stream import AsyncStream, Stream
+from .warm_up import warm_up
 
 
 class Decoder:
     """Constrained generation with ``model``, which is never changed. Calls from several threads share steps.
 
-    ``backend`` is "auto", "triton", "native" or "torch". ``max_memory`` is how many bytes the running requests may take
-    besides the weights; others wait their turn. ``compile`` runs the layers through torch.compile, and
-    ``quantize="int8"`` their products in 8 bits. ``allow_unlisted`` tries a model type that is not known to work.
+    ``backend`` is "auto", "triton", "native" or "torch". ``max_memory`` is how many bytes the running requests and the
+    prefix cache may take besides the weights; other requests wait their turn. ``compile`` runs the layers through
+    torch.compile, and ``quantize="int8"`` their products in 8 bits. ``allow_unlisted`` tries a model type that is not
+    known to work.
     """
 
     def __init__(
@@ -89,6 +95,22 @@ class Decoder:
         session = session_of(self)
         return session.stream(session.parse({"prompt": prompt, "include": include, "exclude": exclude}, options))
 
+    async def agenerate(self, prompt: Any = "", include: Any = None, exclude: Any = None, **options: Any) -> Result:
+        """``generate`` for asyncio. The decoder works on a thread of its own, and cancelling ends the search."""
+        loop, request = await _parsed(self, {"prompt": prompt, "include": include, "exclude": exclude}, options)
+        return (await loop.run([request]))[0]
+
+    def astream(self, prompt: Any = "", include: Any = None, exclude: Any = None, **options: Any) -> AsyncStream:
+        """``stream`` for ``async for``. The request is read, and may be refused, when its first piece is awaited."""
+
+        async def progress() -> AsyncGenerator[RequestHandle, None]:
+            loop, request = await _parsed(self, {"prompt": prompt, "include": include, "exclude": exclude}, options)
+            async with contextlib.aclosing(loop.progress([request], stream=True)) as handles:
+                async for (handle,) in handles:
+                    yield handle
+
+        return AsyncStream(progress())
+
     def generate_batch(self, requests: Iterable[Mapping[str, Any]], **options: Any) -> list[Result]:
         """Search many requests together, each a dict of a prompt and its constraints. Results keep their order."""
         if isinstance(requests, str | Mapping) or not isinstance(requests, Iterable):
@@ -102,11 +124,23 @@ class Decoder:
                 raise type(error)(f"request {index}: {error}") from error
         return session.run(parsed)
 
+    def warm_up(self) -> None:
+        """Do now what the first requests would wait for: build tables, compile kernels and capture graphs."""
+        warm_up(session_of(self))
+
     @contextlib.contextmanager
     def profile(self) -> Iterator[Profile]:
         """Count the steps, model rows and seconds by phase of all that the decoder does while the block is open."""
         with self.__wrapped__.meter.profile() as profile:
             yield profile
+
+
+async def _parsed(decoder: Decoder, request: Mapping[str, Any], options: Mapping[str, Any]) -> tuple[Loop, Request]:
+    def parse() -> tuple[Loop, Request]:
+        session = session_of(decoder)
+        return Loop.of(session), session.parse(request, options)
+
+    return await asyncio.wrap_future(in_thread(parse))
 
 
 def _tuning(compile: Any, quantize: Any, allow_unlisted: Any) -> Tuning:

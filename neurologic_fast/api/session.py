@@ -26,7 +26,7 @@ _CACHED_TOKENS = 16_384  # without max_memory, the prefix cache holds so many, o
 
 
 class Session:
-    """There is no thread of its own: whichever caller is waiting runs the next step, for all of them."""
+    """Whichever caller is waiting runs the next step, for all of them. For asyncio callers that is a ``Loop``."""
 
     def __init__(
         self, model: Any, tokenizer: Any, backend: str, max_memory: int | None, tuning: Tuning, meter: Meter
@@ -48,7 +48,8 @@ class Session:
             self.parser = RequestParser(self.model, tokenizer, config, self._suppressed, self._budget, self.backend)
         graphs = self.backend == "triton" and self.model.device.type == "cuda"
         self.engine = self.new_engine(CudaQueue(self.model.device) if graphs else None)
-        self._parsing = threading.RLock()  # a fast tokenizer raises if two threads change its settings at once
+        # A fast tokenizer raises if two threads change its settings at once.
+        self.parsing: contextlib.AbstractContextManager[Any] = threading.RLock()
         self._changed = threading.Condition()
         self._stepper: int | None = None  # the thread that is in a step
 
@@ -57,7 +58,7 @@ class Session:
         return Engine(runner, self._budget, self._suppressed)
 
     def parse(self, request: Mapping[str, Any], options: Mapping[str, Any], prefix: str = "") -> Request:
-        with self._parsing, self.meter.phase("compile"):
+        with self.parsing, self.meter.phase("compile"):
             parsed = self.parser.parse(request, options, prefix)
             self.engine.scheduler.check([max(parsed.largest, key=lambda task: len(task.prompt))])
             return parsed
@@ -124,6 +125,13 @@ class Session:
         finally:
             self._abort(engine, [handle])
 
+    def step_until(self, ready: Callable[[], bool]) -> None:
+        self._wait(self.engine, ready)
+
+    def release(self) -> None:
+        """It never waits, since the garbage collector may close a stream at any point. A step releases for itself."""
+        self._take_turn(self.engine.release, lambda: self._stepper is not None)
+
     def _engine_for_caller(self) -> Engine:
         """A plugin may call the decoder from inside a step, which cannot go on until that call returns."""
         return self.new_engine(None) if self._stepper == threading.get_ident() else self.engine
@@ -136,11 +144,10 @@ class Session:
                 engine.step()
 
     def _abort(self, engine: Engine, handles: Sequence[RequestHandle]) -> None:
-        """It never waits, since the garbage collector may close a stream at any point. A step releases for itself."""
         for handle in handles:
             engine.abort(handle.id)
         if handles and engine is self.engine:
-            self._take_turn(engine.release, lambda: self._stepper is not None)
+            self.release()
 
     def _take_turn(self, work: Callable[[], object], needless: Callable[[], bool]) -> None:
         mine = False

@@ -8,7 +8,7 @@ from typing import TypeVar
 Value = TypeVar("Value")
 
 
-def in_thread(work: Callable[[], Value]) -> Future[Value]:
+def in_thread(work: Callable[[], Value], daemon: bool = False) -> Future[Value]:
     """On a thread that ends with it.
 
     A thread that has run a torch op keeps a team of OpenMP threads. While those outnumber the cores, the engine's
@@ -23,5 +23,5 @@ def in_thread(work: Callable[[], Value]) -> Future[Value]:
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, name="neurologic-work").start()
+    threading.Thread(target=run, name="neurologic-work", daemon=daemon).start()
     return future

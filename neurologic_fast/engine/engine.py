@@ -60,6 +60,11 @@ class Engine:
     def idle(self) -> bool:
         return not self._handles and not self._slots()
 
+    @property
+    def running(self) -> int:
+        """The calls that hold rows or a prompt."""
+        return len(self._slots())
+
     def add(self, request: Request, *, stream: bool = False) -> RequestHandle:
         return self.add_all([request], stream=stream)[0]
 

@@ -12,6 +12,7 @@ from typing import Any
 from ... import __version__
 from ...search.options import CHOICES, PRESETS, Options
 
+API_KEY = "NEUROLOGIC_API_KEY"
 _HELP = {
     "max_new_tokens": "the most tokens to write",
     "min_new_tokens": "the fewest tokens to write",
@@ -58,6 +59,7 @@ def parser() -> argparse.ArgumentParser:
     commands = top.add_subparsers(required=True, dest="command")
     _add_generate(commands)
     _add_forest(commands)
+    _add_serve(commands)
     return top
 
 
@@ -111,6 +113,35 @@ def _add_forest(commands: Any) -> None:
     command.set_defaults(defaults=vars(command.parse_args(["FILE", "--count"])))
 
 
+def _add_serve(commands: Any) -> None:
+    command = commands.add_parser(
+        "serve",
+        help="answer OpenAI's clients over HTTP",
+        usage="%(prog)s --model NAME [options]",
+        allow_abbrev=False,
+        epilog="On SIGTERM it takes no more requests, lets the running ones end, and exits with status 0.",
+    )
+    add = command.add_argument_group("server").add_argument
+    add("--host", default="127.0.0.1", help="the address to listen on (%(default)s)")
+    add("--port", type=int, default=8000, metavar="N", help="0 takes any free one (%(default)s)")
+    add("--api-key", metavar="KEY", help=f"guards every route but /health; or set {API_KEY}, which ps does not show")
+    add("--served-model-name", metavar="NAME", help="what clients call the model; by default as in --model")
+
+    add = command.add_argument_group("for every request").add_argument
+    add("--exclude", **_repeated("PHRASE"), help="must not appear")
+    add("--exclude-file", type=Path, action="append", default=[], metavar="FILE", help="a banned phrase on each line")
+    add("--glossary", type=Path, metavar="FILE", help="a table with the columns source and target")
+    add("--encoding", help="of those files; by default it is detected")
+    add("--source-language", metavar="CODE", help="that mBART, M2M100 or NLLB reads")
+
+    add = command.add_argument_group("limits").add_argument
+    add("--max-body", type=_size, default="2M", metavar="SIZE", help="a larger body gets 413 (%(default)s)")
+    add("--max-queue", type=count, default=256, metavar="N", help="open requests; one more gets 429 (%(default)s)")
+    add("--max-compile-seconds", type=_seconds, default=10, metavar="X", help="a slower request gets 400 (%(default)s)")
+    add("--max-beams", type=count, default=256, metavar="N", help="of all choices of one request (%(default)s)")
+    _add_loading(command, required=True)
+
+
 def _add_request(command: argparse.ArgumentParser) -> Callable[..., Any]:
     add = command.add_argument_group("what to write").add_argument
     add("--prompt", type=_text, metavar="TEXT")
@@ -138,7 +169,7 @@ def _add_request(command: argparse.ArgumentParser) -> Callable[..., Any]:
     return add
 
 
-def _add_model(command: argparse.ArgumentParser, required: bool) -> None:
+def _add_loading(command: argparse.ArgumentParser, required: bool) -> None:
     add = command.add_argument_group("model").add_argument
     if required:
         add("--model", required=True, metavar="NAME", help="a Hugging Face name, or a folder")
@@ -154,6 +185,9 @@ def _add_model(command: argparse.ArgumentParser, required: bool) -> None:
     add("--max-memory", type=_size, metavar="SIZE", help="for the search, besides the weights, such as 4G")
     add("--trust-remote-code", action="store_true", help="let the model's repository run its own code")
 
+
+def _add_model(command: argparse.ArgumentParser, required: bool) -> None:
+    _add_loading(command, required)
     add = command.add_argument_group("verifier").add_argument
     add("--verifier", metavar="NAME", help="a sequence-classification model that weighs outputs against the evidence")
     add("--evidence", type=_text, action="append", metavar="TEXT", help="a passage; up to five")
@@ -198,6 +232,12 @@ def count(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"expected a whole number above 0, not {text!r}")
     return int(text)
+
+
+def _seconds(text: str) -> float:
+    if not re.fullmatch(r"\d{0,6}\.?\d+", text) or not float(text):
+        raise argparse.ArgumentTypeError(f"expected seconds above 0, not {text!r}")
+    return float(text)
 
 
 def _size(text: str) -> int:

@@ -1,0 +1,106 @@
+"""From a body to the fields and options that ``Decoder.generate`` takes."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ...api.files.requests import RequestFile
+from ...common.text import Line, TextFile
+from .bodies import LACKING, OURS, Body
+from .errors import Refusal
+
+_COLDEST = 1e-4  # a lower temperature is greedy, since logits divided by it may overflow
+_LARGEST = 1 << 30  # of a number, so that none overflows a kernel's integers
+_OWN_FORMS = ("glossary", "forest")  # a request file has neither
+
+
+def fields_of(body: Body) -> dict[str, Any]:
+    """All but the prompt. A glossary and a forest are still as JSON has them."""
+    for name, harmless in LACKING.items():
+        if (value := getattr(body, name)) is not None and value not in harmless:
+            advice = ". repetition_penalty is" * name.endswith("_penalty")
+            raise Refusal(f"{name} is not supported{advice}", name, code="unsupported_parameter")
+    given = {name: value for name in OURS if (value := getattr(body, name)) not in (None, "")}
+    fields = given | _as_a_line({name: value for name, value in given.items() if name not in _OWN_FORMS})
+    fields["exclude"] = [*fields["exclude"], *body.bad_words]
+    fields |= {"stop": body.stop or None, "seed": body.seed and body.seed % 2**64}  # OpenAI's stop has no escapes
+    fields.setdefault("include_stop", False)
+    sources = {}
+    for source, name, value in _other_names(body):
+        if value is not None and fields.setdefault(name, value) != value:
+            raise Refusal(f"{source} disagrees with {sources.get(name, name)}. Give one of them", source)
+        sources |= {name: source} if value is not None else {}
+    for name, value in fields.items():
+        if name != "seed" and isinstance(value, int | float) and abs(value) > _LARGEST:
+            raise Refusal(f"{sources.get(name, name)} is above the limit of {_LARGEST:,}", sources.get(name, name))
+    return fields | _sampling(body, fields)
+
+
+class _Line(TextFile):
+    """A request file of one line, which was never on a disk."""
+
+    def __init__(self, text: str) -> None:
+        self.path, self.workbook, self._line = Path("body.jsonl"), None, Line(1, text)
+
+    def lines(self) -> Iterator[Line]:
+        yield self._line
+
+    def note(self, line: int, text: str, kind: str | None = None) -> None:
+        """A note would quote the request in the log."""
+
+
+def _as_a_line(given: dict[str, Any]) -> dict[str, Any]:
+    (entry,) = RequestFile(_Line(json.dumps(given | {"prompt": ""})))
+    if entry.fault:
+        raise Refusal(entry.fault)
+    fields = entry.request | entry.request.get("options", {})
+    return {name: value for name, value in fields.items() if name in OURS}
+
+
+def _other_names(body: Body) -> Iterator[tuple[str, str, Any]]:
+    """OpenAI's or vLLM's name, ours, and the value."""
+    yield "max_tokens", "max_new_tokens", body.max_tokens
+    yield "max_completion_tokens", "max_new_tokens", body.max_completion_tokens
+    yield "min_tokens", "min_new_tokens", body.min_tokens
+    yield "n", "num_return_sequences", body.n
+    if (form := body.response_format) and form.type != "text":
+        if form.type == "json_schema" and not form.json_schema:
+            raise Refusal("response_format of type 'json_schema' needs a json_schema", "response_format")
+        yield "response_format", "json_schema", form.json_schema.schema_ if form.json_schema else {"type": "object"}
+    if outputs := body.structured_outputs:
+        yield "structured_outputs.json", "json_schema", _schema(outputs.json_)
+        yield "structured_outputs.json_object", "json_schema", {"type": "object"} if outputs.json_object else None
+        yield "structured_outputs.regex", "regex", outputs.regex
+        yield "structured_outputs.choice", "regex", outputs.choice and "|".join(map(re.escape, outputs.choice))
+        yield "structured_outputs.grammar", "grammar", outputs.grammar and _lark(outputs.grammar)
+
+
+def _schema(schema: dict[str, Any] | str | None) -> Any:
+    try:
+        return json.loads(schema) if isinstance(schema, str) else schema
+    except ValueError as error:
+        raise Refusal(f"structured_outputs.json is not JSON: {error}", "structured_outputs.json") from None
+
+
+def _lark(grammar: str) -> str:
+    """vLLM takes llama.cpp's GBNF too."""
+    if not re.search(r"^\s*root\s*::=", grammar, re.MULTILINE):
+        return grammar
+    from llguidance.gbnf_to_lark import gbnf_to_lark
+
+    try:
+        return gbnf_to_lark(grammar)
+    except Exception as error:  # it raises Exception itself
+        raise Refusal(f"structured_outputs.grammar is not GBNF: {error}", "structured_outputs.grammar") from None
+
+
+def _sampling(body: Body, fields: dict[str, Any]) -> dict[str, Any]:
+    """Without a temperature it is greedy, like a decoder, unless another field makes sense only of samples."""
+    if (body.temperature is not None and body.temperature < _COLDEST) or body.top_p == 0:
+        return {"temperature": 0, "top_k": None}
+    asked = body.temperature or body.top_p or "top_k" in fields or (body.n or 1) > 1
+    top_k = 0 if fields.get("top_k") == -1 else fields.get("top_k")  # vLLM's word for all tokens
+    do_sample = fields.get("do_sample", bool(asked) or None)
+    return {"do_sample": do_sample, "temperature": body.temperature, "top_p": body.top_p, "top_k": top_k}

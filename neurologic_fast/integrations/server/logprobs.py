@@ -1,0 +1,73 @@
+"""A choice's log-probabilities. They take one more pass over its tokens, and so are the model's own under any bias."""
+
+import codecs
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from ...api.loop import Loop
+from ...api.result import Result
+from ...engine.calls import Score, Strategy
+from ...engine.request import Request
+from ...search.task import Task
+
+_LOWEST = -9999.0  # OpenAI's word for no chance, since JSON has no infinity
+
+
+class Token(NamedTuple):
+    data: bytes
+    logprob: float
+    likeliest: list["Token"]
+
+    @property
+    def text(self) -> str:
+        return self.data.decode(errors="backslashreplace")
+
+
+async def scored_tokens(loop: Loop, request: Request, result: Result, likeliest: int) -> list[Token]:
+    """Those of its text: no end id, and none that lies wholly in a stop string which was left out."""
+
+    def score(task: Task) -> Strategy:
+        return (yield Score(task, result.token_ids, likeliest=likeliest))
+
+    task = request.tasks[request.openers.index(result.opener)]
+    (rows,) = await loop.run([request._replace(tasks=[task], strategies=[score], conclude=lambda _, found: found[0])])
+    pieces = task.program.vocabulary.pieces
+
+    def token(index: int, logprob: float, others: list[Token]) -> Token:
+        return Token(pieces[index] if 0 <= index < len(pieces) else b"", max(_LOWEST, logprob), others)
+
+    tokens = [
+        token(index, own, [token(*pair, []) for pair in top])
+        for index, (own, *top) in zip(result.token_ids, rows, strict=True)
+    ]
+    tokens = [one for one in tokens if one.data]
+    if tokens and tokens[0].data.startswith(b" ") and not task.whole_text(result.token_ids).startswith(" "):
+        tokens[0] = tokens[0]._replace(data=tokens[0].data[1:])  # SentencePiece's space before a text
+    return [one for one, offset in zip(tokens, _offsets(tokens), strict=True) if offset < len(result.text)]
+
+
+def _offsets(tokens: list[Token]) -> Iterator[int]:
+    """The character in which each begins."""
+    decoder, offset = codecs.getincrementaldecoder("utf-8")("replace"), 0
+    for token in tokens:
+        yield offset
+        offset += len(decoder.decode(token.data))
+
+
+def for_chat(tokens: list[Token]) -> dict[str, Any]:
+    def entry(token: Token) -> dict[str, Any]:
+        return {"token": token.text, "logprob": token.logprob, "bytes": list(token.data)}
+
+    return {
+        "content": [entry(one) | {"top_logprobs": list(map(entry, one.likeliest))} for one in tokens],
+        "refusal": None,
+    }
+
+
+def for_text(tokens: list[Token]) -> dict[str, Any]:
+    return {
+        "tokens": [one.text for one in tokens],
+        "token_logprobs": [one.logprob for one in tokens],
+        "top_logprobs": [{other.text: other.logprob for other in (*one.likeliest, one)} for one in tokens],
+        "text_offset": list(_offsets(tokens)),
+    }
