@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from neurologic_kernels.constants import MOST_CANDIDATES
+
 from ..common import limits
 from ..common.tensors import upload
 from ..constraints.program import Program
@@ -139,7 +141,7 @@ class Planner:
         options = resolve(given, "fast", kind="clauses", encoder_decoder=False)
         fits = (
             _GPU_BEAMS * options.max_new_tokens * self._model.slot_bytes * _GPU_CACHE_SHARE <= self._budget
-            and _GPU_BEAMS * (options.tokens_per_beam + program.widths["constraint_tokens"]) <= limits.CANDIDATES // 16
+            and _GPU_BEAMS * (options.tokens_per_beam + program.widths["constraint_tokens"] + 1) <= MOST_CANDIDATES
         )
         if self._model.device.type == "cuda" and fits and "num_beams" not in given and not options.do_sample:
             return dataclasses.replace(options, num_beams=max(options.num_beams, _GPU_BEAMS))

@@ -49,7 +49,8 @@ class Footprint(NamedTuple):
         cache = (self.slots + sums.prompt_slots) * model.slot_bytes
         search = sums.candidates * 64 * (4 + most.spellings) + sums.beams * 64 * most.depth
         lookahead = sums.phrase_starts * (24 * (most.depth + most.spellings) + 8 * most.num_beams)
-        return cache + search + lookahead + 12 * min(runner.chunk_rows, sums.rows) * model.vocab
+        graphs = runner.graphs.nbytes if runner.graphs else 0
+        return cache + search + lookahead + graphs + 12 * min(runner.chunk_rows, sums.rows) * model.vocab
 
 
 def footprint(tasks: Iterable[Task], runner: ModelRunner) -> Footprint:

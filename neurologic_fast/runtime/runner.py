@@ -59,7 +59,7 @@ class ModelRunner:
         most = budget // model.slot_bytes
         self.pool = KVPool(model, backend, min(_FIRST_SLOTS, most // 2) if queue else 0, most * 3 // 4)
         depth = min(model.context_length or limits.NEW_TOKENS, limits.NEW_TOKENS)
-        self.graphs = ModelGraphs(queue, depth) if queue else None
+        self.graphs = ModelGraphs(queue, depth, model, budget) if queue else None
         self._cache_bytes, self._hooks = 0 if model.encoder_decoder else cache, hook_tables(model.body)
         self._reusable = False  # all that the pool holds depends on its tokens alone
         self._bias: Tensor | None = None
@@ -267,7 +267,8 @@ class ModelRunner:
         count = len(rows.places)
         with self.meter.phase("forward"):
             # Under autocast a graph would keep the addresses of weights that were cast for one call.
-            if not self.graphs or run or count > graphs.MOST_ROWS or torch.is_autocast_enabled(self.model.device.type):
+            eager = run or torch.is_autocast_enabled(self.model.device.type)
+            if eager or not self.graphs or not self.graphs.serves(count, phase):
                 self.meter.count(rows=count)
                 return self._call_model(rows.table, rows.vectors, phase, run)
             addresses = weakref.ref(self.pool.storage), self._distances
