@@ -27,21 +27,51 @@ def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="run the cases that the markers `thin` and `slow` leave out")
 
 
+@pytest.hookimpl(tryfirst=True)  # before -k, so that a selection does not change which cases CI would run
 def pytest_collection_modifyitems(config, items):
-    seen, kept = collections.Counter(), []
+    if config.getoption("--all"):
+        return
+    tests = collections.defaultdict(list)
     for item in items:
-        mark, name = item.get_closest_marker("thin"), (item.path, item.originalname)
-        usual = not item.get_closest_marker("slow") and (not mark or seen[name] % mark.args[0] == 0)
-        if usual or config.getoption("--all"):
-            kept.append(item)
-        seen[name] += 1
+        if not item.get_closest_marker("slow"):
+            tests[item.path, item.originalname].append(item)
+    kept = {item for cases in tests.values() for item in covering(cases)}
     config.hook.pytest_deselected(items=[item for item in items if item not in kept])
-    items[:] = kept
+    items[:] = [item for item in items if item in kept]
+
+
+def covering(cases):
+    """Of a `thin` test, few cases in which every value of every parameter occurs.
+
+    The first case is among them, and so is each that has the values which the marker names: those of a default path.
+    """
+    if not (mark := cases[0].get_closest_marker("thin")) or len(cases) == 1:
+        return cases
+    params = {case: case.callspec.params for case in cases}
+    values = {case: {(name, repr(value)) for name, value in params[case].items()} for case in cases}
+    kept = [cases[0], *(case for case in cases if mark.kwargs and mark.kwargs.items() <= params[case].items())]
+    while missing := set().union(*values.values()).difference(*map(values.get, kept)):
+        kept.append(max(cases, key=lambda case: len(values[case] & missing)))
+    return kept
 
 
 @pytest.fixture(scope="session")
 def bpe():
     return byte_level_tokenizer()
+
+
+@pytest.fixture(autouse=True)
+def leaves_no_state(bpe):
+    """A test that changes what the others share fails itself, and not some later one."""
+
+    def state():
+        modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.is_autocast_enabled("cpu")
+        numbers = torch.get_default_dtype(), torch.get_float32_matmul_precision()
+        return modes, numbers, len(bpe), bpe.padding_side, bpe.model_max_length, bpe.pad_token, bpe.chat_template
+
+    before = state()
+    yield
+    assert state() == before
 
 
 @pytest.fixture(scope="session", params=["byte-level", "sentencepiece"])

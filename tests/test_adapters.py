@@ -99,7 +99,7 @@ def test_custom_generate_says_what_it_cannot_do(bpe):
     ids=str,
 )
 @pytest.mark.parametrize("boost", [0, 8])
-@pytest.mark.thin(5)
+@pytest.mark.thin
 def test_the_processor_enforces_constraints_in_transformers_loops(tokenizer, options, boost):
     width = len(tokenizer(PROMPTS[0])["input_ids"])
     constraints = Constraints(tokenizer, INCLUDE, EXCLUDE)

@@ -55,7 +55,7 @@ def test_constraints_that_the_draft_obeys_cost_and_change_nothing(bpe, options):
 
 @pytest.mark.parametrize("options", [{}, {"do_sample": True, "seed": 0}], ids=str)
 @pytest.mark.parametrize("kind", ["gpt2", "t5"])
-@pytest.mark.thin(3)
+@pytest.mark.thin(options={})
 def test_the_search_after_a_draft_is_the_same_alone_in_a_batch_and_in_a_stream(bpe, kind, options):
     model, options = wordy_model(kind, bpe, 0), options | {"max_new_tokens": 56}
     decoder = Decoder(model, bpe)

@@ -163,7 +163,6 @@ def test_a_job_with_a_glossary_a_ban_list_and_bad_lines(run, bpe, tmp_path):
 
 
 @pytest.mark.parametrize("flags", [[], ["--do-sample"]], ids=str)
-@pytest.mark.thin(2)
 def test_a_job_resumes_after_a_half_written_line(run, job, flags):
     assert run(*job, *flags)[0] == 0
     whole = job[3].read_bytes()
@@ -187,7 +186,6 @@ def test_a_job_that_989ee05_left_half_done_resumes_under_its_settings(tmp_path, 
 
 
 @pytest.mark.parametrize("change", ["overwrite", "truncate", "remove"])
-@pytest.mark.thin(3)
 def test_a_job_whose_input_changes_stops_and_resumes(run, job, monkeypatch, change):
     run(*job)
     whole, source, append = job[3].read_bytes(), job[1].read_bytes(), Output.append
@@ -250,7 +248,6 @@ def test_a_full_disk_stops_the_job_and_it_resumes(run, job, tiny_folder):
 
 
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError("CUDA out of memory"), RuntimeError("can't allocate memory")])
-@pytest.mark.thin(2)
 def test_running_out_of_memory_shrinks_the_batch(run, job, monkeypatch, error):
     write_requests(job[1], 24)
     with job[1].open("a") as file:
@@ -285,7 +282,6 @@ def wait_for_lines(process, path, n):
         time.sleep(0.01)
 
 
-@pytest.mark.slow
 def test_a_job_killed_twice_ends_like_an_unbroken_one(run, job, tiny_folder):
     write_requests(job[1], 200)
     rng = random.Random(0)

@@ -46,7 +46,7 @@ def until_end(tokens, ends):
     [{}, {"lookahead": "greedy"}, {"lookahead": "sample", "seed": 3}, {"do_sample": True, "seed": 1}],
     ids=str,
 )
-@pytest.mark.thin(3)
+@pytest.mark.thin(options={})
 def test_each_row_of_a_batch_equals_its_solo_run(bpe, kind, options):
     decoder, rng = Decoder(wordy_model(kind, bpe, 0), bpe), random.Random(1)
     requests = [random_request(rng) for _ in range(3)] + [
@@ -182,8 +182,8 @@ def test_ordered_and_inflected_phrases(tiny):
     for words in (["dog", "red wine", "ball"], ["ball", "dog", "red wine"]):
         text = tiny.generate("the", words, ordered=True, **SMALL).text
         assert find(words[0], text) < find(words[1], text) < find(words[2], text)
-    out = tiny.generate("the", "throw", inflect=True, num_beams=2, max_new_tokens=1)
-    assert out.satisfied or out.unmet == [["throw", "threw", "throwing", "thrown", "throws"]]
+    out = tiny.generate("the", "throw", inflect=True, num_beams=2, max_new_tokens=1)  # each form takes more
+    assert out.unmet == [["throw", "threw", "throwing", "thrown", "throws"]]
     with pytest.raises(InputError, match="'cats' holds the banned 'cats'"):
         tiny.generate("the", [["cats"]], "cat", inflect=True, clauses=[[Not("cats")]])
 

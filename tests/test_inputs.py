@@ -108,7 +108,8 @@ def test_only_a_thinking_models_answer_counts(preset):
     assert hinted.logprob == pytest.approx(own, abs=1e-2)
 
     direct = decoder.generate(messages, word, chat_template_kwargs={"enable_thinking": False}, **options)
-    assert direct == decoder.generate("the man<think></think>", word, **options) or preset == "auto"
+    unthinking = tokenizer("the man<think></think>")["input_ids"]
+    assert direct.logprob == pytest.approx(rescore(model, unthinking, direct.token_ids), abs=1e-2)
     assert has(word, direct.text) and "think" not in direct.text
 
 

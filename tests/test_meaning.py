@@ -27,7 +27,7 @@ SHORT = {"max_new_tokens": 12, "num_beams": 2}
     ],
     ids=repr,
 )
-@pytest.mark.thin(3)
+@pytest.mark.thin(preset="auto")
 def test_a_ban_on_what_the_model_wants_to_write(gpt2, prompt, ban, leak, preset):
     assert re.search(leak, gpt2.generate(prompt, max_new_tokens=12).text)
     out = gpt2.generate(prompt, exclude=ban, preset=preset, **SHORT)

@@ -76,7 +76,7 @@ def test_a_released_config_gives_transformers_logits_and_greedy_tokens(bpe, kind
     )
     ids = model.generate(**options, custom_generate=custom_generate(bpe, "dog"))
     new = ids[:, 1 if model.config.is_encoder_decoder else inputs["input_ids"].shape[1] :]
-    assert all(bpe(" dog")["input_ids"][0] in row or "dog" in bpe.decode(row).lower() for row in new.tolist())
+    assert all("dog" in bpe.decode(row).lower() for row in new.tolist())
 
 
 def test_longrope_is_refused_where_its_frequencies_would_change(bpe):

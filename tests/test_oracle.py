@@ -49,7 +49,7 @@ def agree(model, tokenizer, request, options, as_on_a_gpu):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("lookahead", ["greedy", "soft", "beam", "sample", None])
-@pytest.mark.thin(4)
+@pytest.mark.thin
 def test_constrained_search_equals_the_oracle(bpe, lookahead, kind):
     compared = 0
     for seed in range(4):
@@ -59,8 +59,7 @@ def test_constrained_search_equals_the_oracle(bpe, lookahead, kind):
     assert compared >= 3
 
 
-@pytest.mark.parametrize("seed", range(6))
-@pytest.mark.thin(3)
+@pytest.mark.parametrize("seed", range(2))
 def test_deep_greedy_rollouts_are_reused_without_changing_the_result(bpe, seed):
     request = random_request(random.Random(seed))
     options = {"max_new_tokens": 13, "num_beams": 4, "lookahead_steps": 5}

@@ -28,7 +28,7 @@ def exact(decoder, prompt, out):
 @pytest.mark.parametrize(
     ("name", "prompt", "word"), [("gpt2", "The man", "kite"), ("smol", LANTERN, "storm"), ("t5", HOUSE, "Gebäude")]
 )
-@pytest.mark.thin(5)
+@pytest.mark.thin
 def test_every_lookahead_on_every_model(request, name, prompt, word, lookahead):
     decoder = request.getfixturevalue(name)
     options = {"num_beams": 2, "max_new_tokens": 7, "lookahead_steps": 2, "lookahead_width": 2, "seed": 0}
@@ -155,7 +155,6 @@ def test_n_best_is_distinct_and_exactly_scored(gpt2):
 
 
 @pytest.mark.parametrize("name", ["gpt2", "smol"])
-@pytest.mark.thin(2)
 def test_a_batch_changes_no_row(request, name):
     decoder = request.getfixturevalue(name)
     requests = [

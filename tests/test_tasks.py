@@ -67,8 +67,10 @@ def run(task, data, model, *more, source=None):
     return json.loads((data / "out").read_text())
 
 
-@pytest.mark.parametrize("task", TASKS)
-@pytest.mark.thin(6)
+@pytest.mark.parametrize(  # one task for each kind of model is enough for CI
+    "task",
+    [pytest.param(task, marks=[pytest.mark.slow] * (task not in ("commongen", "translation"))) for task in TASKS],
+)
 def test_each_task_runs_with_all_its_methods(task, data, bpe, tiny_folder):
     report = run(task, data, saved("marian", bpe, data / "model") if task == "translation" else tiny_folder)
     rows = {row["method"]: row for row in report["results"]}
