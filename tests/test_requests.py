@@ -6,7 +6,7 @@ import random
 import pytest
 from samples import random_request, wordy_model
 
-from bench.judge import has
+from bench.judge import has, rescore
 from bench.synthetic import byte_level_tokenizer, tiny_model
 from neurologic_fast import Constraints, Decoder, InputError, LimitError, Not
 from neurologic_fast.search.stops import safe_end
@@ -105,6 +105,29 @@ def test_a_special_token_is_a_stop_string(words, stop, request_):
     decoder = scripted(words, f"the old cat{TURN} pets stone a wall")
     out = decoder.generate("the", stop=stop, max_new_tokens=7, **request_)
     assert (out.text, out.finish_reason) == (" old cat", "stop")
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "t5"])
+@pytest.mark.parametrize(
+    "options", [{}, {"repetition_penalty": 1.5}, {"num_beams": 3, "num_return_sequences": 3}], ids=str
+)
+def test_begin_suppress_tokens_act_as_in_transformers(bpe, kind, options):
+    model, options = tiny_model(kind, len(bpe)), options | {"max_new_tokens": 5}
+    free = Decoder(model, bpe).generate("the man", **options)
+    model.generation_config.begin_suppress_tokens = [one.token_ids[0] for one in free.nbest]
+    decoder, prompt = Decoder(model, bpe), bpe("the man", return_tensors="pt").input_ids
+    out, stock = decoder.generate("the man", **options), model.generate(prompt, **options)[:, -5:].tolist()
+    assert [one.token_ids for one in out.nbest] == stock and out.token_ids != free.token_ids
+    assert out.logprob == pytest.approx(rescore(model, prompt[0].tolist(), out.token_ids), abs=1e-3)
+    assert "".join(decoder.stream("the man", **options)) == out.text
+
+
+@pytest.mark.parametrize("options", [{}, {"max_new_tokens": 60}, {"preset": "fast"}], ids=str)
+def test_begin_suppress_tokens_hold_under_constraints_and_only_at_first(words, options):
+    decoder, options = scripted(words, "the old cat pets.", "the stone old"), options | {"stop": "."}
+    decoder.model.generation_config.begin_suppress_tokens = words(" old")["input_ids"]
+    out = decoder.generate("the", "pets", **options)
+    assert out.text == "".join(decoder.stream("the", "pets", **options)) == " stone old cat pets."
 
 
 def test_content_in_parts_is_its_text(words):

@@ -19,6 +19,7 @@ from ..plugins.scorer import CachedScorer
 from ..runtime.families import Family
 from ..search.options import PRESETS, Kind, Options, check_names, checked, flag, resolve, whole_number
 from ..search.task import Task
+from ..strategies.first_token import without_suppressed
 from ..strategies.single import answer
 from . import outputs
 from .defaults import SEARCH_OPTIONS, task_prefixes
@@ -78,6 +79,14 @@ class RequestParser:
         return self._tokenizer.decode(list(ids), skip_special_tokens=True)
 
     def _request(self, given: Mapping[str, Any], program: Program, terms: Sequence[Term] = ()) -> Request:
+        request = self._searches(given, program, terms)
+        ids = tuple(token for token in self._config.begin_suppress_tokens or () if token < self._model.vocab)
+        if not ids or given.get("forest") is not None:
+            return request
+        strategies = [functools.partial(without_suppressed, strategy=one) for one in request.strategies]
+        return request._replace(tasks=[task._replace(never_first=ids) for task in request.tasks], strategies=strategies)
+
+    def _searches(self, given: Mapping[str, Any], program: Program, terms: Sequence[Term]) -> Request:
         openers = listed(given.get("openers"), "openers") or [None]
         own, preset = self._checked(given)
         chosen = [name for name in (*SEARCH_OPTIONS, "forest", "scorer") if given.get(name) is not None]

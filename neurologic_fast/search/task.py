@@ -89,6 +89,7 @@ class Task(NamedTuple):
     written: int = 0  # tokens at the end of the prompt that an earlier search wrote
     hidden_stops: Sequence[str] = ()  # those that are left out of its text
     earlier: Sequence[int] = ()  # tokens of the output that are not in the prompt: earlier windows of a recording
+    never_first: Sequence[int] = ()  # an output that begins with one of these tokens is written again
 
     @property
     def outputs(self) -> int:
@@ -102,6 +103,9 @@ class Task(NamedTuple):
 
     def text(self, tokens: list[int], *, final: bool = True) -> str:
         """As the caller gets it. Unless ``final``, only as much as later tokens cannot change."""
+        first = self.prompt[len(self.prompt) - self.written :][:1] or tokens[:1]
+        if not final and first and first[0] in self.never_first:
+            return ""
         text = self.whole_text(tokens, final=final)
         if not self.hidden_stops:
             return text

@@ -14,8 +14,9 @@ import numpy as np
 from ...engine.calls import Calls, Score, Strategy
 from ...search.task import Hypothesis, Task
 from ..drafts import Checker, wanted
+from ..relay import unstreamed
 from ..single import rescored
-from .common import SILENT, Marks, unstreamed
+from .common import SILENT, Marks
 from .sounds import Span, likeness, spans
 
 # Chosen on bench/speech_dev.txt. Costs are in nats.

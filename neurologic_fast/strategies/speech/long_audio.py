@@ -12,8 +12,9 @@ from ...constraints.formula import required, text_of
 from ...engine.calls import Calls, Extend, Strategy
 from ...search.task import Hypothesis, Task
 from ..drafts import Checker
+from ..relay import unstreamed
 from ..single import rescored
-from .common import SILENT, Marks, unstreamed
+from .common import SILENT, Marks
 from .sounds import likeness, spans
 
 # Transcribes a window, in which each clause, by its index, must occur so many times.
