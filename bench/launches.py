@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from neurologic_fast import Decoder
 from neurologic_fast.api.decoder import session_of
+from neurologic_fast.engine.request import Request
 
 
 class _Counter(TorchDispatchMode):
@@ -28,8 +29,8 @@ def _memory(tensor: Any) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
-def launches_by_step(decoder: Decoder, request: dict[str, Any], steps: int) -> list[int]:
-    """For the first steps of a request. The first includes its preparation. Allocations count too."""
+def launches_by_step(decoder: Decoder, request: dict[str, Any] | Request, steps: int, streams: int = 0) -> list[int]:
+    """For the first steps of a request, or of so many ``streams`` of it. Allocations count, and its preparation."""
     session, counter, counts = session_of(decoder), _Counter(), list[int]()
 
     def uncounted(work: Any, name: str | None = None) -> Any:
@@ -47,16 +48,18 @@ def launches_by_step(decoder: Decoder, request: dict[str, Any], steps: int) -> l
         from neurologic_kernels._triton import common
 
         patches.append(mock.patch.object(common, "run", uncounted(common.run, "kernel")))
-    handle = session.engine.add(session.parse({}, request))
+    parsed = session.parse({}, request) if isinstance(request, dict) else request
+    handles = [session.engine.add(parsed, stream=bool(streams)) for _ in range(streams or 1)]
     with contextlib.ExitStack() as stack:
         for context in (*patches, counter):
             stack.enter_context(context)
-        while len(counts) < steps and handle.outcome is None:
+        while len(counts) < steps and all(handle.outcome is None for handle in handles):
             counter.names.clear()
             session.engine.step()
             counts.append(len(counter.names))
-    session.engine.abort(handle.id)
+    for handle in handles:
+        session.engine.abort(handle.id)
+        if handle.outcome:
+            handle.result()
     session.engine.release()
-    if handle.outcome:
-        handle.result()
     return counts

@@ -110,3 +110,44 @@ def test_a_warm_up_runs_the_model_and_leaves_the_engine_idle(bpe, kind):
     with decoder.profile() as profile:
         warm_up(session_of(decoder))
     assert 0 < profile.steps < 10 and session_of(decoder).engine.idle
+
+
+@pytest.mark.parametrize(("kind", "count"), [("gpt2", 50), ("t5", 12)])
+def test_after_a_warm_up_varied_requests_compile_and_capture_nothing(bpe, device, kind, count):
+    """Which variants and graphs a request takes does not depend on its logits, so the kernels need not run."""
+    from bench.variants import recorded, varied_requests
+
+    queue, sizes = Queue(), {"max_position_embeddings": 512} if kind == "gpt2" else {}
+    with recorded(dry=True) as launches:
+        decoder = queued(Decoder(tiny_model(kind, len(bpe), **sizes).half(), bpe, "triton"), queue)
+        warm_up(session_of(decoder))
+        variants, captures = set(launches), queue.captures
+        launches.clear()
+        for request in varied_requests(count, longest=60):
+            decoder.generate(**request)
+    assert set(launches) <= variants and queue.captures == captures
+    assert len(variants) / 2 < len(launches) <= len(variants) <= 60
+
+
+def test_a_callers_hook_fires_in_every_pass(bpe):
+    model, queue, calls = tiny_model("gpt2", len(bpe)), Queue(), []
+    decoder = queued(Decoder(model, bpe, "torch"), queue, capture_hooks=False)
+    decoder.generate(**REQUEST)
+    replays, hook = queue.replays, model.lm_head.register_forward_hook(lambda *_: calls.append(1))
+    with decoder.profile() as profile:
+        decoder.generate(**REQUEST)
+    assert len(calls) >= 5 and profile.steps >= 5 and queue.replays == replays
+    hook.remove()
+    decoder.generate(**REQUEST)
+    assert queue.replays > replays
+
+
+def test_graphs_stay_within_a_share_of_max_memory(bpe):
+    model, request = tiny_model("gpt2", len(bpe)), REQUEST | {"num_beams": 100, "tokens_per_beam": 12}
+    decoder = queued(Decoder(model, bpe, max_memory=3 << 20), Queue())
+    assert decoder.generate(**request).token_ids == Decoder(model, bpe).generate(**request).token_ids
+    engine = session_of(decoder).engine
+    graphs = engine.runner.graphs
+    assert 0 < graphs._table.nbytes + graphs._logits.nbytes < graphs.nbytes <= 3 << 18
+    assert 3 < max(size for _, size in graphs.captured) < 100
+    assert engine.scheduler.footprint([]).size(engine.runner) == graphs.nbytes

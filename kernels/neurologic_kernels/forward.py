@@ -15,7 +15,9 @@ PREFIX_START, PREFIX_LENGTH, SOURCE_START, SOURCE_LENGTH, LENGTH, POSITION, TOKE
 
 def contexts(table: Tensor, independent: bool = False, shares: bool = False) -> tuple[Context, Context, Tensor]:
     """What self-attention sees, what cross-attention sees, and the positions."""
-    header, path = table[:, :PATH].T.contiguous(), table[:, PATH:]
+    # Each column starts at a multiple of 16 bytes, or Triton would compile the attention again for an odd count.
+    header, path = table.new_empty(PATH, len(table) + len(table) % 2)[:, : len(table)], table[:, PATH:]
+    header.copy_(table[:, :PATH].T)
     own = Context(header[PREFIX_START], header[PREFIX_LENGTH], path, header[LENGTH], independent, shares)
     source = Context(header[SOURCE_START], header[SOURCE_LENGTH], path, header[ZERO], independent, shares)
     return own, source, header[POSITION]

@@ -49,9 +49,9 @@ class ModelGraphs:
     ``nbytes`` estimates their memory. A small ``budget`` leaves the larger buckets without a graph.
     """
 
-    def __init__(self, queue: CudaQueue, depth: int, model: Family | None = None, budget: int = 0) -> None:
+    def __init__(self, queue: CudaQueue, depth: int, model: Family, budget: int) -> None:
         self._queue, self._depth, self._model = queue, depth, model
-        each = _row_bytes(model, depth) if model else 0
+        each = _row_bytes(model, depth)
         self._most_rows = max((size for size in _DECODE_BUCKETS if size * each * _BUDGET_SHARE <= budget), default=0)
         self.nbytes = self._most_rows * each
         self._table: Tensor | None = None
@@ -63,7 +63,7 @@ class ModelGraphs:
     def serves(self, rows: int, phase: Phase) -> bool:
         """Whether such a pass goes through ``run``."""
         fits = bucket(rows, phase.independent) <= self._most_rows
-        return fits and not self.failed and (not self._model or self._model.capturable())
+        return fits and not self.failed and self._model.capturable()
 
     def missing(self, phase: Phase) -> list[int]:
         """The buckets without a graph yet. The largest comes first, so that the others can use its memory."""
@@ -84,8 +84,6 @@ class ModelGraphs:
 
         if key in self.captured:
             self.captured[key].replay()
-        elif self.failed:
-            work()
         else:
             self._queue.warm_up(work)  # which compiles the kernels, and gives this call its result
             self._capture(key, work)

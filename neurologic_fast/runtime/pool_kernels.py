@@ -5,7 +5,7 @@ import triton
 from torch import Tensor
 
 from neurologic_kernels import forward as columns
-from neurologic_kernels.building_blocks import block, carve, launch, rows_a_program
+from neurologic_kernels.building_blocks import carve, launch, rows_a_program
 from neurologic_kernels.step.pool import STEPS, append_kernel, fitting_kernel, mark_kernel, sweep_kernel
 
 from .rows import Branches, Rows
@@ -48,5 +48,5 @@ def append(
 
 def fitting(alive: Tensor, count: int) -> Tensor:
     out, (tasks, beams) = torch.empty_like(alive, memory_format=torch.contiguous_format), alive.shape
-    launch(fitting_kernel, (tasks,), alive.contiguous(), out, beams, count, BEAMS=block(beams))
+    launch(fitting_kernel, (tasks,), alive.contiguous(), out, beams, count)
     return out

@@ -120,7 +120,7 @@ def changed_scores(
         return iter([(torch.arange(len(changed), device=changed.device), logits, changed.contiguous())])
     if not layout.penalizes_repeats:
         return itertools.starmap(lambda rows, logits: (rows, logits, logits), chunks)
-    seen, on_logits = flat(history(settings, state)), shape[1] == 1 or layout.objective.changes_scores
+    seen, on_logits = flat(history(settings, state)), penalizes_logits(layout)
 
     def penalized(rows: Tensor, logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return (
@@ -130,6 +130,11 @@ def changed_scores(
         )
 
     return itertools.starmap(penalized, chunks)
+
+
+def penalizes_logits(layout: Layout) -> bool:
+    """Or else the log-probabilities. Near a draft the penalty is the one that the draft's single beam had."""
+    return layout.num_beams == 1 or layout.objective.changes_scores
 
 
 def first_choice(scores: Tensor, raw: bool, blocked: Tensor, backend: str) -> tuple[Tensor, Tensor]:

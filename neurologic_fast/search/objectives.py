@@ -6,9 +6,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-_END_BONUS = 16.0  # nats for an end id, once the text has overrun its expected length
-# A token's run is the number of tokens before it that also stand before an earlier use of it.
-_FREE_RUN, _FULL_RUN, _LONGEST_RUN = 2, 2, 8
+from neurologic_kernels.constants import END_BONUS as _END_BONUS
+from neurologic_kernels.constants import FREE_RUN, FULL_RUN, LONGEST_RUN
 
 
 @dataclass(frozen=True)
@@ -51,8 +50,8 @@ class NearDraft:
         """
         written, length = state.beams.tokens, state.length
         overdue = (length - settings.expected_length).clamp(min=0) / settings.overrun
-        repeats = (_runs(written, length, tokens, written) - _FREE_RUN).clamp_(min=0)
-        strays = 1 - _runs(written, length, tokens, settings.draft[:, None]).clamp_(max=_FULL_RUN) / _FULL_RUN
+        repeats = (_runs(written, length, tokens, written) - FREE_RUN).clamp_(min=0)
+        strays = 1 - _runs(written, length, tokens, settings.draft[:, None]).clamp_(max=FULL_RUN) / FULL_RUN
         lacking = (settings.draft_length - 1 - length).clamp(min=0)
         scores = logprobs + (_END_BONUS * overdue - settings.brevity_penalty * lacking)[..., None] * ends
         scores = scores - settings.repeat_penalty[..., None] * repeats - settings.stray_penalty[..., None] * strays
@@ -69,8 +68,8 @@ def _runs(written: Tensor, length: Tensor, tokens: Tensor, text: Tensor) -> Tens
     """[R, K, n]: each token's longest run in ``text`` [R, K or 1, any]."""
 
     def windows(ids: Tensor) -> Tensor:
-        return torch.nn.functional.pad(ids, (_LONGEST_RUN, 0), value=-2).unfold(2, _LONGEST_RUN, 1)
+        return torch.nn.functional.pad(ids, (LONGEST_RUN, 0), value=-2).unfold(2, LONGEST_RUN, 1)
 
-    at = length[..., None, None].expand(-1, tokens.shape[1], 1, _LONGEST_RUN)
+    at = length[..., None, None].expand(-1, tokens.shape[1], 1, LONGEST_RUN)
     runs = (windows(text)[:, :, :-1] == windows(written).gather(2, at)).flip(3).cumprod(3).sum(3)
     return ((tokens[..., None] == text[:, :, None]) * runs[:, :, None].to(torch.int8)).amax(3)

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from ..attention import Context
 from ..backend import interpreting
-from .common import finite_or_zero, kernel, launch, rows_a_program, widen_dot
+from .common import aligned_kernel, finite_or_zero, launch, rows_a_program, widen_dot
 from .shared_attention import BLOCK_ROWS, attend_shared, slots_at, weigh
 
 
-@kernel
+@aligned_kernel
 def _write_kernel(
     key: tl.tensor, value: tl.tensor, pool: tl.tensor, path: tl.tensor, path_length: tl.tensor,
     key_stride: int, value_stride: int, path_pitch: int, rows: int,
@@ -27,20 +27,22 @@ def _write_kernel(
     tl.store(target + WIDTH, tl.load(value + row * value_stride + column, mask), mask)
 
 
-@kernel
+@aligned_kernel
 def _row_kernel(
     query: tl.tensor, key: tl.tensor, value: tl.tensor, pool: tl.tensor, bias: tl.tensor, out: tl.tensor,
     spans: tl.tensor, shared: tl.tensor, query_stride: int, key_stride: int, value_stride: int, path_pitch: int,
-    distances: int, rows: int, scale: float,
+    distances: int, rows: int, splits: int, scale: float,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, LANES: tl.constexpr, WINDOW: tl.constexpr,
-    SOFTCAP: tl.constexpr, SPLITS: tl.constexpr, DOT: tl.constexpr, M: tl.constexpr, KEYS: tl.constexpr,
+    SOFTCAP: tl.constexpr, DOT: tl.constexpr, M: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program has M queries. With DOT they are one row's heads that share their keys, and otherwise any."""
+    """A program has M queries. With DOT they are heads of one row that share their keys, and otherwise any."""
     m, lane = tl.arange(0, M), tl.arange(0, LANES)[None, :]
     program = tl.program_id(0).to(tl.int64)
     if DOT:
-        row, kv = program // KV_HEADS + tl.zeros((1,), tl.int64), program % KV_HEADS + tl.zeros((1,), tl.int64)
-        head, real = kv * (HEADS // KV_HEADS) + m, m < HEADS // KV_HEADS
+        PIECES: tl.constexpr = (HEADS // KV_HEADS + M - 1) // M
+        group, member = program // PIECES + tl.zeros((1,), tl.int64), program % PIECES * M + m
+        row, kv = group // KV_HEADS, group % KV_HEADS
+        head, real = kv * (HEADS // KV_HEADS) + member, member < HEADS // KV_HEADS
     else:
         row, head = tl.minimum((program * M + m) // HEADS, rows - 1), (program * M + m) % HEADS
         kv, real = head // (HEADS // KV_HEADS), program * M + m < rows * HEADS
@@ -71,7 +73,7 @@ def _row_kernel(
 
     if shared is not None:
         begin = tl.where(position >= 0, tl.load(shared.counts + row // BLOCK_ROWS), 0)
-        for split in tl.range(SPLITS, loop_unroll_factor=2):
+        for split in tl.range(splits, loop_unroll_factor=2):
             part = (split * rows + row) * HEADS + head
             lse = tl.load(shared.lse + part, real & (begin > 0), float("-inf"))
             piece = tl.load(shared.acc + part[:, None] * DIM + lane, cell & (begin > 0)[:, None], 0.0)
@@ -113,16 +115,15 @@ def _dense_rows(x: Tensor) -> Tensor:
 
 
 def _tiles(query: Tensor, kv_heads: int, lanes: int) -> dict[str, int]:
-    """The best on an H200 at 20 x 64 and at 32/8 x 128 heads."""
+    """The best on an H200 at 20 x 64 and at 32/8 x 128 heads. Those of larger heads are what fits on sm_89."""
     rows, heads, _ = query.shape
     few = rows * kv_heads <= 8  # programs, which the interpreter pays for
     if heads > kv_heads and not widen_dot(query.dtype) and (few or not interpreting()):
-        group = max(16, triton.next_power_of_2(heads // kv_heads))
-        keys, warps = (64, 4) if lanes <= 128 else (32, 8)
-        return {"DOT": True, "M": group, "KEYS": keys, "num_warps": warps, "num_stages": 3}
+        keys, warps, stages = (64, 4, 3) if lanes <= 128 else (32, 8, 3) if lanes <= 256 else (16, 8, 2)
+        return {"DOT": True, "M": 16, "KEYS": keys, "num_warps": warps, "num_stages": stages}
     warps = max(1, lanes * query.dtype.itemsize // 128)
-    return {"DOT": False, "M": rows_a_program(rows * heads, 1, 1 << 15 >> lanes.bit_length()), "KEYS": 32,
-            "num_warps": min(8, warps), "num_stages": 1}  # fmt: skip
+    each, keys = rows_a_program(rows * heads, 1, 1 << 15 >> lanes.bit_length()), 32 if warps <= 8 else 16
+    return {"DOT": False, "M": each, "KEYS": keys, "num_warps": min(8, warps), "num_stages": 1}
 
 
 def forked_attention(
@@ -152,11 +153,11 @@ def forked_attention(
     common = {"HEADS": heads, "KV_HEADS": kv_heads, "DIM": dim, "LANES": lanes, "WINDOW": window, "SOFTCAP": softcap}
     shared = attend_shared(query, pool, context, bias, float(scale), common) if context.shares else None
     out, tiles = torch.empty_like(query, memory_format=torch.contiguous_format), _tiles(query, kv_heads, lanes)
+    groups, size = (rows * kv_heads, heads // kv_heads) if tiles["DOT"] else (1, rows * heads)
     launch(
-        _row_kernel, (rows * kv_heads if tiles["DOT"] else triton.cdiv(rows * heads, tiles["M"]),),
+        _row_kernel, (groups * triton.cdiv(size, tiles["M"]),),
         query, key, value, pool, bias, out, spans, shared, query.stride(0), *strides, pitch,
-        0 if bias is None else bias.shape[1], rows, float(scale),
-        SPLITS=len(shared.lse) if shared else 0, **common, **tiles,
+        0 if bias is None else bias.shape[1], rows, len(shared.lse) if shared else 0, float(scale), **common, **tiles,
         maxnreg=255,  # left to itself, ptxas spills a few bytes to fit a round number
     )  # fmt: skip
     return out

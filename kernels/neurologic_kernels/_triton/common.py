@@ -15,11 +15,22 @@ from ..backend import interpreting
 KERNELS: list[Any] = []  # for the compiler check, which fails if its cases leave one out
 
 
-def kernel(function: Callable[..., None]) -> Any:
-    """An entry point. It is not compiled again for the values of its ``int`` arguments, unless they are strides."""
-    sizes = [name for name, kind in function.__annotations__.items() if kind is int and not name.endswith("_stride")]
-    KERNELS.append(triton.jit(function, do_not_specialize=sizes))
+def kernel(function: Callable[..., None], aligned: bool = False) -> Any:
+    """An entry point. It is not compiled again for the value of an ``int``, nor for the alignment of a tensor.
+
+    Inside a tuple Triton looks at both all the same. So a tensor there starts at a multiple of 16 bytes, and a switch
+    is a ``bool``.
+    """
+    kinds = function.__annotations__.items()
+    sizes = [name for name, kind in kinds if kind is int and not (aligned and name.endswith("_stride"))]
+    pointers = [name for name, kind in kinds if kind is tl.tensor and not aligned]
+    KERNELS.append(triton.jit(function, do_not_specialize=sizes + pointers))
     return KERNELS[-1]
+
+
+def aligned_kernel(function: Callable[..., None]) -> Any:
+    """One whose wide loads need the alignment of its tensors and strides, which is fixed for one model."""
+    return kernel(function, aligned=True)
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
@@ -60,9 +71,15 @@ class Scratch:
         return self._room
 
 
-def block(size: int) -> int:
-    """A power of 4 that holds ``size``, so that few variants are compiled."""
-    return max(16, 4 ** (((size - 1).bit_length() + 1) // 2))
+def block(size: int, classes: Sequence[int]) -> int:
+    """The first of a few ``classes`` that holds ``size``. Each is a variant to compile."""
+    return next(one for one in classes if one >= size)
+
+
+@functools.cache
+def absent(dtype: torch.dtype, device: torch.device) -> Tensor:
+    """For a tensor that a switch keeps the kernel from reading. None would be another variant."""
+    return torch.zeros(1, dtype=dtype, device=device)
 
 
 def rows_a_program(rows: int, on_gpu: int, most: int = 64) -> int:

@@ -4,14 +4,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .common import Scratch, finite_or_zero, kernel, launch, rows_a_program, widen_dot
+from .common import Scratch, aligned_kernel, finite_or_zero, kernel, launch, rows_a_program, widen_dot
 from .scan import own_rows
 
 _ROWS, _LANES, _TOKENS, _SPAN = 32, 128, 32, 4096
 _STATS = tl.constexpr(16)  # after each partial sum: its peak, its total, and room to keep the next aligned
 
 
-@kernel
+@aligned_kernel
 def _embedding_kernel(
     logits: tl.tensor, table: tl.tensor, blocked: tl.tensor, parts: tl.tensor,
     row_stride: int, rows: int, vocab: int, table_stride: int, coldness: float,

@@ -1,5 +1,6 @@
 """Vocabulary scan. One pass over the logits leaves the peak of each chunk; only the winning chunks are read again."""
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -7,31 +8,56 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..constants import MOST_POPS
 from ..scan import Scan
-from .common import Scratch, carve, finite_or_zero, kernel, launch, rows_a_program
+from .common import Scratch, absent, carve, finite_or_zero, kernel, launch, rows_a_program
 
-MOST_POPS = 256  # for a longer list, a sort is faster
 _CHUNK, _CHUNKS = tl.constexpr(128), tl.constexpr(32)  # tokens in a chunk, and chunks in a tile
-_PARTS = tl.constexpr(34)  # of a tile's result: the peaks of its chunks, its own peak, and its sum
+TILE = tl.constexpr(_CHUNK.value * _CHUNKS.value)
+PARTS = tl.constexpr(34)  # of a tile's result: the peaks of its chunks, its own peak, and its sum
 _PICKS = tl.constexpr(128)
 
 
 class Closed(NamedTuple):
     """The tokens that are left out of the top of a row."""
 
-    blocked: Tensor | None  # [vocab] or [rows, vocab]
+    blocked: Tensor  # [vocab] or [rows, vocab]
     # In a row whose carry holds part of a character, so is every token that begins another.
-    carry: Tensor | None = None  # [places]
-    edges: Tensor | None = None  # as in TokenText
+    carry: Tensor  # [places]
+    edges: Tensor  # as in TokenText
+    blocks: bool
+    strict: bool  # whether the carry counts
+
+    @classmethod
+    def of(cls, device: torch.device, blocked: Tensor | None, text: tuple[Tensor, Tensor] | None = None) -> "Closed":
+        """``text`` has the carry and the edges."""
+        carry, edges = text or (absent(torch.int32, device),) * 2
+        mask = absent(torch.bool, device) if blocked is None else blocked
+        return cls(mask, carry, edges, blocked is not None, text is not None)
+
+    @property
+    def pitch(self) -> int:
+        return self.blocked.stride(0) if self.blocked.dim() == 2 else 0
+
+
+class Tiles(NamedTuple):
+    """Logits after the first pass."""
+
+    logits: Tensor  # [rows, vocab]; the tokens of a row lie side by side
+    parts: Tensor  # [rows, tiles, PARTS], flat
+
+
+def count_tiles(vocab: int) -> int:
+    return triton.cdiv(vocab, TILE.value)
 
 
 @triton.jit
 def _open(
     x: tl.tensor, closed: tl.tensor, token: tl.tensor, mask: tl.tensor, offset: tl.tensor, place: tl.tensor
 ) -> tl.tensor:
-    if closed.blocked is not None:
+    if closed.blocks != 0:
         mask = tl.load(closed.blocked + offset + token, mask, 1) == 0
-    if closed.carry is not None:
+    if closed.strict != 0:
         cut = mask & (tl.load(closed.carry + place) != 0)
         mask &= (tl.load(closed.edges + 4 * token, cut, 1) > 0) | (tl.load(closed.edges + 4 * token + 2, cut, -1) < 0)
     return tl.where(mask & (x == x), x, float("-inf"))
@@ -49,35 +75,50 @@ def own_rows(places: tl.tensor, rows: int, ROWS: tl.constexpr) -> tl.tensor:
     return row, real, place
 
 
-@kernel
-def _tile_kernel(
-    logits: tl.tensor, closed: tl.tensor, places: tl.tensor, parts: tl.tensor,
-    row_stride: int, blocked_stride: int, rows: int, vocab: int, ROWS: tl.constexpr,
+@triton.jit
+def scan_tile(
+    own_logits: tl.tensor, closed: tl.tensor, parts: tl.tensor, row: tl.tensor, real: tl.tensor, place: tl.tensor,
+    blocked_pitch: int, vocab: int,
 ) -> None:  # fmt: skip
-    row, real, place = own_rows(places, rows, ROWS)
+    """The first pass, over the tile of this program's second id."""
     chunk = tl.arange(0, _CHUNKS)[None, :]
     token = (tl.program_id(1) * _CHUNKS + chunk)[:, :, None] * _CHUNK + tl.arange(0, _CHUNK)[None, None, :]
     mask = real[:, None, None] & (token < vocab)
-    x = tl.load(logits + row[:, None, None] * row_stride + token, mask, float("-inf")).to(tl.float32)
+    x = tl.load(own_logits[:, None, None] + token, mask, float("-inf")).to(tl.float32)
     peak = tl.max(tl.max(tl.where(x == x, x, float("-inf")), 2), 1)
     total = tl.sum(tl.sum(tl.exp(x - finite_or_zero(peak)[:, None, None]), 2), 1)  # a NaN logit survives in the sum
-    x = _open(x, closed, token, mask, row[:, None, None] * blocked_stride, place[:, None, None])
-    parts += (row * tl.num_programs(1) + tl.program_id(1)) * _PARTS
+    x = _open(x, closed, token, mask, row[:, None, None] * blocked_pitch, place[:, None, None])
+    parts += (row * tl.num_programs(1) + tl.program_id(1)) * PARTS
     tl.store(parts[:, None] + chunk, tl.max(x, 2), real[:, None])
     tl.store(parts + _CHUNKS, peak, real)
     tl.store(parts + _CHUNKS + 1, total, real)
 
 
+@kernel
+def _tile_kernel(
+    logits: tl.tensor, closed: tl.tensor, places: tl.tensor, parts: tl.tensor,
+    row_pitch: int, blocked_pitch: int, rows: int, vocab: int, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    row, real, place = own_rows(places, rows, ROWS)
+    scan_tile(logits + row * row_pitch, closed, parts, row, real, place, blocked_pitch, vocab)
+
+
+@triton.jit
+def normaliser(parts: tl.tensor, row: tl.tensor, tiles: int, TILES: tl.constexpr) -> tl.tensor:
+    """Each row's log-sum-exp [rows]."""
+    tile = tl.arange(0, TILES)[None, :]
+    ends = parts + (row[:, None] * tiles + tile) * PARTS + _CHUNKS
+    peaks = tl.load(ends, tile < tiles, float("-inf"))
+    shift = finite_or_zero(tl.max(peaks, 1))
+    return shift + tl.log(tl.sum(tl.load(ends + 1, tile < tiles, 0.0) * tl.exp(peaks - shift[:, None]), 1))
+
+
 @triton.jit
 def merged(parts: tl.tensor, row: tl.tensor, tiles: int, TILES: tl.constexpr) -> tl.tensor:
-    """Each row's log-sum-exp [rows], and the peaks of its chunks [rows, chunks]."""
-    parts += row[:, None] * tiles * _PARTS
-    tile, chunk = tl.arange(0, TILES)[None, :], tl.arange(0, TILES * _CHUNKS)[None, :]
-    peaks = tl.load(parts + tile * _PARTS + _CHUNKS, tile < tiles, float("-inf"))
-    shift = finite_or_zero(tl.max(peaks, 1))
-    total = tl.sum(tl.load(parts + tile * _PARTS + _CHUNKS + 1, tile < tiles, 0.0) * tl.exp(peaks - shift[:, None]), 1)
-    at = chunk // _CHUNKS * _PARTS + chunk % _CHUNKS
-    return shift + tl.log(total), tl.load(parts + at, chunk < tiles * _CHUNKS, float("-inf"))
+    """The ``normaliser``, and the peaks of each row's chunks [rows, chunks]."""
+    chunk = tl.arange(0, TILES * _CHUNKS)[None, :]
+    at = (row[:, None] * tiles + chunk // _CHUNKS) * PARTS + chunk % _CHUNKS
+    return normaliser(parts, row, tiles, TILES), tl.load(parts + at, chunk < tiles * _CHUNKS, float("-inf"))
 
 
 @triton.jit
@@ -102,17 +143,17 @@ def pop(
 @kernel
 def _merge_kernel(
     logits: tl.tensor, closed: tl.tensor, places: tl.tensor, parts: tl.tensor, pick: tl.tensor, out: tl.tensor,
-    row_stride: int, blocked_stride: int, rows: int, vocab: int, tiles: int, k: int, picks: int,
+    row_pitch: int, blocked_pitch: int, rows: int, vocab: int, tiles: int, k: int, picks: int,
     ROWS: tl.constexpr, TILES: tl.constexpr,
 ) -> None:  # fmt: skip
     row, real, place = own_rows(places, rows, ROWS)
     lse, peaks = merged(parts, row, tiles, TILES)
-    own_logits = logits + row * row_stride
+    own_logits = logits + row * row_pitch
     tl.store(out.lse + place, lse, real)
     token, value = tl.full((ROWS,), -1, tl.int32), tl.full((ROWS,), float("inf"), tl.float32)
     done = 0
     while done < k:
-        token, value, peaks = pop(own_logits, closed, row * blocked_stride, place, vocab, peaks, token, value)
+        token, value, peaks = pop(own_logits, closed, row * blocked_pitch, place, vocab, peaks, token, value)
         tl.store(out.top_ids + place * k + done, token, real)
         tl.store(out.top_logprobs + place * k + done, tl.where(token >= 0, value - lse, value), real)
         done += 1
@@ -126,32 +167,40 @@ def _merge_kernel(
         done += _PICKS
 
 
-def _blocked_stride(closed: Closed) -> int:
-    return closed.blocked.stride(0) if closed.blocked is not None and closed.blocked.dim() == 2 else 0
+@functools.cache
+def _in_order(rows: int, device: torch.device) -> Tensor:
+    return torch.arange(rows, device=device)
 
 
-def scan_tiles(logits: Tensor, closed: Closed, places: Tensor | None, scratch: Scratch) -> tuple[Tensor, int]:
-    """The partial results for ``merged``, and the number of tiles. The tokens of a row lie side by side."""
-    rows, vocab = logits.shape
-    tiles, each = triton.cdiv(vocab, _CHUNK.value * _CHUNKS.value), rows_a_program(rows, 1)
-    parts = scratch.floats(logits, rows * tiles * _PARTS.value)
+def in_order(like: Tensor) -> Tensor:
+    """As ``places``, for rows that keep their own."""
+    return _in_order(max(1024, triton.next_power_of_2(len(like))), like.device)
+
+
+def scan_tiles(logits: Tensor, closed: Closed, places: Tensor, scratch: Scratch) -> Tiles:
+    logits = logits if logits.stride(1) == 1 else logits.contiguous()
+    (rows, vocab), tiles, each = logits.shape, count_tiles(logits.shape[1]), rows_a_program(len(logits), 1)
+    parts = scratch.floats(logits, rows * tiles * PARTS.value)
     launch(
         _tile_kernel, (triton.cdiv(rows, each), tiles), logits, closed, places, parts,
-        logits.stride(0), _blocked_stride(closed), rows, vocab, ROWS=each, num_warps=8,
+        logits.stride(0), closed.pitch, rows, vocab, ROWS=each, num_warps=8,
     )  # fmt: skip
-    return parts, tiles
+    return Tiles(logits, parts)
 
 
-def scan_into(out: Scan, logits: Tensor, closed: Closed, pick: Tensor, places: Tensor | None, scratch: Scratch) -> None:
+def merge_into(out: Scan, scanned: Tiles, closed: Closed, pick: Tensor, places: Tensor) -> None:
     """Row i reads row ``places[i]`` of ``pick``, and writes that of ``out``."""
-    logits = logits if logits.stride(1) == 1 else logits.contiguous()
-    (rows, vocab), (parts, tiles) = logits.shape, scan_tiles(logits, closed, places, scratch)
-    each = rows_a_program(rows, 1)
+    logits, parts = scanned
+    (rows, vocab), tiles, each = logits.shape, count_tiles(logits.shape[1]), rows_a_program(len(logits), 1)
     launch(
         _merge_kernel, (triton.cdiv(rows, each),), logits, closed, places, parts, pick.contiguous(), out,
-        logits.stride(0), _blocked_stride(closed), rows, vocab, tiles, out.top_ids.shape[1], pick.shape[1],
+        logits.stride(0), closed.pitch, rows, vocab, tiles, out.top_ids.shape[1], pick.shape[1],
         ROWS=each, TILES=triton.next_power_of_2(tiles), num_warps=2,
     )  # fmt: skip
+
+
+def scan_into(out: Scan, logits: Tensor, closed: Closed, pick: Tensor, places: Tensor, scratch: Scratch) -> None:
+    merge_into(out, scan_tiles(logits, closed, places, scratch), closed, pick, places)
 
 
 def empty_scan(like: Tensor, rows: int, k: int, picks: int) -> Scan:
@@ -161,7 +210,8 @@ def empty_scan(like: Tensor, rows: int, k: int, picks: int) -> Scan:
 
 def vocab_scan(logits: Tensor, k: int, blocked: Tensor | None, pick: Tensor) -> Scan:
     out = empty_scan(logits, len(logits), k * (k <= MOST_POPS), pick.shape[1])
-    scan_into(out, logits, Closed(None if blocked is None else blocked.contiguous()), pick, None, Scratch())
+    closed = Closed.of(logits.device, None if blocked is None else blocked.contiguous())
+    scan_into(out, logits, closed, pick, in_order(logits), Scratch())
     if k <= MOST_POPS:
         return out
     open_ = logits.float().masked_fill(logits.isnan() if blocked is None else logits.isnan() | blocked, -torch.inf)

@@ -5,8 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .common import carve, kernel, launch
+from ..constants import MOST_CANDIDATES
+from .common import absent, block, carve, kernel, launch
 
+CANDIDATE_BLOCKS = (256, 1024, 4096, MOST_CANDIDATES)
 _LAST_COLUMN, _LAST_ROUND = tl.constexpr(0xFFFF), tl.constexpr(0x3FFF)
 
 
@@ -26,11 +28,11 @@ def column_of(key: tl.tensor) -> tl.tensor:
 @kernel
 def _select_kernel(
     scores: tl.tensor, groups: tl.tensor, valid: tl.tensor, ends: tl.tensor, columns: tl.tensor, rounds: tl.tensor,
-    n: int, k: int, BLOCK: tl.constexpr,
+    n: int, k: int, masked: int, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     batch, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     cell, open_ = batch * n + column, column < n
-    if valid is not None:
+    if masked != 0:
         open_ = (tl.load(valid + cell, open_, 0) != 0) & (tl.load(ends + cell, open_, 0) == 0)
     group = tl.load(groups + cell, open_, 0)
     key = sort_key(tl.load(scores + cell, open_, float("-inf")), column)
@@ -50,7 +52,7 @@ def _select_kernel(
 
 
 def candidate_block(n: int) -> dict[str, int]:
-    size = max(256, triton.next_power_of_2(n))
+    size = block(n, CANDIDATE_BLOCKS)
     return {"BLOCK": size, "num_warps": min(16, max(1, size // 256))}
 
 
@@ -63,7 +65,10 @@ def select_into(
 ) -> None:
     """Of the candidates that are ``valid``, and not among those that are ``ends``. All are contiguous."""
     n, k = scores.shape[1], out[0].shape[1]
-    launch(_select_kernel, (len(scores),), scores, groups, valid, ends, *out, n, k, **candidate_block(n))
+    masks = (absent(torch.bool, scores.device),) * 2 if valid is None else (valid, ends)
+    launch(
+        _select_kernel, (len(scores),), scores, groups, *masks, *out, n, k, int(valid is not None), **candidate_block(n)
+    )
 
 
 def grouped_topk(scores: Tensor, groups: Tensor, k: int) -> tuple[Tensor, Tensor]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..attention import Context
 from ..backend import interpreting
-from .common import carve, finite_or_zero, kernel, launch, widen_dot
+from .common import aligned_kernel, carve, finite_or_zero, kernel, launch, widen_dot
 
 BLOCK_ROWS = tl.constexpr(16)
 _STEPS = tl.constexpr(64)
@@ -72,7 +72,7 @@ def _count_kernel(counts: tl.tensor, spans: tl.tensor, path_pitch: int, rows: in
     tl.store(counts + tl.program_id(0), count + tl.maximum(most, 0))
 
 
-@kernel
+@aligned_kernel
 def _shared_kernel(
     query: tl.tensor, pool: tl.tensor, bias: tl.tensor, spans: tl.tensor, out: tl.tensor,
     query_stride: int, path_pitch: int, distances: int, rows: int, scale: float,
@@ -124,7 +124,7 @@ def attend_shared(
     query: Tensor, pool: Tensor, context: Context, bias: Tensor | None, scale: float, sizes: dict[str, Any]
 ) -> Shared | None:
     (rows, heads, dim), spans, wide = query.shape, context.spans(), widen_dot(query.dtype)
-    if query.dtype == torch.float32 and dim > 128:  # its products would spill registers
+    if dim > (128 if query.dtype == torch.float32 else 256):  # its products would spill registers
         return None
     blocks, pitch, sharing = triton.cdiv(rows, BLOCK_ROWS.value), spans.path.stride(0), heads // pool.shape[2]
     if context not in _counts:

@@ -4,8 +4,33 @@ import triton
 import triton.language as tl
 
 from .. import constants
+from ..building_blocks import walk
 
 _OFFERED = tl.constexpr(constants.OFFERED)
+_PRIME, _SALT, _OFFSETS = tl.constexpr(constants.PRIME), tl.constexpr(constants.SALT), tl.constexpr(constants.OFFSETS)
+_MULTIPLIERS = tl.constexpr(constants.MULTIPLIERS)
+
+
+@triton.jit
+def _hashed(key: tl.tensor, part: tl.tensor) -> tl.tensor:
+    key = (key + part + _SALT) % _PRIME
+    for at in tl.static_range(2):
+        key = (key ^ (key >> 15)) * _MULTIPLIERS[at] % _PRIME
+    return key
+
+
+@triton.jit
+def noise_row(gumbel: tl.tensor, seed: tl.tensor, written: tl.tensor, beam: tl.tensor) -> tl.tensor:
+    """Where the noise of token 0 lies, for the draw of a beam's token number ``written``."""
+    return gumbel + _hashed(_hashed(seed, written), beam) % _OFFSETS
+
+
+@triton.jit
+def fired(automaton: tl.tensor, node: tl.tensor, carry: tl.tensor, token: tl.tensor, live: tl.tensor) -> tl.tensor:
+    """``walk`` in an automaton with one flag: the new node [lanes], and where the flag first fired [lanes]."""
+    trie, text = automaton.trie, automaton.text
+    node, first, _ = walk(trie, text, automaton.pitch // 2, 1, node, carry, token, live, tl.arange(0, 1))
+    return node, tl.reshape(first, node.shape)
 
 
 @triton.jit

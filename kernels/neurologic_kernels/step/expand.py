@@ -3,18 +3,11 @@
 import triton
 import triton.language as tl
 
-from ..building_blocks import (
-    NEVER,
-    join,
-    kernel,
-    merged,
-    own_rows,
-    pop,
-    walk,
-)
-from .common import among, wanted
+from .. import constants
+from ..building_blocks import NEVER, join, kernel, merged, normaliser, own_rows, pop
+from .common import among, fired, wanted
 
-_BATCH, _GRAMS = tl.constexpr(16), tl.constexpr(32)
+_BATCH, _GRAMS, _STOP = tl.constexpr(16), tl.constexpr(32), tl.constexpr(constants.STOP)
 
 
 @kernel
@@ -100,33 +93,38 @@ def _banned(tokens: tl.tensor, closed: tl.tensor, bans: tl.tensor, nodes: tl.ten
     carry = tl.reshape(tl.load(closed.carry + row[:, None] + tokens * 0), (LANES,))
     _, _, _, found = join(closed.edges, carry, tl.maximum(token, 0))
     for at in tl.static_range(len(bans)):
-        ban = bans[at]
-        node = tl.reshape(tl.load(nodes[:, None] + ban.column + tokens * 0), (LANES,))
-        _, first, _ = walk(
-            ban.trie, ban.text, ban.width, 1, node, carry, tl.maximum(token, 0), token >= 0, tl.arange(0, 1)
-        )
-        found |= tl.reshape(first, (LANES,)) != NEVER
+        if bans[at].used != 0:
+            node = tl.reshape(tl.load(nodes[:, None] + (_STOP + at) * (at > 0) + tokens * 0), (LANES,))
+            found |= fired(bans[at], node, carry, tl.maximum(token, 0), token >= 0)[1] != NEVER
     return tl.reshape(found, tokens.shape)
+
+
+@triton.jit
+def _logprobs(own_logits: tl.tensor, lse: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    x = tl.load(own_logits[:, None] + tokens, tokens >= 0, float("-inf")).to(tl.float32)
+    return tl.where(x == float("-inf"), x, x - lse[:, None])
 
 
 @kernel
 def shortlist_kernel(
-    logits: tl.tensor, closed: tl.tensor, places: tl.tensor, parts: tl.tensor, active: tl.tensor, lengths: tl.tensor,
-    written: tl.tensor, nodes: tl.tensor, bans: tl.tensor, settings: tl.tensor, eos_ids: tl.tensor,
-    required: tl.tensor, out: tl.tensor, faulty: tl.tensor,
-    row_stride: int, rows: int, vocab: int, tiles: int, beams: int, k: int, n_required: int, width: int, n_eos: int,
-    automata: int, prompt_width: int, depth: int, ngram: int, forced_end: int,
-    RAW: tl.constexpr, SAMPLED: tl.constexpr, ROWS: tl.constexpr, TILES: tl.constexpr, TOP: tl.constexpr,
+    logits: tl.tensor, parts: tl.tensor, plain: tl.tensor, plain_parts: tl.tensor, closed: tl.tensor, places: tl.tensor,
+    active: tl.tensor, lengths: tl.tensor, written: tl.tensor, nodes: tl.tensor, bans: tl.tensor, settings: tl.tensor,
+    eos_ids: tl.tensor, required: tl.tensor, out: tl.tensor, faulty: tl.tensor,
+    row_pitch: int, plain_pitch: int, rows: int, vocab: int, tiles: int, beams: int, k: int, n_required: int,
+    width: int, n_eos: int, automata: int, prompt_width: int, depth: int, ngram: int, forced_end: int, raw: int,
+    sampled: int, ROWS: tl.constexpr, TILES: tl.constexpr, TOP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Takes tokens a batch at a time, best first, until ``k`` have passed. RAW scores are not normalised."""
+    """Takes tokens a batch at a time, best first, until ``k`` have passed.
+
+    ``logits`` give the scores, which if ``raw`` are not normalised. ``plain`` are the model's own, before any penalty.
+    """
     row, real, beam = own_rows(places, rows, ROWS)
     real &= tl.load(active + beam) != 0
-    task, own_logits = beam // beams, logits + row * row_stride
+    task, own_logits, own_plain = beam // beams, logits + row * row_pitch, plain + row * plain_pitch
     lse, peaks = merged(parts, row, tiles, TILES)
-    sound = tl.abs(lse) < float("inf")
-    if RAW:
-        sound |= lse == float("-inf")  # a processor may close every token
-        lse = tl.zeros_like(lse)
+    plain_lse = normaliser(plain_parts, row, tiles, TILES)
+    sound = (tl.abs(plain_lse) < float("inf")) & (lse < float("inf"))  # a processor may close every token
+    lse = tl.where(raw != 0, 0.0, lse)
     tl.store(faulty + task, 1, real & ~sound)
     length = tl.load(lengths + task)[:, None]
     text = settings.history + task[:, None] * prompt_width, prompt_width, written + beam[:, None] * depth, length
@@ -146,7 +144,7 @@ def shortlist_kernel(
             batch, values = tl.where(lane == at, token[:, None], batch), tl.where(lane == at, value[:, None], values)
             at += 1
         legal = (batch >= 0) & ~(early & among(batch, eos_ids, n_eos)) & ~_repeats(batch, text, ngram)
-        if closed.carry is not None:
+        if closed.strict != 0:
             legal &= ~_banned(batch, closed, bans, nodes, beam)
         goes = (
             tl.where(legal, found[:, None] + tl.cumsum(legal.to(tl.int32), 1) - 1, -1)[:, :, None] == place[:, None, :]
@@ -158,7 +156,7 @@ def shortlist_kernel(
 
     logprobs = tl.where((top >= 0) & (place < k), top_values - lse[:, None], float("-inf"))
     scores = tl.where(last, float("-inf"), logprobs)
-    if SAMPLED:
+    if sampled != 0:
         warmed = logprobs / tl.load(settings.temperature + task)[:, None]
         shares = tl.exp(warmed - tl.max(warmed, 1)[:, None])
         shares /= tl.sum(shares, 1)[:, None]
@@ -168,7 +166,7 @@ def shortlist_kernel(
     cell, mask = beam[:, None] * width + place, real[:, None] & (place < k)
     tl.store(out.tokens + cell, tl.maximum(top, 0), mask)
     tl.store(out.scores + cell, scores, mask)
-    tl.store(out.logprobs + cell, logprobs, mask)
+    tl.store(out.logprobs + cell, _logprobs(own_plain, plain_lse, top), mask)
 
     top, done = tl.where(scores == float("-inf"), -1, top), 0
     while done < width - k:
@@ -176,8 +174,7 @@ def shortlist_kernel(
         source, listed = beam[:, None] * n_required + column, (column < n_required) & ~last
         forced = last & (column == n_required)
         named = tl.where(forced, forced_end, tl.load(required.tokens + source, listed, -1)).to(tl.int32)
-        x = tl.load(own_logits[:, None] + named, named >= 0, float("-inf")).to(tl.float32)
-        picked = tl.where(x == float("-inf"), x, x - lse[:, None])
+        picked = _logprobs(own_logits, lse, named)
         # A required phrase outranks no_repeat_ngram_size once begun, or a phrase of the prompt could never recur.
         barred = (early & among(named, eos_ids, n_eos)) | _repeats(named, text, ngram)
         barred &= tl.load(required.under_way + source, listed, 0) == 0
@@ -186,5 +183,5 @@ def shortlist_kernel(
         target, inside = beam[:, None] * width + k + column, real[:, None] & (column < width - k)
         tl.store(out.tokens + target, tl.maximum(named, 0), inside)
         tl.store(out.scores + target, tl.where(forced, 0.0, tl.where(barred, float("-inf"), picked)), inside)
-        tl.store(out.logprobs + target, picked, inside)
+        tl.store(out.logprobs + target, _logprobs(own_plain, plain_lse, named), inside)
         done += _BATCH

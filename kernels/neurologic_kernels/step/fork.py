@@ -4,12 +4,11 @@ import triton
 import triton.language as tl
 
 from .. import constants
-from ..building_blocks import (
-    kernel,
-)
+from ..building_blocks import kernel
 from .common import copy_rows, copy_text, power
 
-_EMPTY, _FREE_TOKENS, _CHECKED = tl.constexpr(constants.EMPTY), tl.constexpr(constants.FREE_TOKENS), tl.constexpr(1024)
+_EMPTY, _FREE_TOKENS = tl.constexpr(constants.EMPTY), tl.constexpr(constants.FREE_TOKENS)
+_BEAMS, _CHECKED = tl.constexpr(256), tl.constexpr(1024)
 
 
 @triton.jit
@@ -54,12 +53,17 @@ def fork_kernel(
     columns: tl.tensor, active: tl.tensor, rank: tl.tensor, rollouts: tl.tensor, faults: tl.tensor,
     settings: tl.tensor, candidates: tl.tensor, branches: tl.tensor, finished: tl.tensor, old: tl.tensor,
     new: tl.tensor, n: int, beams: int, places: int, depth: int, automata: int, flags: int, clauses: int,
-    spellings: int, steps: int, ROWS: tl.constexpr, BEAMS: tl.constexpr,
+    spellings: int, steps: int, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    task, every = tl.program_id(0).to(tl.int64), tl.arange(0, BEAMS)
+    task = tl.program_id(0).to(tl.int64)
     beam = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
     to, real, alpha = task * beams + beam, beam < beams, tl.load(settings.alpha + task)
-    all_alive, _, _, scores = _chosen(columns, candidates, alpha, task * beams + every, every < beams, task * n)
+    best, ran, done = tl.full((), float("-inf"), tl.float32), 0, 0
+    while done < beams:
+        every = done + tl.arange(0, _BEAMS)
+        lives, _, _, scores = _chosen(columns, candidates, alpha, task * beams + every, every < beams, task * n)
+        best = tl.maximum(best, tl.max(tl.where(lives, scores, float("-inf"))))
+        ran, done = ran + tl.sum(tl.load(active + task * beams + every, every < beams, 0).to(tl.int32)), done + _BEAMS
     alive, at, total, score = _chosen(columns, candidates, alpha, to, real, task * n)
     moved, written = tl.load(columns + task * beams) >= 0, tl.load(old.length + task)
     length = written + moved.to(tl.int64)
@@ -74,7 +78,6 @@ def fork_kernel(
 
     to_beat = tl.load(finished.score + task * places + tl.load(settings.outputs_needed + task) - 1)
     counted, penalty = length + tl.load(settings.counted + task), tl.load(settings.length_penalty + task)
-    best = tl.max(tl.where(all_alive, scores, float("-inf")))
     over = faulty | _settled(settings, finished, task, places, to_beat, best, counted)
     unstarted = tl.load(candidates.unmet + at) - (tl.load(candidates.match.partial + at) > 0).to(tl.int64)
     hope = score - tl.load(settings.clause_reward + task) * unstarted.to(tl.float32)
@@ -89,7 +92,7 @@ def fork_kernel(
         (automata, 1, flags, clauses, spellings, 1, 1, 1),
         (steps, steps, steps, steps * spellings),
     )
-    if tl.max(tl.load(active + task * beams + every, every < beams, 0).to(tl.int32)) != 0:
+    if ran != 0:
         tl.store(now.alive + to, alive, real)
         tl.store(now.last + to, token, real)
         tl.store(now.total + to, total, real)

@@ -4,14 +4,8 @@ import triton
 import triton.language as tl
 
 from .. import constants
-from ..building_blocks import (
-    AT_END,
-    join,
-    kernel,
-    own_rows,
-    walk,
-)
-from .common import among
+from ..building_blocks import AT_END, join, kernel, own_rows
+from .common import among, fired
 
 _FLOOR, _TAKEN = tl.constexpr(constants.FLOOR), tl.constexpr(16)
 
@@ -20,13 +14,13 @@ _FLOOR, _TAKEN = tl.constexpr(constants.FLOOR), tl.constexpr(16)
 def admit_kernel(
     upper: tl.tensor, groups: tl.tensor, columns: tl.tensor, rounds: tl.tensor, remaining: tl.tensor,
     inherited: tl.tensor, moving: tl.tensor, counts: tl.tensor, n: int, beams: int, depth: int, steps: int,
-    ROWS: tl.constexpr,
+    constrained: int, inherits: int, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Ends the rollouts whose candidate cannot reach the admission threshold, and counts those that are left."""
     task, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * ROWS + tl.arange(0, ROWS)
     at, real = task * n + column, column < n
     live = (tl.load(moving.live + at, real, 0) != 0) & (depth < tl.load(remaining + at, real, 0))
-    if columns is not None:
+    if constrained != 0:
         last = tl.load(rounds + task * beams + beams - 1)
         if last >= 0:  # else the beam has room for all
             group = tl.load(groups + at, real, 0)[:, None]
@@ -44,7 +38,7 @@ def admit_kernel(
             )
             live &= tl.load(upper + at, real, 0.0) >= tl.where(last > 0, tl.minimum(earlier, member), member)
     known = tl.full((ROWS,), -1, tl.int64)
-    if inherited is not None:
+    if inherits != 0:
         known = tl.load(inherited + at * steps + depth + 1, column < tl.where(depth + 1 < steps, n, 0), -1)
     tl.store(moving.live + at, live, real)
     tl.store(moving.known + at, known, real)
@@ -67,7 +61,7 @@ def follow_kernel(
     upper: tl.tensor, base: tl.tensor, weight: tl.tensor, scan: tl.tensor, inherited: tl.tensor, phrases: tl.tensor,
     branches: tl.tensor, eos_ids: tl.tensor, stop: tl.tensor, moving: tl.tensor, trail: tl.tensor, firsts: tl.tensor,
     lanes: int, n: int, depth: int, steps: int, spellings: int, path_width: int, n_eos: int, constrained: int,
-    AS_REWARD: tl.constexpr, ROWS: tl.constexpr, SPELLINGS: tl.constexpr,
+    inherits: int, as_reward: int, ROWS: tl.constexpr, SPELLINGS: tl.constexpr,
 ) -> None:  # fmt: skip
     lane, real, _ = own_rows(None, lanes, ROWS)
     live, s = real & (tl.load(moving.live + lane) != 0), tl.arange(0, SPELLINGS)[None, :]
@@ -78,7 +72,7 @@ def follow_kernel(
     token, logprob = tl.maximum(tl.load(scan.top_ids + lane, ran, 0), 0), tl.load(scan.top_logprobs + lane, ran, 0.0)
     picks = scan.picked + lane[:, None] * 2 * spellings + s
     picked = tl.load(picks, has & ran[:, None], 0.0)
-    if inherited is not None:
+    if inherits != 0:
         token = tl.where(cached, tl.load(inherited.tokens + step + 1, cached, 0), token)
         logprob = tl.where(cached, tl.load(inherited.logprobs + step + 1, cached, 0.0), logprob)
         kept = tl.load(inherited.starts + (step + 1)[:, None] * spellings + s, has & cached[:, None], 0.0)
@@ -92,7 +86,7 @@ def follow_kernel(
     if constrained != 0:
         length, room = tl.load(phrases.length + own, has, 0), tl.load(phrases.remaining + lane)[:, None] - depth
         counts = live[:, None] & (tl.load(phrases.wanted + own, has, 0) != 0)
-        if AS_REWARD:
+        if as_reward != 0:
             counts &= tl.load(phrases.starts + own, has, -1) == token[:, None]
         own_firsts = firsts + lane[:, None] * (steps + 1) * spellings + s
         estimate = _score(picked, counts, length, room, own_firsts + (depth + 1) * spellings, has)
@@ -100,12 +94,12 @@ def follow_kernel(
         if depth == 0:  # the rest of a phrase under way
             progress = tl.load(phrases.progress + own, has, 0)
             counts = live[:, None] & (progress > 0)
-            if AS_REWARD:
+            if as_reward != 0:
                 counts &= tl.load(phrases.continues + own, has, -1) == token[:, None]
             rest = tl.load(picks + spellings, has & ran[:, None], 0.0)
             estimate = tl.maximum(estimate, _score(rest, counts, length - progress, room, own_firsts, has))
         gain = estimate
-        if AS_REWARD:
+        if as_reward != 0:
             gain = -tl.log(1 - tl.minimum(tl.exp(estimate), 1 - 1e-6))
         at_least = tl.minimum(tl.load(base + lane) + tl.load(weight + lane // n) * gain, tl.load(upper + lane))
         tl.store(moving.estimate + lane, estimate, live)
@@ -115,10 +109,10 @@ def follow_kernel(
     tl.store(moving.logprob + lane, total, live)
     tl.store(moving.token + lane, token, live)
     goes_on = live & (total > float("-inf")) & ~among(token, eos_ids, n_eos)
-    if stop is not None:
-        node, first, _ = walk(stop.trie, stop.text, stop.width, 1, node, carry, token, live, tl.arange(0, 1))
-        _, carry, _, _ = join(stop.text.edges, carry, token)
+    if stop.used != 0:
+        node, first = fired(stop, node, carry, token, live)
+        carry = join(stop.text.edges, carry, token)[1]
         tl.store(moving.stop_node + lane, node, live)
         tl.store(moving.carry + lane, carry, live)
-        goes_on &= tl.min(first, 1) >= AT_END
+        goes_on &= first >= AT_END
     tl.store(moving.live + lane, goes_on, real)

@@ -4,30 +4,13 @@ import triton
 import triton.language as tl
 
 from .. import constants
-from ..building_blocks import (
-    AT_END,
-    NEVER,
-    join,
-    kernel,
-    own_rows,
-    walk,
-)
-from .common import among, before, gather_columns, wanted
+from ..building_blocks import AT_END, NEVER, join, kernel, own_rows, walk
+from .common import among, before, fired, gather_columns, noise_row, wanted
 
 _UNREACHABLE, _REPEAT_BIAS = tl.constexpr(constants.UNREACHABLE), tl.constexpr(constants.REPEAT_BIAS)
 _OPENER, _ENDING = tl.constexpr(constants.OPENER), tl.constexpr(constants.ENDING)
-_PRIME, _SALT, _OFFSETS = tl.constexpr(constants.PRIME), tl.constexpr(constants.SALT), tl.constexpr(constants.OFFSETS)
-_MULTIPLIERS = tl.constexpr(constants.MULTIPLIERS)
-_BANS, _FORMULA, _STOP = tl.constexpr(constants.BANS), tl.constexpr(constants.FORMULA), tl.constexpr(constants.STOP)
+_FORMULA, _STOP = tl.constexpr(constants.FORMULA), tl.constexpr(constants.STOP)
 _FAR, _FILTERED = tl.constexpr(1 << 60), tl.constexpr(1024)
-
-
-@triton.jit
-def _hashed(key: tl.tensor, part: tl.tensor) -> tl.tensor:
-    key = (key + part + _SALT) % _PRIME
-    for at in tl.static_range(2):
-        key = (key ^ (key >> 15)) * _MULTIPLIERS[at] % _PRIME
-    return key
 
 
 @triton.jit
@@ -65,37 +48,35 @@ def match_kernel(
     bans: tl.tensor, formula: tl.tensor, stop: tl.tensor, out: tl.tensor, rank: tl.tensor, shortfalls: tl.tensor,
     lanes: int, beams: int, width: int, automata: int, clauses: int, flags: int, trie_flags: int, negated: int,
     n_spellings: int, longest: int, n_eos: int, reserved: int, strict: int, opens_anywhere: int,
-    OWN_BANS: tl.constexpr, ROWS: tl.constexpr, FLAGS: tl.constexpr, SPELLINGS: tl.constexpr,
+    ROWS: tl.constexpr, FLAGS: tl.constexpr, SPELLINGS: tl.constexpr,
 ) -> None:  # fmt: skip
     lane, real, _ = own_rows(None, lanes, ROWS)
     beam, task, token, new = lane // width, lane // (width * beams), tl.load(tokens + lane), out.match.state
-    f, s, one = tl.arange(0, FLAGS)[None, :], tl.arange(0, SPELLINGS)[None, :], tl.arange(0, 1)
+    f, s = tl.arange(0, FLAGS)[None, :], tl.arange(0, SPELLINGS)[None, :]
 
     # The automata.
     nodes, new_nodes, old_carry = old.nodes + beam * automata, new.nodes + lane * automata, tl.load(old.carry + beam)
     carry, dead, pending, hit_stop = old_carry * 0, lane < 0, lane < 0, lane < 0
-    if given.edges is not None:
-        _, carry, _, broken = join(given.edges, old_carry, token)
-        dead = broken & (strict != 0)
+    if given.walks != 0:
+        joined = join(formula.text.edges, old_carry, token)
+        carry, dead = joined[1], joined[3] & (strict != 0)
     for at in tl.static_range(len(bans)):
-        ban = bans[at]
-        node, fired, _ = walk(
-            ban.trie, ban.text, ban.width, 1, tl.load(nodes + ban.column), old_carry, token, real, one
-        )
-        tl.store(new_nodes + ban.column, node, real)
-        dead, pending = dead | (tl.min(fired, 1) < AT_END), pending | (tl.min(fired, 1) == AT_END)
-    if not OWN_BANS:
-        tl.store(new_nodes + _BANS, 0, real)
+        node, column = old_carry * 0, (_STOP + at) * (at > 0)
+        if bans[at].used != 0:
+            node, where = fired(bans[at], tl.load(nodes + column), old_carry, token, real)
+            dead, pending = dead | (where < AT_END), pending | (where == AT_END)
+        if column < automata:
+            tl.store(new_nodes + column, node, real)
     node = old_carry * 0
-    if stop is not None:
-        node, fired, _ = walk(stop.trie, stop.text, stop.width, 1, tl.load(nodes + _STOP), old_carry, token, real, one)
-        hit_stop = tl.min(fired, 1) < AT_END
+    if stop.used != 0:
+        node, where = fired(stop, tl.load(nodes + _STOP), old_carry, token, real)
+        hit_stop = where < AT_END
     tl.store(new_nodes + _STOP, node, real)
     node, first, counts = old_carry * 0, tl.full((ROWS, FLAGS), NEVER, tl.int32), tl.zeros((ROWS, FLAGS), tl.int32)
-    if formula is not None:
+    if formula.used != 0:
         node, first, counts = walk(
-            formula.trie, formula.text, formula.width, trie_flags, tl.load(nodes + _FORMULA), old_carry, token, real,
-            tl.arange(0, FLAGS),
+            formula.trie, formula.text, formula.pitch // 2, trie_flags, tl.load(nodes + _FORMULA), old_carry, token,
+            real, tl.arange(0, FLAGS),
         )  # fmt: skip
     tl.store(new_nodes + _FORMULA, node, real)
 
@@ -151,7 +132,7 @@ def match_kernel(
     written = tl.load(given.length + task) + 1
     remaining = tl.load(settings.max_new_tokens + task) - written
     last, stops = remaining == 0, among(token, given.eos_ids, n_eos)
-    if given.stops is not None:
+    if given.has_stops != 0:
         stops |= tl.load(given.stops + lane) != 0
     ends, verdict = stops | stopped | last, tl.load(given.verdict + beam)
     total = tl.load(given.total + beam) + tl.load(given.scores + lane)
@@ -164,9 +145,9 @@ def match_kernel(
 
     alpha = tl.load(settings.alpha + task)
     score = alpha * total + (1 - alpha) * verdict
-    if given.gumbel is not None:
-        key = _hashed(_hashed(tl.load(settings.seed + task), written), beam % beams)
-        score += tl.load(settings.temperature + task) * tl.load(given.gumbel + key % _OFFSETS + token)
+    if given.sampled != 0:
+        noise = noise_row(given.gumbel, tl.load(settings.seed + task), written, beam % beams)
+        score += tl.load(settings.temperature + task) * tl.load(noise + token)
     score -= tl.load(settings.clause_reward + task) * (unmet - (partial > 0).to(tl.int32)).to(tl.float32)
     score = score / written.to(tl.float32) + tl.load(settings.partial_weight + task) * partial
     _store(

@@ -4,9 +4,7 @@ import triton
 import triton.language as tl
 
 from .. import forward as columns
-from ..building_blocks import (
-    kernel,
-)
+from ..building_blocks import kernel
 
 _LENGTH, _POSITION, _TOKEN, _PATH = map(tl.constexpr, (columns.LENGTH, columns.POSITION, columns.TOKEN, columns.PATH))
 STEPS, _SWEPT = tl.constexpr(64), tl.constexpr(2048)
@@ -95,10 +93,13 @@ def append_kernel(
 
 
 @kernel
-def fitting_kernel(alive: tl.tensor, out: tl.tensor, beams: int, count: int, BEAMS: tl.constexpr) -> None:
+def fitting_kernel(alive: tl.tensor, out: tl.tensor, beams: int, count: int) -> None:
     first, total, done = tl.program_id(0) * beams, 0, 0
     while done < first + beams:
         row = done + tl.arange(0, _SWEPT)
         total, done = total + tl.sum((tl.load(alive + row, row < first + beams, 0) != 0).to(tl.int32)), done + _SWEPT
-    beam = tl.arange(0, BEAMS)
-    tl.store(out + first + beam, (tl.load(alive + first + beam, beam < beams, 0) != 0) & (total <= count), beam < beams)
+    done = first
+    while done < first + beams:
+        row = done + tl.arange(0, _SWEPT)
+        tl.store(out + row, (tl.load(alive + row, row < first + beams, 0) != 0) & (total <= count), row < first + beams)
+        done += _SWEPT

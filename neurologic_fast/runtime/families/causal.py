@@ -35,9 +35,7 @@ class Causal(Family):
     @property
     def kv_shape(self) -> tuple[int, int, int]:
         """Gemma 4's layers differ in shape, and there it is the largest."""
-        differ = getattr(self.config, "is_heterogeneous", False)
-        configs = [*self.config.per_layer_config] if differ else [self.config]
-        return self.config.num_hidden_layers, *max(map(_heads, configs), key=math.prod)
+        return self.config.num_hidden_layers, *max((shape[1:] for shape in head_shapes(self.config)), key=math.prod)
 
     def run(self, vectors: Tensor, forked: ForwardContext, head: bool, source: Tensor | None = None) -> Tensor:
         module, common = self.module if head else self.body, {"use_cache": False, "return_dict": True}
@@ -51,7 +49,11 @@ def _rotation(frequencies: Tensor, scale: float, x: Tensor, position_ids: Tensor
     return (angles.cos() * scale).to(x.dtype), (angles.sin() * scale).to(x.dtype)
 
 
-def _heads(config: Any) -> tuple[int, int]:
-    heads = config.num_attention_heads
-    dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-    return getattr(config, "num_key_value_heads", None) or heads, dim
+def head_shapes(config: Any) -> list[tuple[int, int, int]]:
+    """The heads, the KV heads and the size of one. Where the layers differ, for each of them."""
+    shapes = []
+    for own in config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]:
+        heads = own.num_attention_heads
+        dim = getattr(own, "head_dim", None) or own.hidden_size // heads
+        shapes.append((heads, getattr(own, "num_key_value_heads", None) or heads, dim))
+    return shapes

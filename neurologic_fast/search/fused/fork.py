@@ -3,7 +3,7 @@
 import triton
 from torch import Tensor
 
-from neurologic_kernels.building_blocks import block, carve, launch, rows_a_program
+from neurologic_kernels.building_blocks import carve, launch, rows_a_program
 from neurologic_kernels.step.fork import fork_kernel
 
 from ...common.tensors import leaves, tree_map
@@ -28,6 +28,6 @@ def fork(
         ahead.rollout if rollout else None, expansion.faulty, settings, candidates, expansion.branches, finished, old,
         new, ahead.rank.shape[1], beams, finished.score.shape[1], state.beams.tokens.shape[2],
         *(x.shape[2] for x in (match.nodes, match.seen, match.met, match.progress)),
-        rollout.slots.shape[2] if rollout else 0, ROWS=each, BEAMS=block(beams), maxnreg=255,
+        rollout.slots.shape[2] if rollout else 0, ROWS=each, maxnreg=255,
     )  # fmt: skip
     return new._replace(finished=finished)

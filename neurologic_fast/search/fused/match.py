@@ -6,12 +6,7 @@ import torch
 import triton
 from torch import Tensor
 
-from neurologic_kernels.building_blocks import (
-    block,
-    carve,
-    launch,
-    rows_a_program,
-)
+from neurologic_kernels.building_blocks import absent, carve, launch, rows_a_program
 from neurologic_kernels.step.match import filter_kernel, match_kernel
 
 from ...constraints import matching
@@ -20,7 +15,7 @@ from .. import noise
 from ..match import label_weights
 from ..settings import Layout, Settings
 from ..state import Candidates, Expansion, State
-from .common import automaton
+from .common import automaton, ban_automata, widths
 
 
 class _Inputs(NamedTuple):
@@ -28,12 +23,14 @@ class _Inputs(NamedTuple):
     total: Tensor
     verdict: Tensor
     scores: Tensor
-    stops: Tensor | None  # by a caller's criteria
     eos_ids: Tensor
-    edges: Tensor | None  # None if no automaton is walked
     kinds: Tensor
     labels: Tensor
-    gumbel: Tensor | None
+    stops: Tensor  # by a caller's criteria
+    has_stops: bool
+    gumbel: Tensor
+    sampled: bool
+    walks: bool  # any automaton
 
 
 def match(
@@ -62,28 +59,25 @@ def match(
         valid, token, logprob, total, verdict, Match(MatchState(*parts[: len(old)]), *outcome), ends, group, unmet
     )
 
-    bans = tuple(automaton(matcher, column) for column in matcher.ban_columns)
-    formula = automaton(matcher, matching.FORMULA) if matcher.has_formula else None
-    stop, clauses, flags = (
-        automaton(matcher, matching.STOP) if matcher.has_stop else None,
-        old.met.shape[2],
-        old.seen.shape[2],
-    )
+    bans, formula = ban_automata(matcher), automaton(matcher, matching.FORMULA, matcher.has_formula)
+    stop = automaton(matcher, matching.STOP, matcher.has_stop)
+    clauses, flags, lanes = old.met.shape[2], old.seen.shape[2], token.numel()
     sampled = layout.do_sample and not layout.objective.changes_scores
     given = _Inputs(
-        state.length, state.beams.total, state.beams.verdict, expansion.scores, stops, eos_ids,
-        matcher.token_edges if bans or formula or stop else None, matcher.vocabulary.kinds(device),
-        label_weights(clauses, device), noise.gumbel_rows(vocab, device) if sampled else None,
+        state.length, state.beams.total, state.beams.verdict, expansion.scores, eos_ids,
+        matcher.vocabulary.kinds(device), label_weights(clauses, device),
+        absent(torch.bool, device) if stops is None else stops, stops is not None,
+        noise.gumbel_rows(vocab, device) if sampled else absent(torch.float32, device), sampled,
+        any(one.used for one in (*bans, formula, stop)),
     )  # fmt: skip
-    sizes, lanes = {"FLAGS": block(flags), "SPELLINGS": block(spellings)}, token.numel()
-    widest = max(sizes.values())
-    each = rows_a_program(lanes, max(1, 256 // widest), (1 << 16) // widest)
+    narrow, wide = widths(matcher)
+    each = rows_a_program(lanes, max(1, 512 // wide), (1 << 16) // wide)
     launch(
         match_kernel, (triton.cdiv(lanes, each),), token, given, old, expansion.wanted, matcher.tables,
         settings, bans, formula, stop, out, rank, shortfalls, lanes, beams, width, old.nodes.shape[2], clauses, flags,
-        formula.trie.flags.shape[1] if formula else 0, matcher.tables.negates.shape[2], spellings, longest,
+        formula.trie.flags.shape[1], matcher.tables.negates.shape[2], spellings, longest,
         len(eos_ids), reserved, int(not layout.unconstrained), int(matcher.programs[0].opens_anywhere),
-        OWN_BANS=matching.BANS in matcher.ban_columns, ROWS=each, **sizes, num_warps=4, maxnreg=255,
+        ROWS=each, FLAGS=narrow, SPELLINGS=wide, num_warps=8 if narrow > 16 else 4, maxnreg=255,
     )  # fmt: skip
     if not layout.unconstrained:
         launch(filter_kernel, (tasks,), shortfalls, settings.max_clauses_behind, valid, beams * width)
