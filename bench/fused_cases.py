@@ -6,6 +6,7 @@ import random
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,18 +15,23 @@ from neurologic_fast.api.decoder import session_of
 from neurologic_fast.common.tensors import leaves, tree_map, tree_where
 from neurologic_fast.runtime.kv_pool import Held, KVPool, Prompt
 from neurologic_fast.runtime.rows import Branches
+from neurologic_fast.search import guess
 from neurologic_fast.search.expand import Forward
 from neurologic_fast.search.fused.common import dense
+from neurologic_fast.search.fused.guess import scan_and_guess
 from neurologic_fast.search.fused.step import FusedSearch
 from neurologic_fast.search.lookahead import RolledOut, RolloutPlan
 from neurologic_fast.search.native import NativeSearch
+from neurologic_fast.search.noise import gumbel_rows
 from neurologic_fast.search.state import EMPTY, Candidates, Expansion, Finished, State
 from neurologic_fast.search.step import SearchStep
+from neurologic_kernels.constants import GUESSES
 
 from .synthetic import WORDS
 
 _MANY = [f"{a} {b}" for a in WORDS[2:9] for b in WORDS[9:19]]
 _PAPER = {"preset": "paper", "lookahead_steps": 3, "max_new_tokens": 5}
+_NEAR = {"preset": "auto", "prompt": [{"role": "user", "content": "a dog"}], "stop": None}
 CASES: dict[str, dict[str, Any]] = {
     "plain": {"include": [], "exclude": [], "stop": None, "no_repeat_ngram_size": 1, "length_penalty": 1.0},
     "default": {"include": [["red wine", "old stone"], "🦊"], "max_new_tokens": 10, "num_return_sequences": 2},
@@ -34,7 +40,8 @@ CASES: dict[str, dict[str, Any]] = {
     "bans": {"exclude": [BanList(["e", "東"], whole_words=False), "ho"], "include": [], "no_repeat_ngram_size": 2},
     "sampled": {"do_sample": True, "top_k": 20, "top_p": 0.8, "temperature": 0.7, "max_candidates": 9},
     "penalty": {"repetition_penalty": 1.4, "min_new_tokens": 4, "early_stopping": "never"},
-    "near a draft": {"preset": "auto", "prompt": [{"role": "user", "content": "a dog"}], "stop": None},
+    "near a draft": _NEAR,
+    "sampled near a draft": _NEAR | {"do_sample": True, "top_k": 5, "repetition_penalty": 1.3, "max_new_tokens": 4},
     "wide": {"include": _MANY, "exclude": "ha", "num_beams": 19, "tokens_per_beam": 70, "max_new_tokens": 2},
     "greedy": _PAPER,
     "soft": _PAPER | {"lookahead": "soft", "lookahead_score": "reward"},
@@ -122,6 +129,29 @@ def compare_step(model: Any, tokenizer: Any, name: str, backend: str = "triton",
     given |= {"num_beams": 3, "max_new_tokens": 7, "seed": 1} | CASES[name] | options
     with mock.patch.object(tokenizer, "chat_template", "{{ messages[0].content }}"):
         decoder.generate_batch([{}, {"prompt": "a (", "include": ["ho"] * bool(given["include"])}], **given)
+
+
+def compare_guess(device: torch.device, dtype: torch.dtype, vocab: int = 4200, rows: int = 7) -> None:
+    """The scan for the one-pass strategy: plain, and then with a mask for each row, sampling and a penalty."""
+    rng, f32 = np.random.default_rng(0), np.float32
+    logits = torch.from_numpy(rng.normal(0, 3, (rows, vocab))).to(device, dtype)
+    blocked, likely = (
+        torch.from_numpy(rng.random((rows, vocab)) < 0.3).to(device),
+        logits.topk(30).indices.cpu().numpy(),
+    )
+    pick = rng.permuted(np.hstack([likely, likely, rng.integers(-1, vocab, (rows, 90))]), axis=1)
+    seen = rng.permuted(np.hstack([likely[:, ::2], rng.integers(-1, vocab, (rows, 600))]), axis=1)
+    for plain in (True, False):
+        columns = [
+            pick, np.resize([0, 1, 2, 150, 140], rows), np.resize([1] if plain else [20, 1, 5], rows),
+            rng.integers(0, 1 << 20, rows), np.resize(f32([1, 0.7, 3]), rows), np.resize(f32([np.inf, 0.8]), rows),
+            np.resize(f32([1.3, 1]), rows), seen[:, : 0 if plain else None],
+        ]  # fmt: skip
+        inputs, gumbel = guess.Inputs(*guess.upload_together(columns, device)), gumbel_rows(vocab, device)
+        given = logits, 20, blocked[0] if plain else blocked, inputs, None if plain else gumbel
+        results = scan_and_guess(*given), guess.scan_and_guess(*given)
+        parts = [(guesses, *packed.split([GUESSES, 1, 20, 20 + pick.shape[1]], 1)) for guesses, packed in results]
+        Compared.same("guess", *((a, b.long(), lse.isfinite(), ids.long(), rest) for a, b, lse, ids, rest in parts))
 
 
 def compare_pool(model: Any, tokenizer: Any, rows: int = 37, depth: int = 67, backend: str = "triton") -> None:

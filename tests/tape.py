@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from neurologic_fast.api.decoder import session_of
-from neurologic_fast.common.tensors import tree_map
+from neurologic_fast.common.tensors import leaves, tree_map
 from neurologic_fast.runtime.runner import CHUNK_ROWS
 
 aten = torch.ops.aten
@@ -28,16 +28,16 @@ class HostReadError(RuntimeError):
 class Tape(TorchDispatchMode):
     """Runs and records tensor ops and kernel launches. Like a graph, it replays them with no Python in between."""
 
-    def __init__(self):
+    def __init__(self, uploads=False):
         super().__init__()
-        self.entries = []
+        self.entries, self._forbidden = [], FORBIDDEN - {aten.lift_fresh} if uploads else FORBIDDEN
 
     def __torch_dispatch__(self, op, _, args=(), kwargs=None):
         masked = op.overloadpacket in (aten.index, aten.index_put_, aten.index_put) and any(
             index is not None and index.dtype == torch.bool for index in args[1]
         )
         if (
-            op.overloadpacket in FORBIDDEN
+            op.overloadpacket in self._forbidden
             or masked
             or op in (aten.repeat_interleave.Tensor, aten.repeat_interleave.self_Tensor)
         ):
@@ -93,7 +93,7 @@ class Queue:
     """In place of CudaQueue. A graph is the Python that made it, so this serves the torch references too."""
 
     def __init__(self):
-        self.captures = self.replays = self.late_reads = self.blocking_reads = 0
+        self.captures = self.replays = self.late_reads = self.blocking_reads = self.copies = 0
 
     def active(self):
         return contextlib.nullcontext()
@@ -123,6 +123,7 @@ class Queue:
                 self.late_reads += 1
             else:
                 self.blocking_reads += 1
+            self.copies += len(list(leaves(tree)))
             with _disable_current_modes():
                 return tree_map(lambda x: x.cpu().as_subclass(OnHost), tree)
 

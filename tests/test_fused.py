@@ -8,6 +8,8 @@ from tape import Queue, queued
 from bench import fused_cases
 from bench.launches import launches_by_step
 from neurologic_fast import Decoder
+from neurologic_fast.api.decoder import session_of
+from neurologic_fast.search.objectives import NearDraft
 
 REQUEST = {"prompt": "the man", "include": ["red wine", "dog"], "exclude": "cat", "stop": "."}
 
@@ -28,6 +30,10 @@ def test_the_pool_kernels_equal_their_references(bpe, device):
     fused_cases.compare_pool(wordy_model("gpt2", bpe, 0).to(device), bpe)
 
 
+def test_the_scan_for_one_pass_equals_its_reference(device):
+    fused_cases.compare_guess(device, torch.float16)
+
+
 def test_the_comparison_can_fail():
     with pytest.raises(AssertionError, match="fork, tensor 1"):
         fused_cases.Compared.same("fork", (torch.ones(1), torch.ones(1)), (torch.ones(1), torch.zeros(1)))
@@ -39,6 +45,37 @@ def test_a_step_makes_at_most_24_launches(bpe, device, graphs):
     decoder = queued(decoder, Queue()) if graphs else decoder
     counts = launches_by_step(decoder, REQUEST | {"preset": "fast", "max_new_tokens": 8}, steps=3)
     assert 10 <= counts[-1] <= 24
+
+
+def near_a_draft(decoder, **options):
+    """One search, with a draft that is longer than a block of the kernel and likes to repeat itself."""
+    request = session_of(decoder).parse(
+        {}, REQUEST | {"preset": "fast", "num_beams": 3, "tokens_per_beam": 6, "seed": 1} | options
+    )
+    draft = decoder.tokenizer(" the dog" * 70 + " red wine runs")["input_ids"]
+    task = request.tasks[0]._replace(objective=NearDraft(2, 3, 0.5, 4.0, 0.1, len(draft)), draft=draft)
+    return request._replace(tasks=[task])
+
+
+def test_repeats_and_overruns_near_a_draft_equal_the_reference(bpe, device):
+    decoder = Decoder(wordy_model("gpt2", bpe, 0).to(device), bpe, "torch")
+    session, bias = session_of(decoder), {"the dog": 1.0}
+    session.engine.stepper.search_class = fused_cases.Compared
+    (out,) = session.run(
+        [
+            near_a_draft(
+                decoder, max_new_tokens=9, min_new_tokens=8, no_repeat_ngram_size=0, bias=bias, num_beams=2, include=[]
+            )
+        ]
+    )
+    fours = list(zip(*(out.token_ids[at:] for at in range(4)), strict=False))
+    assert len(set(fours)) < len(fours)  # so a repeat has grown long enough to cost
+
+
+@pytest.mark.parametrize("options", [{}, {"repetition_penalty": 1.2, "do_sample": True, "top_k": 5}], ids=str)
+def test_a_step_near_a_draft_makes_at_most_30_launches(bpe, device, options):
+    decoder = queued(Decoder(wordy_model("gpt2", bpe, 0).to(device), bpe, "triton"), Queue())
+    assert 10 <= launches_by_step(decoder, near_a_draft(decoder, max_new_tokens=8, **options), steps=3)[-1] <= 30
 
 
 @pytest.mark.parametrize("lookahead", ["greedy", "soft"])

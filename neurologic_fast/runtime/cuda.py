@@ -60,6 +60,8 @@ class CudaQueue:
         def read(tree: Tree) -> Tree:
             with torch.cuda.stream(self._side):
                 self._side.wait_event(event)
-                return to_host(tree)
+                copies = tree_map(lambda x: x.to("cpu", non_blocking=True), tree)  # into pinned memory
+            self._side.synchronize()
+            return copies
 
         return read
