@@ -16,10 +16,7 @@ ENDLESS = {"prompt": "a", "min_new_tokens": 120, "max_new_tokens": 120}
 
 
 def settled(decoder):
-    for thread in threading.enumerate():
-        if thread.name == "neurologic-engine":
-            thread.join(30)
-            assert not thread.is_alive()
+    session_of(decoder).thread.submit(int).result(30)
     assert_empty(session_of(decoder).engine)
 
 

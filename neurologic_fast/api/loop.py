@@ -35,7 +35,7 @@ class _Caller:
 
 
 class Loop:
-    """Its thread lives while there are callers, and takes turns at the steps with the threads that call the decoder."""
+    """It runs while there are callers, and takes turns at the steps with the threads that call the decoder."""
 
     def __init__(self, session: Session) -> None:
         self._session, self._lock = session, threading.Lock()
@@ -59,7 +59,7 @@ class Loop:
             with self._lock:
                 self._callers.append(caller)
                 if not self._running:
-                    threading.Thread(target=self._run, name="neurologic-engine").start()
+                    self._session.thread.submit(self._run)
                     self._running = True
             ended = False
             while not ended:

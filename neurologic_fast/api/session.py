@@ -3,6 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Callable, Generator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from neurologic_kernels import BackendError
@@ -50,6 +51,8 @@ class Session:
         self.engine = self.new_engine(CudaQueue(self.model.device) if graphs else None)
         # A fast tokenizer raises if two threads change its settings at once.
         self.parsing: contextlib.AbstractContextManager[Any] = threading.RLock()
+        # For its Loop, started on first use. It stays, since each new thread would fill another of malloc's arenas.
+        self.thread = ThreadPoolExecutor(1, "neurologic-engine")
         self._changed = threading.Condition()
         self._stepper: int | None = None  # the thread that is in a step
 
