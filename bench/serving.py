@@ -65,7 +65,7 @@ def throughput(decoder: Decoder, port: int, constrained: bool, rounds: int, toke
 
     rows, speed = [], {clients: written[clients] / seconds[clients] for clients in seconds}
     for clients, beside in ((0, 0), (1, 0), (CLIENTS, 1)):
-        row = {"requests": "with phrases" if constrained else "plain", "clients": clients or "Decoder"}
+        row: dict[str, Any] = {"requests": "with phrases" if constrained else "plain", "clients": clients or "Decoder"}
         row |= {"tokens/s": speed[clients], "to the row above": speed[clients] / speed[beside] if clients else None}
         if clients:
             first = [one.times[0] for one in answers[clients]]

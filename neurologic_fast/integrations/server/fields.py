@@ -27,7 +27,7 @@ def fields_of(body: Body) -> dict[str, Any]:
     fields["exclude"] = [*fields["exclude"], *body.bad_words]
     fields |= {"stop": body.stop or None, "seed": body.seed and body.seed % 2**64}  # OpenAI's stop has no escapes
     fields.setdefault("include_stop", False)
-    sources = {}
+    sources: dict[str, str] = {}
     for source, name, value in _other_names(body):
         if value is not None and fields.setdefault(name, value) != value:
             raise Refusal(f"{source} disagrees with {sources.get(name, name)}. Give one of them", source)

@@ -37,7 +37,7 @@ async def scored_tokens(loop: Loop, request: Request, result: Result, likeliest:
         return Token(pieces[index] if 0 <= index < len(pieces) else b"", max(_LOWEST, logprob), others)
 
     tokens = [
-        token(index, own, [token(*pair, []) for pair in top])
+        token(index, own, [token(other, logprob, []) for other, logprob in top])
         for index, (own, *top) in zip(result.token_ids, rows, strict=True)
     ]
     tokens = [one for one in tokens if one.data]
