@@ -7,7 +7,6 @@ from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from bench import experiments
 from bench.quality import Quality, speed
 from bench.systems import Bench, System, add_arguments, ours, plain
 
@@ -23,17 +22,11 @@ def systems(bench: Bench) -> dict[str, System]:
         BASELINE: plain(bench.stock_model(), decoder.tokenizer, 20),
         REFERENCE: ours(decoder, preset="paper", num_beams=5),
         "1 step, beam 5": ours(decoder, **one_step),
-        "1 step, beam 5, int8 rollouts": ours(decoder, experiments.int8_rollouts(decoder), **one_step),
-        "1 step, beam 5, 8,192-token rollouts": ours(
-            decoder, experiments.shortlisted_vocabulary(decoder, 8192), **one_step
-        ),
         "none, beam 5": ours(decoder, num_beams=5, **none),
         "none, beam 20": ours(decoder, num_beams=20, **none),
         "none, beam 64": ours(decoder, num_beams=64, **none),
-        "parent's logits, beam 20": ours(decoder, experiments.parent_logits(0.175), num_beams=20, **none),
         "reward, beam 20": ours(decoder, num_beams=20, **none, **reward),
         "fast, beam 20": ours(decoder, num_beams=20),
-        "fast, beam 20, stock products": ours(experiments.stock_products(decoder), num_beams=20),
         "fast, beam 48": ours(decoder, num_beams=48),
         "fast, beam 64": ours(decoder, num_beams=64),
         "fast, beam 128": ours(decoder, num_beams=128),

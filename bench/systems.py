@@ -1,7 +1,6 @@
 """The decoders under test, behind one call."""
 
 import argparse
-import contextlib
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -31,10 +30,9 @@ def profiled(decoder: Decoder, *request: Any, **options: Any) -> dict[str, Any]:
     return figures | {"text": out.text, "token_ids": out.token_ids, "logprob": out.logprob, "score": out.score}
 
 
-def ours(decoder: Decoder, around: Callable[[Item], Any] = contextlib.nullcontext, **options: Any) -> System:
+def ours(decoder: Decoder, **options: Any) -> System:
     def run(item: Item) -> dict[str, Any]:
-        with around(item):
-            figures = profiled(decoder, PROMPT, item.include, stop=[STOP], **COMMON | {"preset": "fast"} | options)
+        figures = profiled(decoder, PROMPT, item.include, stop=[STOP], **COMMON | {"preset": "fast"} | options)
         return figures | {"covered": covered(item.include, figures["text"], PROMPT)}
 
     return run

@@ -185,6 +185,16 @@ def test_a_job_that_989ee05_left_half_done_resumes_under_its_settings(tmp_path, 
     assert [(one["id"], one["text"]) for one in read(output)] == [(one["id"], one["text"]) for one in expected]
 
 
+def test_a_job_that_43d1ff0_left_half_done_resumes_under_auto(tmp_path):
+    shutil.copytree(RELEASED / "jobs", tmp_path, dirs_exist_ok=True)
+    output = tmp_path / "auto.jsonl"
+    finished = output.read_bytes().rpartition(b"\n")[0]
+    flags = ["--model", "distilbert/distilgpt2", "--input", str(tmp_path / "in.jsonl"), "--output", str(output)]
+    assert main(["generate", *flags, "--max-new-tokens", "8"]) == 0
+    assert output.read_bytes().startswith(finished) and [one["id"] for one in read(output)] == list("abcdef")
+    assert {one["strategy"] for one in read(output)[2:]} <= {"keywords", "one_pass", "plain"}
+
+
 @pytest.mark.parametrize("change", ["overwrite", "truncate", "remove"])
 def test_a_job_whose_input_changes_stops_and_resumes(run, job, monkeypatch, change):
     run(*job)

@@ -18,7 +18,7 @@ class Output:
     """Appends whole lines to ``path``. Beside it, ``path.job`` says which input and options they came from."""
 
     def __init__(self, path: Path, identity: dict[str, Any], overwrite: bool) -> None:
-        self.path, self._identity, self._overwrite = path, json.loads(json.dumps(identity)), overwrite
+        self.path, self._identity = path, json.loads(json.dumps(identity))
         self._note = path.with_name(path.name + ".job")
         self._begun = False
         self.first_default = False  # the job names no preset, so it began when "fast" was the default
