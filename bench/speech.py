@@ -56,7 +56,8 @@ def spoken(texts: list[str], name: str) -> list[np.ndarray]:
     from piper import PiperVoice, SynthesisConfig
     from scipy.signal import resample_poly
 
-    voice = PiperVoice.load(*(hf_hub_download("rhasspy/piper-voices", name + end) for end in ("", ".json")))
+    weights, config = (hf_hub_download("rhasspy/piper-voices", name + end) for end in ("", ".json"))
+    voice = PiperVoice.load(weights, config)
     steady = SynthesisConfig(noise_scale=0, noise_w_scale=0)  # so that every run hears the same
     parts = ([chunk.audio_float_array for chunk in voice.synthesize(text, steady)] for text in texts)
     return [resample_poly(np.concatenate(one), _RATE, voice.config.sample_rate).astype(np.float32) for one in parts]

@@ -54,14 +54,16 @@ class SpeechParser:
             if others or not self._marks:
                 cause = others[0] if others else "a generation config without no_timestamps_token_id"
                 raise InputError(f"{cause} does not go with audio of more than {recording.window_seconds:g} seconds")
-            return self._long(given, program, recording, words)
+            return self._long(given, program, recording, words, self._marks)
         if not words:
             return self._parse(given, program)
         plain = self._parse(given, self._compile(given))
         strategies = [self._window(plain, at, words) for at in range(len(plain.tasks))]
         return _whole(plain, program, strategies)
 
-    def _long(self, given: Given, program: Program, recording: Recording, words: dict[str, float]) -> Request:
+    def _long(
+        self, given: Given, program: Program, recording: Recording, words: dict[str, float], marks: Marks
+    ) -> Request:
         clauses = checked_clauses(given.get("include"), "include") + checked_clauses(given.get("clauses"), "clauses")
         bans = [clause for clause in clauses if len(negated(clause)) == 1 and not required(clause)]
         clauses = [clause for clause in clauses if clause not in bans]
@@ -83,7 +85,7 @@ class SpeechParser:
             own = request.tasks[0]._replace(source=task.source, seed=task.seed, observer=task.observer)
             return self._window(request, 0, words)(own)
 
-        strategy = functools.partial(long_audio, windows=recording, transcribe=transcribe, marks=self._marks)
+        strategy = functools.partial(long_audio, windows=recording, transcribe=transcribe, marks=marks)
         return _whole(free, program, [strategy] * len(free.tasks))
 
     def _window(self, plain: Request, at: int, words: dict[str, float]) -> Callable[[Task], Strategy]:
