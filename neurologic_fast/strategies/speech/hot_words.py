@@ -23,7 +23,7 @@ from .sounds import Span, likeness, spans
 _AFTER = 3  # tokens after the word that are scored too, which shows whether it ends in the right place
 _WORST_FIT = 8.0  # a word that costs more even when the model is told of it was not said, whatever its bias
 _TOLD, _UNTOLD = 2.0, 0.5  # weights of a word's cost over that of the heard words, with the hint and without
-_TRIALS = 12  # and one more for every three tokens
+_TRIALS = 12  # and one more for every three tokens, and for every 24 words
 _SPANS_A_PLACE = 4  # that one word is tried in
 _DOUBT, _EXPECTED = 0.04, 0.03  # likeness for each nat of the model's doubt of a span, and of its hope for a word
 
@@ -96,7 +96,7 @@ def _trials(task: Task, heard: Hypothesis, words: list[str], marks: Marks) -> Ca
         word, span = words[at // len(runs)], runs[at % len(runs)]
         if sum(word == other and _overlap(span, place) for other, place in trials) < _SPANS_A_PLACE:
             trials.append((word, span))
-        if len(trials) == _TRIALS + len(heard.tokens) // 3:
+        if len(trials) == _TRIALS + len(heard.tokens) // 3 + len(words) // 24:
             break
     return trials
 
