@@ -1,4 +1,4 @@
-"""The server: tokens a second and latency beside a Decoder's, and the first token of a chat's second turn."""
+"""The server: its speed beside a Decoder's, a chat's second turn, and a stream beside a heavy request."""
 
 import argparse
 import asyncio
@@ -76,12 +76,33 @@ def throughput(decoder: Decoder, port: int, constrained: bool, rounds: int, toke
     return rows
 
 
-async def two_turns(decoder: Decoder, port: int, number: int) -> dict[str, Any]:
-    text = f"{number}. You answer the questions of visitors. Others have asked these. " * 2
+def long_chat(decoder: Decoder, number: int) -> list[dict[str, str]]:
+    """Those of two numbers have no start in common."""
+    text = f"{number}. You answer the questions of visitors. Others have asked these. "
     ids = decoder.tokenizer(text + " ".join(line["prompt"] for line in DEV * 3))["input_ids"][:SYSTEM_TOKENS]
-    messages = [{"role": "system", "content": decoder.tokenizer.decode(ids)}, *user(DEV[number]["prompt"])]
+    return [{"role": "system", "content": decoder.tokenizer.decode(ids)}, *user(DEV[number]["prompt"])]
+
+
+async def beside(port: int, name: str, heavy: dict[str, Any]) -> dict[str, Any]:
+    """The gaps of a stream while another request is answered."""
+    began = time.perf_counter()
+    stream = asyncio.create_task(
+        ask(port, CHAT, {"messages": user(name), "min_tokens": 128, "max_tokens": 128, **STREAM})
+    )
+    await asyncio.sleep(0.3)
+    start, other = time.perf_counter() - began, await ask(port, CHAT, heavy | {"max_tokens": 1})
+    end, times = time.perf_counter() - began, np.array((await stream).times)
+    gaps = 1000 * np.diff(times)[(times[1:] > start) & (times[:-1] < end)]
+    row = {"a stream beside": name, "its status": other.status, "its ms": 1000 * (end - start)}
+    return row | {"between tokens, ms: median": float(np.median(gaps)), "most": float(gaps.max())}
+
+
+async def two_turns(port: int, messages: list[dict[str, str]]) -> dict[str, Any]:
     first = await ask(port, CHAT, {"messages": messages, "max_tokens": 32, **STREAM})
-    messages += [{"role": "assistant", "content": first.texts[0]}, *user(DEV[number + 1]["prompt"])]
+    messages += [
+        {"role": "assistant", "content": first.texts[0]},
+        *user("Thank you. Can you make that shorter, and a little more formal?"),
+    ]
     second = await ask(port, CHAT, {"messages": messages, "max_tokens": 4, **STREAM})
     return {
         "first turn, ms": 1000 * first.times[0],
@@ -105,7 +126,12 @@ def main() -> None:
         asyncio.run(ask(port, CHAT, {"messages": user("Hello"), "include": "kite", "max_tokens": 8}))
         rows = [throughput(decoder, port, kind, arguments.rounds, arguments.tokens) for kind in (False, True)]
         print(table([*rows[0], *rows[1]]), end="\n\n")
-        print(table([asyncio.run(two_turns(decoder, port, number)) for number in range(3)]))
+        print(table([asyncio.run(two_turns(port, long_chat(decoder, number))) for number in range(3)]), end="\n\n")
+        heavy = {
+            "a long prompt": {"messages": long_chat(decoder, 3)},
+            "20,000 bans": {"messages": user("Hello"), "exclude": [f"word {at}" for at in range(20_000)]},
+        }
+        print(table([asyncio.run(beside(port, name, body)) for name, body in heavy.items()]))
 
 
 if __name__ == "__main__":

@@ -61,6 +61,7 @@ def fingerprint(model: Any) -> list[Any]:
             for p in fields["_parameters"].values():
                 if p is not None:
                     marks += p.data_ptr(), p.dtype, 0 if p.is_inference() else p._version  # noqa: SLF001
+                if type(p) is nn.Parameter:  # a quantized subclass may have no plain values
                     samples[p.dtype, p.device].append(_sample(p))
         # Writing through .data leaves the version as it was.
         return marks + [torch.cat(some).cpu().view(torch.uint8).numpy().tobytes() for some in samples.values()]
@@ -68,9 +69,10 @@ def fingerprint(model: Any) -> list[Any]:
 
 def _sample(weight: Tensor) -> Tensor:
     """A few values from all over it. The step is odd, so that they lie in many columns."""
+    if not weight.is_contiguous():
+        return weight[(slice(None, None, 127),) * weight.dim()].flatten()
     step = weight.numel() // _SAMPLED | 1
-    dense = weight if weight.is_contiguous() else weight.contiguous()
-    return dense.as_strided((weight.numel() // step,), (step,))
+    return weight.as_strided((weight.numel() // step,), (step,))
 
 
 def hook_tables(model: nn.Module) -> list[dict[int, Any]]:
