@@ -13,7 +13,7 @@ from ..search.repair import Replay
 from ..search.state import EMPTY, State
 from ..search.task import Task
 
-_QUICK = 48  # tokens. To find a longer way to an end would hold up the step.
+_QUICK = 20  # tokens. To find a longer way to an end would hold up the step.
 
 
 class Rivals(NamedTuple):
