@@ -39,7 +39,7 @@ def warm_up(session: Session) -> None:
     request = session.parse({"prompt": prompt}, _COMMON | _STEERED)
     runner = session.engine.runner
     if runner.graphs:  # last, since a pool that grows takes the graphs with it
-        request = request._replace(strategies=[functools.partial(_then_capture, runner, *request.strategies)])
+        request = request._replace(strategies=[functools.partial(_then_capture, runner, request.strategies[0])])
     session.run([request])
 
 

@@ -113,8 +113,9 @@ def changed_scores(
     if plugins.changes_scores:
         # As in transformers, processors see the logits with one beam, and the log-probabilities with more.
         # Each chunk is copied, since under graphs the next one is written to the same buffer.
-        logits = reduce_chunks(lambda _, logits: logits.to(torch.float32, copy=True), chunks, shape.numel())
-        changed = flat(plugins.process(state, unflat(logits.log_softmax(1) if shape[1] > 1 else logits.clone(), shape)))
+        logits = reduce_chunks(lambda _, logits: logits.clone(), chunks, shape.numel())
+        scores = logits.log_softmax(1, dtype=torch.float32) if shape[1] > 1 else logits.to(torch.float32, copy=True)
+        changed = flat(plugins.process(state, unflat(scores, shape)))
         if shape[1] == 1:
             changed = changed - changed.logsumexp(1, keepdim=True).nan_to_num(neginf=0.0)
         return iter([(torch.arange(len(changed), device=changed.device), logits, changed.contiguous())])

@@ -130,7 +130,8 @@ def attend_shared(
     if context not in _counts:
         _counts[context] = query.new_empty(blocks, dtype=torch.int32)
         launch(_count_kernel, (blocks,), _counts[context], spans, pitch, rows)
-    group = 1 if query.dtype == torch.float32 else min(sharing & -sharing, 4)
+    # More heads would spill registers in float32, and where a head's size allows no wide loads.
+    group = 1 if query.dtype == torch.float32 or dim % 8 else min(sharing & -sharing, 4)
     splits = min(2 if interpreting() else 16, triton.next_power_of_2(-(-_PROGRAMS // max(1, blocks * heads // group))))
     parts = carve(query, (query.dtype, [splits, rows, heads, dim]), (torch.float32, [splits, rows, heads]))
     out = Shared(_counts[context], *parts)
