@@ -144,14 +144,15 @@ def compare_guess(device: torch.device, dtype: torch.dtype, vocab: int = 4200, r
     for plain in (True, False):
         columns = [
             pick, np.resize([0, 1, 2, 150, 140], rows), np.resize([1] if plain else [20, 1, 5], rows),
-            rng.integers(0, 1 << 20, rows), np.resize(f32([1, 0.7, 3]), rows), np.resize(f32([np.inf, 0.8]), rows),
-            np.resize(f32([1.3, 1]), rows), seen[:, : 0 if plain else None],
+            rng.integers(0, 1 << 20, rows), np.resize([1, 0.7, 3], rows).astype(f32), np.resize([np.inf, 0.8], rows).astype(f32),
+            np.resize([1.3, 1], rows).astype(f32), seen[:, : 0 if plain else None],
         ]  # fmt: skip
         inputs, gumbel = guess.Inputs(*guess.upload_together(columns, device)), gumbel_rows(vocab, device)
         given = logits, 20, blocked[0] if plain else blocked, inputs, None if plain else gumbel
         results = scan_and_guess(*given), guess.scan_and_guess(*given)
         parts = [(guesses, *packed.split([GUESSES, 1, 20, 20 + pick.shape[1]], 1)) for guesses, packed in results]
-        Compared.same("guess", *((a, b.long(), lse.isfinite(), ids.long(), rest) for a, b, lse, ids, rest in parts))
+        ours, theirs = ((a, b.long(), lse.isfinite(), ids.long(), rest) for a, b, lse, ids, rest in parts)
+        Compared.same("guess", ours, theirs)
 
 
 def compare_pool(model: Any, tokenizer: Any, rows: int = 37, depth: int = 67, backend: str = "triton") -> None:

@@ -152,8 +152,10 @@ def main() -> None:
                     failures += bad
                     print("FAIL" if bad else "ok  ", f"sm_{capability}", name, compiled.name, used, flush=True)
     unused = {kernel.__name__ for kernel in common.KERNELS} - set(built.values())
-    if failures or (unused and not arguments.only):
-        raise SystemExit(f"{failures} kernels spill or take too much shared memory; never launched: {sorted(unused)}")
+    if failures:
+        raise SystemExit(f"{failures} kernels spill or take too much shared memory")
+    if unused and not arguments.only:
+        raise SystemExit(f"never launched: {sorted(unused)}")
     print(f"{len(built)} kernel variants compiled")
 
 

@@ -1,4 +1,4 @@
-"""Check the kernels and whole decodes on a GPU, and then time them. It needs no network, weights or installation.
+"""Check the kernels and whole decodes on a GPU, and time them. It needs no network, weights or installation.
 
 With --tiny it runs the same checks at a toy size, in Triton's interpreter where there is no GPU.
 """
@@ -7,7 +7,6 @@ import argparse
 import functools
 import json
 import os
-import statistics
 import sys
 import threading
 import time
@@ -22,20 +21,18 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "kernels"))
 
 import torch
 
-from bench import judge
-from bench.data import PROMPT, Item
+from bench.data import Item
 from bench.gpu_cases import Cases
+from bench.gpu_serving import Serving
+from bench.gpu_timing import LongText, Sentences
 from bench.measure import environment, measured, table
-from bench.peers import products_floor
-from bench.quality import speed
-from bench.synthetic import byte_level_tokenizer, random_model
-from bench.systems import System, ours, plain
-from neurologic_fast import Decoder
 from neurologic_kernels.checks import Sizes, cases, compare
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 LARGE = Sizes(rows=400, vocab=50_257, heads=20, kv_heads=20, head_dim=64, prompt=200, depth=30, candidates=900, beam=20)
 GROUPED = Sizes(rows=77, vocab=128_256, heads=32, kv_heads=8, head_dim=128, prompt=900, depth=33)
+WIDE_HEADS = Sizes(heads=32, kv_heads=4, head_dim=512, prompt=200)
+MANY_HEADS = Sizes(heads=48, kv_heads=1, head_dim=128, prompt=200)
 TOY = Sizes(rows=3, vocab=70, heads=2, kv_heads=1, head_dim=8, prompt=3, depth=2, candidates=9, beam=2)
 ITEMS = [
     Item("one-token phrases", [["dog"], ["cat", "man"], ["the"]], []),
@@ -45,39 +42,66 @@ Work = Callable[[], dict[str, Any] | None]  # a check raises, and a timing retur
 
 
 class Plan:
-    """All that is to be run, by name. Correctness comes first."""
+    """All that is to be run, by name, in order of worth."""
 
     def __init__(self, device: torch.device, tiny: bool) -> None:
         self._device, self._tiny = device, tiny
-        self._cases = functools.cache(lambda kind: Cases(kind, device, tiny))
-        self._baselines: dict[str, float] = {}
+        self._built = functools.cache(lambda group, *kind: group(*kind, device, tiny))
 
     def work(self) -> dict[str, Work]:
-        tiny, bind = self._tiny, functools.partial
-        work: dict[str, Work] = {
-            f"kernels, awkward sizes, {dtype}": bind(self._kernels, TOY if tiny else Sizes(), dtype) for dtype in DTYPES
+        # A failed capture could leave the device unusable for whatever came after it.
+        last = {} if self._tiny else {"a failed capture": self._of(Cases, "gpt2")("failed_capture")}
+        return self._first() | self._checks() | self._timings() | last
+
+    def _first(self) -> dict[str, Work]:
+        """Every kernel in one variant, each strategy, and the figure that matters most. They are for two minutes."""
+        return {
+            "first: each strategy": self._of(Cases, "gpt2")("strategies"),
+            "first: time the default, Llama-3-8B": self._of(LongText)("alone"),
+            "first: the step's kernels": self._of(Cases, "gpt2")("phases", ["soft", "sampled near a draft"]),
+            "first: the other kernels": functools.partial(self._kernels, TOY if self._tiny else Sizes(), DTYPES[2]),
         }
-        work["the fused step"] = bind(self._decode, "gpt2", "phases")
-        work["search, gpt2"] = bind(self._decode, "gpt2", "search")
+
+    def _checks(self) -> dict[str, Work]:
+        tiny, bind, gpt2, serving = self._tiny, functools.partial, self._of(Cases, "gpt2"), self._of(Serving)
+        work = {"the loop": serving("loop"), "the prefix cache": serving("prefix_cache"), "search": gpt2("search")}
+        work["formats and counts"] = gpt2("formats")
+        work |= {"joining": gpt2("joining"), "a warm-up leaves nothing to compile or capture": serving("warm_up")}
+        for dtype in DTYPES[:2]:
+            work[f"kernels, awkward sizes, {dtype}"] = bind(self._kernels, TOY if tiny else Sizes(), dtype)
+        work |= {name: gpt2(name) for name in ("threads", "plugins", "adapters")} | {"hooks": serving("hooks")}
         if not tiny:
-            work["kernels, GPT-2-large"] = bind(self._kernels, LARGE, torch.bfloat16)
-            work["kernels, Llama-3-8B"] = bind(self._kernels, GROUPED, torch.bfloat16)
-            work["layers"] = bind(self._decode, "llama", "layers", compile=False)
-            work["search, mixtral"] = bind(self._decode, "mixtral", "search")
-        for name in ("joining", "threads", "plugins", "adapters"):
-            work[name] = bind(self._decode, "gpt2", name)
+            shapes = {"GPT-2-large": LARGE, "Llama-3-8B": GROUPED, "Gemma 4": WIDE_HEADS, "StarCoder": MANY_HEADS}
+            work |= {f"kernels, {name}": bind(self._kernels, sizes, DTYPES[2]) for name, sizes in shapes.items()}
+            work |= {"the step's kernels, every case": gpt2("phases", None)}
+            work["layers"] = self._of(Cases, "llama")("layers", compile=False)
+            work |= {f"experts, {kind}": self._of(Cases, kind)("experts") for kind in ("mixtral", "phimoe")}
         lookaheads = {"gpt2": "greedy", "llama": "soft", "t5": "beam", "gemma2": "sample", "bart": None}
         for kind, lookahead in list(lookaheads.items())[: 1 if tiny else None]:
             options = {"lookahead": lookahead, "lookahead_steps": 1 if tiny else 2}
-            work[f"search, {kind}, lookahead {lookahead}"] = bind(self._decode, kind, "search", **options)
+            work[f"search, {kind}, lookahead {lookahead}"] = self._of(Cases, kind)("search", **options)
+        return work
+
+    def _timings(self) -> dict[str, Work]:
+        tiny, long = self._tiny, self._of(LongText)
+        work = {
+            "time a sample with a penalty, Llama-3-8B": long("alone", do_sample=True, seed=0, repetition_penalty=1.1),
+            "time 16 requests, Llama-3-8B": long("streams", 2 if tiny else 16),
+        }
         for item in ITEMS[: 1 if tiny else None]:
             for name in ("transformers", "fast", "paper"):
-                work[f"time {name}, {item.name}"] = bind(self._time_decode, name, item)
-        if not tiny:  # last of the decodes, since Inductor may take a minute
-            work["layers, compiled"] = bind(self._decode, "llama", "layers", compile=True)
+                work[f"time {name}, {item.name}"] = self._of(Sentences)("decode", name, item)
+        if not tiny:  # last of the decodes, since Triton and Inductor may each take a minute
+            work["time a warm-up, Llama-3-8B"] = long("warm_up")
+            work["layers, compiled"] = self._of(Cases, "llama")("layers", compile=True)
+            work["time compiled layers, Llama-3-8B"] = long("alone", compile=True)
         for name in cases(torch.device("meta"), torch.bfloat16, TOY):
-            work[f"time {name}"] = bind(self._time_op, name)
+            work[f"time {name}"] = functools.partial(self._time_op, name)
         return work
+
+    def _of(self, group: type, *kind: str) -> Callable[..., Work]:
+        """Binds a method by name. Its group is built at first use, since that loads a model."""
+        return lambda name, *args, **options: lambda: getattr(self._built(group, *kind), name)(*args, **options)
 
     def _kernels(self, sizes: Sizes, dtype: torch.dtype) -> None:
         wrong = []
@@ -87,9 +111,6 @@ class Plan:
             except AssertionError as error:
                 wrong.append(str(error))
         assert not wrong, "\n".join(wrong)
-
-    def _decode(self, kind: str, name: str, **options: Any) -> None:
-        getattr(self._cases(kind), name)(**options)
 
     def _time_op(self, name: str) -> dict[str, Any]:
         case = cases(self._device, torch.bfloat16, TOY if self._tiny else LARGE)[name]
@@ -101,34 +122,6 @@ class Plan:
                     case(backend=backend)
             row[f"{backend} µs"] = 1e6 * figures["seconds"] / repeats
         return row
-
-    def _time_decode(self, name: str, item: Item) -> dict[str, Any]:
-        runs = [self._systems[name](item) for _ in range(1 if self._tiny else 4)]
-        warm = runs[1:] or runs  # the first compiles and captures
-        assert name == "transformers" or all(judge.covered(item.include, runs[0]["text"], PROMPT)), runs[0]
-        seconds = statistics.median(run["seconds"] for run in warm)
-        base = (
-            self._baselines.setdefault(item.name, seconds) if name == "transformers" else self._baselines.get(item.name)
-        )
-        row = {**speed(warm, None), "first s": runs[0]["seconds"], "x plain": base and seconds / base}
-        if name != "transformers":
-            steps = runs[-1]["steps"]
-            row["x products"] = seconds / products_floor(self._decoder, [runs[-1]["rows"] // steps] * steps)
-        return row
-
-    @functools.cached_property
-    def _systems(self) -> dict[str, System]:
-        tiny = self._tiny
-        tokenizer = byte_level_tokenizer(pad_to=0 if tiny else LARGE.vocab)
-        sizes = {"n_embd": 16, "n_layer": 1, "n_head": 1} if tiny else {"n_embd": 1280, "n_layer": 36, "n_head": 20}
-        with self._device:
-            model = random_model("gpt2", len(tokenizer), **sizes).to(torch.bfloat16)
-        # Random weights would end a sentence by chance, so every decoder writes the same number of tokens.
-        length: dict[str, Any] = dict.fromkeys(("max_new_tokens", "min_new_tokens"), 3 if tiny else 30)
-        small: dict[str, Any] = {"num_beams": 2, "lookahead_steps": 1} if tiny else {}
-        self._decoder = decoder = Decoder(model, tokenizer, "triton")
-        presets = {name: ours(decoder, preset=name, **length, **small) for name in ("fast", "paper")}
-        return {"transformers": plain(model, tokenizer, 2 if tiny else 20, **length), **presets}
 
 
 class Report:
@@ -168,7 +161,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true")
     parser.add_argument("--json", type=Path, help="write the figures here too")
-    parser.add_argument("--seconds", type=float, default=400, help="stop after this long, even in mid-check")
+    parser.add_argument("--seconds", type=float, default=560, help="stop after this long, even in mid-check")
     parser.add_argument("--only", default="", metavar="TEXT", help="run the checks whose names hold this")
     arguments = parser.parse_args()
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")

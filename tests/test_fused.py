@@ -12,10 +12,12 @@ from neurologic_fast.api.decoder import session_of
 from neurologic_fast.search.objectives import NearDraft
 
 REQUEST = {"prompt": "the man", "include": ["red wine", "dog"], "exclude": "cat", "stop": "."}
+SLOW = {"patterns", "sampled", "near a draft", "greedy", "free lookahead"}
 
 
-@pytest.mark.parametrize("name", fused_cases.CASES)
-@pytest.mark.thin(2)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in fused_cases.CASES]
+)
 def test_each_phase_equals_its_reference(bpe, device, name):
     fused_cases.compare_step(wordy_model("gpt2", bpe, 0).to(device), bpe, name)
 
@@ -72,8 +74,8 @@ def test_repeats_and_overruns_near_a_draft_equal_the_reference(bpe, device):
     assert len(set(fours)) < len(fours)  # so a repeat has grown long enough to cost
 
 
-@pytest.mark.parametrize("options", [{}, {"repetition_penalty": 1.2, "do_sample": True, "top_k": 5}], ids=str)
-def test_a_step_near_a_draft_makes_at_most_30_launches(bpe, device, options):
+def test_a_step_near_a_draft_makes_at_most_30_launches(bpe, device):
+    options = {"repetition_penalty": 1.2, "do_sample": True, "top_k": 5}  # each adds launches
     decoder = queued(Decoder(wordy_model("gpt2", bpe, 0).to(device), bpe, "triton"), Queue())
     assert 10 <= launches_by_step(decoder, near_a_draft(decoder, max_new_tokens=8, **options), steps=3)[-1] <= 30
 

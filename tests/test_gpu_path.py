@@ -13,12 +13,17 @@ from samples import random_request, wordy_model
 from tape import HostReadError, Queue, Tape, TapeQueue, queued
 
 from neurologic_fast import Decoder, Forest, inflections
+from neurologic_fast.api import trial
 from neurologic_fast.api.decoder import session_of
 from neurologic_fast.runtime import devices
 
 SCRIPTS = Path(__file__).parents[1] / "scripts"
 SMALL = {"num_beams": 2, "max_new_tokens": 5, "lookahead_steps": 2, "lookahead_width": 2, "seed": 1}
 REQUEST = {"prompt": "the man", "include": ["red wine", "dog"], "exclude": "cat", "stop": "."}
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def pair(kind, tokenizer, device):
@@ -32,15 +37,16 @@ def pair(kind, tokenizer, device):
     ("kind", "options"),
     [
         ("gpt2", {"lookahead": "greedy"}),
-        ("llama", {"lookahead": "soft", "ordered": True}),
         ("gpt2", {"lookahead": "beam", "include": "dog", "clauses": [["a", {"not": "the"}]]}),
-        ("gpt2", {"lookahead": "sample", "do_sample": True, "top_k": 3, "top_p": 0.9, "include": [], "exclude": []}),
         ("t5", {"max_candidates": 5}),
-        ("bart", {}),
+        slow("llama", {"lookahead": "soft", "ordered": True}),
+        slow(
+            "gpt2", {"lookahead": "sample", "do_sample": True, "top_k": 3, "top_p": 0.9, "include": [], "exclude": []}
+        ),
+        slow("bart", {}),
     ],
     ids=str,
 )
-@pytest.mark.thin(2)
 def test_a_decode_through_kernels_and_graphs_equals_the_torch_one(bpe, device, kind, options):
     kernels, reference, queue = pair(kind, bpe, device)
     with warnings.catch_warnings():
@@ -145,6 +151,19 @@ def test_auto_takes_torch_when_a_kernel_is_wrong(device, monkeypatch):
         assert devices.choose_backend("auto", device, torch.float32) == "torch"
 
 
+@pytest.mark.slow
+def test_auto_takes_torch_when_the_fused_step_is_wrong(bpe, device, monkeypatch):
+    from neurologic_fast.search.fused.step import FusedSearch
+
+    session = session_of(Decoder(wordy_model("gpt2", bpe, 0).to(device), bpe, "triton"))
+    monkeypatch.setattr(trial, "_passed", set())
+    assert trial.step_works(session.model, session.parser, 1 << 30) and trial._passed.pop() == session.model.device
+    right = FusedSearch.select
+    monkeypatch.setattr(FusedSearch, "select", lambda self, candidates, rank: right(self, candidates, -rank))
+    with pytest.warns(UserWarning, match="the fused step does not work"):
+        assert not trial.step_works(session.model, session.parser, 1 << 30)
+
+
 def test_the_package_works_without_triton(tiny_folder):
     code = (
         "import sys; sys.modules['triton'] = None; from neurologic_fast import Decoder;"
@@ -153,17 +172,16 @@ def test_the_package_works_without_triton(tiny_folder):
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["native", "True"]
 
 
-@pytest.mark.thin(2)
-@pytest.mark.parametrize("capability", ["80", "90"])
-def test_every_kernel_compiles_for_real_gpus(device, capability):
-    command = [sys.executable, SCRIPTS / "compile_check.py", "--quick", "--capability", capability]
+@pytest.mark.parametrize(("capability", "only"), [("90", ""), ("89", "attention"), slow("89", ""), slow("80", "")])
+def test_every_kernel_compiles_for_real_gpus(device, capability, only):
+    """sm_89 has the least shared memory, of which only attention takes much."""
+    command = [sys.executable, SCRIPTS / "compile_check.py", "--quick", "--capability", capability, "--only", only]
     run = subprocess.run(command, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
     assert f"sm_{capability}" in run.stdout
 
 
-@pytest.mark.thin(2)
-@pytest.mark.parametrize("only", ["time", ""])
+@pytest.mark.parametrize("only", ["time the default", slow("")])
 def test_the_gpu_check_runs_at_a_tiny_size(device, only):
     command = [sys.executable, SCRIPTS / "gpu_check.py", "--tiny", "--only", only]
     run = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"HF_HUB_OFFLINE": "1"})

@@ -15,13 +15,14 @@ SIZES = {
     "awkward": Sizes(),
     "single": Sizes(rows=1, vocab=63, heads=1, kv_heads=1, head_dim=8, prompt=1, depth=1, candidates=3, beam=1),
     "few rows": Sizes(rows=3, vocab=300, heads=6, kv_heads=2, head_dim=24, prompt=70, depth=70, beam=260),
+    "many heads": Sizes(rows=3, vocab=63, heads=20, kv_heads=1, head_dim=16, prompt=40, depth=3, candidates=3, beam=1),
     "many rows": Sizes(rows=131, vocab=129, heads=2, kv_heads=1, head_dim=80, prompt=150, depth=19, beam=3),
 }
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("sizes", SIZES)
-@pytest.mark.thin(2)
+@pytest.mark.thin(sizes="many heads", dtype=torch.float16)  # where a group of heads is split
 def test_kernels_equal_their_references(device, dtype, sizes):
     check_kernels(device, dtype, SIZES[sizes])
 
