@@ -133,7 +133,7 @@ def compare_step(model: Any, tokenizer: Any, name: str, backend: str = "triton",
 
 def compare_guess(device: torch.device, dtype: torch.dtype, vocab: int = 4200, rows: int = 7) -> None:
     """The scan for the one-pass strategy: plain, and then with a mask for each row, sampling and a penalty."""
-    rng, f32 = np.random.default_rng(0), np.float32
+    rng = np.random.default_rng(0)
     logits = torch.from_numpy(rng.normal(0, 3, (rows, vocab))).to(device, dtype)
     blocked, likely = (
         torch.from_numpy(rng.random((rows, vocab)) < 0.3).to(device),
@@ -142,11 +142,9 @@ def compare_guess(device: torch.device, dtype: torch.dtype, vocab: int = 4200, r
     pick = rng.permuted(np.hstack([likely, likely, rng.integers(-1, vocab, (rows, 90))]), axis=1)
     seen = rng.permuted(np.hstack([likely[:, ::2], rng.integers(-1, vocab, (rows, 600))]), axis=1)
     for plain in (True, False):
-        columns = [
-            pick, np.resize([0, 1, 2, 150, 140], rows), np.resize([1] if plain else [20, 1, 5], rows),
-            rng.integers(0, 1 << 20, rows), np.resize([1, 0.7, 3], rows).astype(f32), np.resize([np.inf, 0.8], rows).astype(f32),
-            np.resize([1.3, 1], rows).astype(f32), seen[:, : 0 if plain else None],
-        ]  # fmt: skip
+        counts = [np.resize(some, rows) for some in ([0, 1, 2, 150, 140], [1] if plain else [20, 1, 5])]
+        settings = [np.resize(some, rows).astype(np.float32) for some in ([1, 0.7, 3], [np.inf, 0.8], [1.3, 1])]
+        columns = [pick, *counts, rng.integers(0, 1 << 20, rows), *settings, seen[:, : 0 if plain else None]]
         inputs, gumbel = guess.Inputs(*guess.upload_together(columns, device)), gumbel_rows(vocab, device)
         given = logits, 20, blocked[0] if plain else blocked, inputs, None if plain else gumbel
         results = scan_and_guess(*given), guess.scan_and_guess(*given)
