@@ -129,6 +129,10 @@ def check_logprobs(client, model, decoder):
     out, tokens = generate(decoder, MESSAGES, include=["dog"]), choice.logprobs.content
     assert b"".join(bytes(one.bytes) for one in tokens).decode() == out.text
     assert [one.logprob for one in tokens] == pytest.approx(out.token_logprobs[: len(tokens)], abs=1e-3)
+    alone = client.chat.completions.create(model=model, **fields | {"top_logprobs": 0}, extra_body={"include": ["dog"]})
+    assert [one.logprob for one in alone.choices[0].logprobs.content] == pytest.approx(
+        [one.logprob for one in tokens], abs=1e-3
+    )
     assert all(len(one.top_logprobs) == 3 and one.top_logprobs[0].logprob >= one.logprob for one in tokens)
 
 

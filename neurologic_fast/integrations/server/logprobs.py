@@ -1,4 +1,4 @@
-"""A choice's log-probabilities. They take one more pass over its tokens, and so are the model's own under any bias."""
+"""A choice's log-probabilities. The likeliest tokens take one more pass, and so does undoing a logit bias."""
 
 import codecs
 from collections.abc import Iterator
@@ -30,7 +30,9 @@ async def scored_tokens(loop: Loop, request: Request, result: Result, likeliest:
         return (yield Score(task, result.token_ids, likeliest=likeliest))
 
     task = request.tasks[request.openers.index(result.opener)]
-    (rows,) = await loop.run([request._replace(tasks=[task], strategies=[score], conclude=lambda _, found: found[0])])
+    rows: list[list[Any]] = [[logprob] for logprob in result.token_logprobs]
+    if likeliest or request.logit_bias:
+        (rows,) = await loop.run([request._replace(tasks=[task], strategies=[score], conclude=lambda _, one: one[0])])
     pieces = task.program.vocabulary.pieces
 
     def token(index: int, logprob: float, others: list[Token]) -> Token:
