@@ -12,8 +12,9 @@ if TYPE_CHECKING:
     from .api.result import Result
     from .constraints.banlist import BanList
     from .constraints.compiled import Constraints
-    from .constraints.formula import AtLeast, Not, Pattern
+    from .constraints.formula import AtLeast, AtMost, Not, Pattern, Regex
     from .constraints.inflect import inflections
+    from .constraints.lazy.wordlist import WordList
     from .constraints.matcher import Matcher
     from .forest.graph import Forest
     from .integrations.adapters.bitmask import BitmaskMatcher, apply_token_bitmask
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "AtLeast",
+    "AtMost",
     "BanList",
     "BitmaskMatcher",
     "ConstraintError",
@@ -41,9 +43,11 @@ __all__ = [
     "ModelError",
     "Not",
     "Pattern",
+    "Regex",
     "Result",
     "Scorer",
     "Verifier",
+    "WordList",
     "apply_token_bitmask",
     "custom_generate",
     "inflections",
@@ -52,6 +56,7 @@ __all__ = [
 # torch and transformers take seconds to import, which --help and a mistyped flag should not have to wait for.
 _HOMES = {
     "AtLeast": "constraints.formula",
+    "AtMost": "constraints.formula",
     "BanList": "constraints.banlist",
     "BitmaskMatcher": "integrations.adapters.bitmask",
     "ConstraintProcessor": "integrations.adapters.processor",
@@ -63,9 +68,11 @@ _HOMES = {
     "Matcher": "constraints.matcher",
     "Not": "constraints.formula",
     "Pattern": "constraints.formula",
+    "Regex": "constraints.formula",
     "Result": "api.result",
     "Scorer": "plugins.scorer",
     "Verifier": "plugins.verifier",
+    "WordList": "constraints.lazy.wordlist",
     "apply_token_bitmask": "integrations.adapters.bitmask",
     "custom_generate": "integrations.adapters.generate",
     "inflections": "constraints.inflect",

@@ -130,6 +130,15 @@ def test_begin_suppress_tokens_hold_under_constraints_and_only_at_first(words, o
     assert out.text == "".join(decoder.stream("the", "pets", **options)) == " stone old cat pets."
 
 
+@pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"include": "old"}, {"preset": "fast"}], ids=str)
+def test_a_special_token_hides_no_banned_word(words, options):
+    """Without the token, the banned word and the next would be glued into one."""
+    decoder = scripted(words, f"the old cat{TURN}A dog.", "the old man.")
+    assert decoder.generate("the", stop=".", num_beams=1).text == " old catA dog."
+    out = decoder.generate("the", exclude="cat", stop=".", max_new_tokens=8, **options)
+    assert not has("cat", words.decode(out.token_ids).replace(TURN, " "))
+
+
 def test_content_in_parts_is_its_text(words):
     decoder = Decoder(tiny_model("gpt2", len(words)), words)
 

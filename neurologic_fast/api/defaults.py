@@ -18,6 +18,7 @@ _TRANSFORMERS = {
 }  # fmt: skip
 _TRANSLATION = {"num_beams": 5, "early_stopping": False}
 SENTENCE, PARAGRAPH, REPLY = 32, 256, 1024  # tokens
+_SENTENCE_WORDS = 32
 
 
 def task_prefixes(model_config: Any) -> list[str]:
@@ -43,6 +44,21 @@ def model_settings(config: Any) -> dict[str, Any]:
     }
 
 
+def for_spec(program: Program) -> dict[str, Any]:
+    """A format and a source's spans repeat their tokens."""
+    return {"no_repeat_ngram_size": 0} if program.spec and (program.spec.format or program.spec.spans) else {}
+
+
+def room_for_spec(program: Program) -> int:
+    """Tokens that a default limit must reach, so that it does not come before the limits that the caller gave."""
+    if not program.spec:
+        return 0
+    shape = program.spec.shape
+    words = min(shape.max_words or REPLY, _SENTENCE_WORDS * (shape.max_sentences or REPLY), REPLY // 2)
+    room = 2 * words + 16 if shape.max_words or shape.max_sentences else PARAGRAPH * bool(program.spec.format)
+    return max(room, 2 * program.tokens_needed + SENTENCE)
+
+
 def one_sentence(program: Program) -> bool:
     return any(stop.strip() in ".!?。" for stop in program.stops if stop.strip())
 
@@ -60,8 +76,11 @@ def lengths(
             room = max(128, 3 * source) if source else REPLY if chat else SENTENCE
             room = max(room, PARAGRAPH) if program.stops and not one_sentence(program) else room
             most = max(room, 2 * program.tokens_needed + 8)
+        most = max(most, room_for_spec(program))
         # A context without room for even a sentence is refused later, by name.
         room = max(SENTENCE, context - prompt) if context else most
         most = max(min(most, limits.NEW_TOKENS, room), given.get("min_new_tokens", 0))
     least = config.min_new_tokens or (config.min_length or 0) - prompt
+    if program.spec and program.spec.reshapes:  # the caller has said what the text is to be
+        least = 0
     return {"max_new_tokens": most, "min_new_tokens": max(0, min(least, most))}

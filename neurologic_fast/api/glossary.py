@@ -19,6 +19,7 @@ from ..constraints.formula import (
     Clause,
     Pattern,
     Phrase,
+    Regex,
     Stem,
     checked_phrase,
     listed,
@@ -50,7 +51,7 @@ class Glossary:
         self._root, self._size = _Node(), 0
         for source, targets in entries.items() if isinstance(entries, Mapping) else entries:
             source, node = checked_phrase(source, "the source terms"), self._root
-            if isinstance(source, Pattern):
+            if not isinstance(source, str):
                 raise InputError(f"a source term cannot be a pattern: {source!r}. inflect=True finds its English forms")
             for word in _words(source):
                 key = word if word.isupper() else _folded(word)
@@ -97,7 +98,9 @@ def term_clauses(terms: Sequence[Term]) -> list[Clause]:
 def glossed(text: str, terms: Sequence[Term], prefixes: Sequence[str]) -> str:
     """``text`` with each term's first target in its place. An instruction that opens it stays as it is."""
     start = max((len(prefix) for prefix in prefixes if text.startswith(prefix)), default=0)
-    terms = sorted(terms, key=lambda term: -len(term.source))
+    terms = sorted((one for one in terms if not isinstance(one.targets[0], Regex)), key=lambda one: -len(one.source))
+    if not terms:
+        return text
     sources = (r"\s+".join(map(re.escape, term.source.split())) for term in terms)
     ways = [
         f"({source})" if term.source.isupper() else f"((?i:{source}))"
@@ -140,6 +143,8 @@ def _walk(node: _Node, keys: list[list[str]], at: int) -> Iterator[tuple[int, _N
 
 def _target(target: Phrase, inflect: bool) -> Phrase:
     text = text_of(target)
+    if isinstance(target, Regex):
+        return target
     if inflect and "*" not in text and len(text.split()) <= limits.PATTERN_STARS:
         target = Stem(" ".join(word + "*" * (word[-1].isalpha() and not unspaced(word[-1])) for word in text.split()))
         target = target if "*" in target.text else text

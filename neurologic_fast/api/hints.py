@@ -1,10 +1,12 @@
 """What "auto" may add to a prompt. docs/options.md quotes it."""
 
+import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ..constraints.formula import Pattern, negated, required, text_of
+from ..constraints.formula import AtMost, Pattern, Regex, negated, required, text_of
+from ..constraints.lazy.phrases import nfa_of
 from ..constraints.program import Program
 
 CONTEXT = "It is an ordinary day. "
@@ -14,7 +16,7 @@ _ENGLISH = re.compile(
     r"give|make|list|summari[sz]e|suggest|name|hello|thanks)\b",
     re.IGNORECASE,
 )
-_MOST_PHRASES = 32
+_MOST_PHRASES, _MOST_LISTED, _LONGEST_REGEX = 32, 200, 200
 
 
 def context(start: str, program: Program) -> str | None:
@@ -23,24 +25,73 @@ def context(start: str, program: Program) -> str | None:
     return CONTEXT if _BARE.fullmatch(start) and words and all(map(str.isascii, words)) else None
 
 
-def mention(messages: Any, program: Program) -> str:
-    """Asks for the phrases that neither the last message of the user nor a system message has."""
+def hint_for(messages: Any, program: Program) -> str:
+    """Asks for what neither the last message of the user nor a system message has asked for."""
     last = _last_of_user(messages)
     if last is None:
         return ""
-    asking = [_text(one) for at, one in enumerate(messages) if at == last or one["role"] == "system"]
-    asked = program.mentioned("\n".join(asking))
-    phrases = (
-        _named(program, at) for at, clause in enumerate(program.clauses) if not asked[at] and not negated(clause)
-    )
-    words = list(dict.fromkeys(filter(None, phrases)))[:_MOST_PHRASES]
-    if not words:
-        return ""
-    text = _text(messages[last])
+    asking = "\n".join(_text(one) for at, one in enumerate(messages) if at == last or one["role"] == "system")
+    words, text = _words(program, asking), _text(messages[last])
     if 10 * len(_ENGLISH.findall(text)) < min(len(text.split()), 50):  # English words could turn the reply English
-        return f"({', '.join(words)})"
-    listed = " and ".join(filter(None, (", ".join(words[:-1]), words[-1])))
-    return f"In your answer, use the word{'s' * (' ' in listed)} {listed}."
+        parts = [f"({', '.join(words)})" * bool(words), _schema(program)]
+    else:
+        parts = [f"In your answer, use the word{'s' * (' ' in _listed(words))} {_listed(words)}." * bool(words)]
+        parts += _rules(program, asking)
+    return " ".join(filter(None, parts))
+
+
+def _words(program: Program, asking: str) -> list[str]:
+    asked = program.mentioned(asking)
+    words = [_named(program, at) for at, clause in enumerate(program.clauses) if not asked[at] and not negated(clause)]
+    for clause in program.spec.clauses if program.spec else ():
+        if not isinstance(clause, AtMost) and not negated(clause):
+            first = min(required(clause), key=lambda phrase: not isinstance(phrase, str))
+            # A small model would copy an expression, so only its literal words are named.
+            own = nfa_of(first.text).words if isinstance(first, Regex) else [first] * isinstance(first, str)
+            words += [str(word) for word in own if str(word).lower() not in asking.lower()]
+    return list(dict.fromkeys(filter(None, words)))[:_MOST_PHRASES]
+
+
+def _rules(program: Program, asking: str) -> Iterator[str]:
+    """What can be said simply of a spec, so that the mask seldom has to fight the model."""
+    if not (spec := program.spec):
+        return
+    shape = spec.shape
+    if lengths := [
+        *_length(shape.min_sentences, shape.max_sentences, "sentence"),
+        *_length(shape.min_words, shape.max_words, "word"),
+    ]:
+        yield f"Answer in {_listed(lengths)}."
+    if program.case is str.lower:  # a model that is asked for capitals writes worse, and its text is recased anyway
+        yield "Write it all in lower case."
+    if shape.only_words and len(shape.only_words) <= _MOST_LISTED:
+        yield f"Use only these words: {', '.join(shape.only_words.words)}."
+    if spec.spans:
+        yield f"Keep {_listed(list(dict.fromkeys(span.text for span in spec.spans))[:_MOST_PHRASES])} unchanged."
+    if shape.ends_with and shape.ends_with not in asking and not (shape.min_words or shape.min_sentences):
+        yield f'End with "{shape.ends_with}"'
+    if shape.regex and len(shape.regex) <= _LONGEST_REGEX and shape.regex not in asking:
+        yield f"Your answer must match this regular expression: {shape.regex}"
+    if spec.is_json:
+        yield f"Answer as JSON with this schema: {schema}" if (schema := _schema(program)) else "Answer as JSON."
+
+
+def _length(least: int | None, most: int | None, unit: str) -> Iterator[str]:
+    unit += "s" * ((most or least) != 1)
+    if least and most:
+        yield f"exactly {most} {unit}" if least == most else f"{least} to {most} {unit}"
+    elif least or most:
+        yield f"at least {least} {unit}" if least else f"at most {most} {unit}"
+
+
+def _schema(program: Program) -> str:
+    """Nothing for one that says no more than JSON does."""
+    schema = program.spec and program.spec.format and program.spec.format.schema
+    return json.dumps(schema, ensure_ascii=False) if schema and schema != {"type": "object"} else ""
+
+
+def _listed(words: list[str]) -> str:
+    return " and ".join(filter(None, (", ".join(words[:-1]), *words[-1:])))
 
 
 def with_hint(prompt: Any, hint: str) -> Any:

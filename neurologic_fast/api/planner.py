@@ -21,6 +21,8 @@ from ..search.settings import layout_of, special_tokens
 from ..search.task import Task
 from ..strategies.keywords import keywords
 from ..strategies.one_pass import RIVALS, one_pass
+from ..strategies.one_pass.spec_pass import spec_pass
+from ..strategies.reshaped import reshaped
 from ..strategies.revision import revision
 from ..strategies.single import single_search, steered
 from . import defaults, hints
@@ -69,14 +71,21 @@ class Planner:
         strategy: Callable[[Task], Strategy]
         if program.unconstrained and not (one_row and program.stops and options.min_new_tokens):
             name, strategy, searched = "plain", single_search, options
-        elif program.clauses and short and task.source is None and text:
-            searched = self._wide(program, lengths | dict(given))
+        elif program.clauses and short and task.source is None and text and not (program.spec and program.spec.format):
+            searched = self._wide(program, defaults.for_spec(program) | lengths | dict(given))
             penalty, (start, context) = searched.length_penalty, self._in_context(task, asked)
             name, strategy = "keywords", functools.partial(keywords, wide=searched, prompt=start, hint=context)
         elif one_row:
             searched = dataclasses.replace(options, num_beams=1 + RIVALS)
-            hint = hints.mention(asked.prompt, program) if asked.hint is True and not text else hint
-            name, strategy = "one_pass", functools.partial(one_pass, blocked=self._blocked(task), backend=self._backend)
+            hint = hints.hint_for(asked.prompt, program) if asked.hint is True and not text else hint
+            name, write = "one_pass", spec_pass if program.spec else one_pass
+            strategy = functools.partial(write, blocked=self._blocked(task), backend=self._backend)
+        elif program.spec and program.spec.reshapes:
+            searched = self._narrow(program, options, given) if program.clauses else options
+            hint = (
+                hints.hint_for(asked.prompt, program) if asked.hint is True and not text and not task.source else hint
+            )
+            name, strategy = "search", functools.partial(reshaped, options=searched)
         else:
             searched = self._narrow(program, options, given)
             source = self._glossed(task, asked)
@@ -92,7 +101,7 @@ class Planner:
         config = defaults.for_task(self._config, model.config, asked.prompt)
         chat = not isinstance(asked.prompt, str) or (self._prompts.chats and not defaults.one_sentence(program))
         lengths = defaults.lengths(config, given, program, len(ids), len(source or ()), chat, model.context_length)
-        own = defaults.model_settings(config) | lengths
+        own = defaults.model_settings(config) | defaults.for_spec(program) | lengths
         if given.get("do_sample") or given.get("temperature") == 0:
             own["num_beams"] = 1
         options = resolve(own | dict(given), "fast", kind="unconstrained", encoder_decoder=False)

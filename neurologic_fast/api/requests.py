@@ -11,6 +11,8 @@ import torch
 from ..common import limits
 from ..constraints.formula import listed
 from ..constraints.program import Program
+from ..constraints.spec.shape import Shape
+from ..constraints.spec.spans import Span
 from ..constraints.vocabulary import Vocabulary
 from ..engine.request import Request
 from ..errors import InputError, LimitError
@@ -21,7 +23,7 @@ from ..search.options import PRESETS, Kind, Options, check_names, checked, flag,
 from ..search.task import Task
 from ..strategies.first_token import without_suppressed
 from ..strategies.single import answer
-from . import outputs
+from . import defaults, keeping, outputs
 from .defaults import SEARCH_OPTIONS, task_prefixes
 from .glossary import Glossary, term_clauses
 from .planner import Asked, Planner
@@ -31,7 +33,7 @@ from .speech import SpeechParser
 
 REQUEST_FIELDS = (
     "prompt", "include", "exclude", "clauses", "ordered", "inflect", "openers", "stop", "seed", "forest", "scorer",
-    "bias", "glossary", "include_stop", *Framing._fields,
+    "bias", "glossary", "include_stop", "keep", *Shape._fields, *Framing._fields,
 )  # fmt: skip
 MATCH_OPTIONS = ("ignore_case", "whole_words")
 
@@ -58,8 +60,13 @@ class RequestParser:
         given = {**options, **fields, "prompt": without_parts(fields["prompt"])}
         self._prompts.check_size(own_words(given["prompt"], ()))
         terms = self.terms(given, given["prompt"], prefix)
-        program = self.constraints(given, terms)
+        kept = keeping.kept(given, self._prefixes(prefix), self._model, Vocabulary.of(self._tokenizer))
+        program = self.constraints(given, terms, kept.spans)
+        given, prompt = given | {"prompt": kept.prompt}, given["prompt"]
         parsed = self._speech.parse(given, program) if self._speech else self._request(given, program, terms)
+        if program.spec and program.spec.masked:
+            starts = [self._prompts.tokens(prompt, opener, _framing(given)) for opener in parsed.openers]
+            parsed = keeping.unmasking(parsed, kept.spans, starts)
         if given.get("include_stop") is None or flag("include_stop", given["include_stop"]):
             return parsed
         return parsed._replace(tasks=[task._replace(hidden_stops=parsed.program.stops) for task in parsed.tasks])
@@ -72,8 +79,10 @@ class RequestParser:
             raise InputError(f"glossary must be a Glossary, not {glossary!r:.60}. See Glossary.load")
         if self._model.is_speech_model:
             raise InputError("a glossary needs a source text. For audio, give the terms as bias or include")
-        prefixes = [prefix] if prefix else task_prefixes(self._model.config)
-        return glossary.terms(own_words(prompt, prefixes), inflect=bool(given.get("inflect")))
+        return glossary.terms(own_words(prompt, self._prefixes(prefix)), inflect=bool(given.get("inflect")))
+
+    def _prefixes(self, prefix: str) -> list[str]:
+        return [prefix] if prefix else task_prefixes(self._model.config)
 
     def text_of(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode(list(ids), skip_special_tokens=True)
@@ -141,12 +150,14 @@ class RequestParser:
             tokens.check_fit(options.min_new_tokens, options.max_new_tokens)
         return [ForestFilter(tokens, options.min_new_tokens, options.max_new_tokens) for tokens in forests], options
 
-    def constraints(self, given: Mapping[str, Any], terms: Sequence[Term] = ()) -> Program:
+    def constraints(self, given: Mapping[str, Any], terms: Sequence[Term] = (), spans: Sequence[Span] = ()) -> Program:
         switches: dict[str, Any] = {
             n: flag(n, given[n]) for n in ("ordered", "inflect", *MATCH_OPTIONS) if given.get(n) is not None
         }
         phrases: dict[str, Any] = {name: given.get(name) for name in ("include", "exclude", "clauses", "stop", "bias")}
-        return Program(self._tokenizer, **phrases, **switches, terms=term_clauses(terms))
+        return Program(
+            self._tokenizer, **phrases, **switches, terms=term_clauses(terms), shape=Shape.of(given), spans=spans
+        )
 
     def options(self, given: Mapping[str, Any], constraints: Program | None = None) -> Options:
         """Those of a single search: "auto" is "fast" here."""
@@ -156,8 +167,26 @@ class RequestParser:
             kind = "unconstrained" if constraints.unconstrained else "bans"
         if given.get("forest") is not None:
             kind = "forest"
+            if constraints and constraints.spec:
+                what = (
+                    constraints.spec.format.name
+                    if constraints.spec.format
+                    else next(iter(constraints.spec.rules), ["a bias"])[0]
+                )
+                raise InputError(f"{what!s:.80} does not go with a forest, which takes plain phrases and patterns")
             if given.get("stop"):
                 raise InputError("stop does not go with a forest, which says itself where a sentence ends")
+        if constraints and constraints.spec:
+            room = min(defaults.room_for_spec(constraints), (self._model.context_length or limits.NEW_TOKENS) // 2)
+            own = (
+                defaults.for_spec(constraints)
+                | {
+                    "max_new_tokens": max(
+                        room, 128 if self._model.encoder_decoder else 32, own.get("min_new_tokens", 0)
+                    )
+                }
+                | own
+            )
         preset, scored = "fast" if preset == "auto" else preset, given.get("scorer") is not None
         return resolve(own, preset, kind=kind, encoder_decoder=self._model.encoder_decoder, scored=scored)
 

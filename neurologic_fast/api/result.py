@@ -21,7 +21,7 @@ class Result:
     token_ids: list[int]  # likewise, with the end id if there was one
     logprob: float  # the model's own, of token_ids
     satisfied: bool
-    unmet: list[Clause]
+    unmet: list[Clause | str]  # a string names another rule
     score: float  # logprob / len(token_ids) ** length_penalty, by which the best was picked. A scorer is mixed in.
     opener: str | None = None  # the one of ``openers`` that the text follows
     nbest: list["Result"] = field(default_factory=list, repr=False, compare=False)  # it begins with this one

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ..constraints.formula import AtLeast, Pattern, checked_bias, checked_clauses, negated, required
+from ..constraints.formula import AtLeast, Pattern, Regex, checked_bias, checked_clauses, negated, required
 from ..constraints.program import Program
 from ..engine.calls import Strategy
 from ..engine.request import Request
@@ -49,8 +49,10 @@ class SpeechParser:
         one_search = given.get("preset") not in (None, "auto") or any(given.get(n) is not None for n in SEARCH_OPTIONS)
         words = {} if one_search or {*others} - {"ordered", "openers"} or not self._marks else _hot_words(program)
         if words:
-            given["bias"] = {phrase: weight for phrase, weight in checked_bias(given["bias"]).items() if weight < 0}
+            biases = checked_bias(given["bias"]).items()
+            given["bias"] = {phrase: weight for phrase, weight in biases if weight < 0 or isinstance(phrase, Regex)}
         if len(recording) > 1:
+            others += map(repr, program.spec.clauses if program.spec else ())
             if others or not self._marks:
                 cause = others[0] if others else "a generation config without no_timestamps_token_id"
                 raise InputError(f"{cause} does not go with audio of more than {recording.window_seconds:g} seconds")

@@ -1,5 +1,6 @@
 """Deterministic automata over symbols: a trie for plain phrases, the subset construction for the rest."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -50,7 +51,11 @@ class Automaton:
         return nodes
 
 
-def compile_phrases(entries: Sequence[Entry], rules: Rules) -> Automaton:
+class TooManyStates(Exception):
+    """Patterns with a star multiply each other's states. They can still be matched on the host, by a lazy automaton."""
+
+
+def compile_phrases(entries: Sequence[Entry], rules: Rules, states: int = limits.PATTERN_STATES) -> Automaton:
     ordinary: list[tuple[bytes, int]] = []
     others: list[tuple[bytes, int]] = []
     for index, entry in enumerate(entries):
@@ -61,7 +66,7 @@ def compile_phrases(entries: Sequence[Entry], rules: Rules) -> Automaton:
     if not others:
         return trie
     limits.check("the number of patterns and counted phrases", len({index for _, index in others}), limits.PATTERNS)
-    subsets = _Positions(others, entries, aliases(rules.ban)).automaton(trie.flags.shape[1])
+    subsets = Positions(others, entries, aliases(rules.ban)).automaton(trie.flags.shape[1], states)
     return _product(trie, subsets) if ordinary else subsets
 
 
@@ -112,7 +117,7 @@ def aho_corasick(
     return Automaton(columns[list(alias)], edges, raised, found)
 
 
-class _Positions:
+class Positions:
     """A Glushkov automaton: a position for each symbol of each form, with sets of them as the bits of an integer."""
 
     def __init__(self, patterns: Sequence[tuple[bytes, int]], entries: Sequence[Entry], alias: bytes) -> None:
@@ -154,25 +159,51 @@ class _Positions:
         self._reading[frozenset(symbols)] |= 1 << position
         return [position]
 
-    def automaton(self, n_flags: int) -> Automaton:
-        reading = [sum(bits for symbols, bits in self._reading.items() if symbol in symbols) for symbol in range(256)]
+    @functools.cached_property
+    def _readers(self) -> list[int]:
+        """For each symbol, the positions that read it."""
+        return [sum(bits for symbols, bits in self._reading.items() if symbol in symbols) for symbol in range(256)]
+
+    @functools.cached_property
+    def _ends(self) -> int:
+        return sum(1 << position for position in self._finals)
+
+    def _following(self, positions: int) -> int:
+        for entry in (self._entries[self._finals[position]] for position in _bits(positions & self._ends)):
+            if entry.counted:
+                positions &= ~self._owned[entry.flags] | self._follow[0]  # all but those that have only just begun
+        following = self._follow[0]
+        for position in _bits(positions):
+            following |= self._follow[position]
+        return following
+
+    def step(self, positions: int, symbol: int) -> tuple[int, bool]:
+        """Also whether a phrase ends there."""
+        if symbol == PAD:
+            return positions, False
+        positions = self._following(positions) & self._readers[symbol]
+        return positions, bool(positions & self._ends)
+
+    def left(self, positions: int) -> Iterator[int]:
+        """For each that is under way, the positions up to the end of its form."""
+        rests = (self._ends >> position for position in _bits(positions & ~self._ends))
+        return ((rest & -rest).bit_length() - 1 for rest in rests)
+
+    def automaton(self, n_flags: int, states: int) -> Automaton:
+        reading = self._readers
         masks = list(dict.fromkeys([reading[ANY_CASE], *reading]))  # no text holds that symbol
         classes = np.array([len(masks) if s == PAD else masks.index(reading[s]) for s in range(256)], dtype=np.int32)
-        finals = sum(1 << position for position in self._finals)
         sets, numbers, edges, ended = [0], {0: ROOT}, [[0] * (len(masks) + 1)], [[]]  # type: ignore[var-annotated]
         for node, positions in enumerate(sets, ROOT):
-            ended.append([self._finals[position] for position in _bits(positions & finals)])
-            for entry in (self._entries[entry] for entry in ended[-1] if self._entries[entry].counted):
-                positions &= ~self._owned[entry.flags] | self._follow[0]  # all but those that have only just begun
-            following = self._follow[0]
-            for position in _bits(positions):
-                following |= self._follow[position]
+            ended.append([self._finals[position] for position in _bits(positions & self._ends)])
+            following = self._following(positions)
             for target in (following & mask for mask in masks):
                 if target not in numbers:
                     numbers[target] = ROOT + len(sets)
                     sets.append(target)
             edges.append([*(numbers[following & mask] for mask in masks), node])
-            limits.check("the number of states that these patterns need together", len(sets), limits.PATTERN_STATES)
+            if len(sets) > states:
+                raise TooManyStates
         flags = np.zeros((len(edges), n_flags), dtype=bool)
         for node, entries in enumerate(ended):
             flags[node, [flag for entry in entries for flag in self._entries[entry].flags]] = True

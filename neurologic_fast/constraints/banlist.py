@@ -1,11 +1,15 @@
 """A list of banned phrases, compiled once."""
 
+import functools
 from collections.abc import Iterable, Sequence
 
 from neurologic_kernels.trie import AFTER, BEFORE
 
-from .automaton import Automaton, Entry, compile_phrases
-from .formula import Phrase, checked_phrase, listed
+from ..common import limits
+from .automaton import Automaton, Entry, TooManyStates, compile_phrases
+from .formula import Pattern, Phrase, Regex, checked_phrase, listed
+from .lazy.base import LazyAutomaton
+from .lazy.phrases import counter, nfa_of
 from .phrases import Rules
 from .symbols import INSIDE, Normalization, symbols
 
@@ -17,15 +21,41 @@ def nodes_in(automaton: Automaton, text: str, normalization: Normalization, whol
 
 
 class Bans:
-    """Checked phrases, as one automaton."""
+    """Checked phrases, as one automaton of at most so many ``states`` for its patterns. The rest are ``on_host``."""
 
-    def __init__(self, phrases: Sequence[Phrase], ignore_case: bool, whole_words: bool) -> None:
-        self.phrases, self.normalization = tuple(phrases), Normalization(ignore_case)
-        self.automaton = compile_phrases(list(map(Entry, phrases)), Rules(self.normalization, whole_words, ban=True))
+    def __init__(
+        self, phrases: Sequence[Phrase], ignore_case: bool, whole_words: bool, states: int = limits.PATTERN_STATES
+    ) -> None:
+        self.normalization = Normalization(ignore_case)
+        self.rules = Rules(self.normalization, whole_words, ban=True)
+        regexes = [phrase for phrase in phrases if isinstance(phrase, Regex)]
+        limits.check("the number of regexes in a ban list", len(regexes), limits.REGEXES)
+        for regex in regexes:
+            nfa_of(regex.text)
+        for kinds in (Regex, Regex | Pattern):
+            self.phrases = tuple(phrase for phrase in phrases if not isinstance(phrase, kinds))
+            self.on_host = tuple(phrase for phrase in phrases if isinstance(phrase, kinds))
+            try:
+                self.automaton = compile_phrases(list(map(Entry, self.phrases)), self.rules, states)
+                break
+            except TooManyStates:
+                continue
 
     def find(self, text: str, whole_words: bool) -> Phrase | None:
+        """Among those of the automaton."""
         found = self.automaton.found[nodes_in(self.automaton, text, self.normalization, whole_words)]
         return next((self.phrases[index] for index in found[found >= 0]), None)
+
+    def find_on_host(self, text: str, whole_words: bool) -> Phrase | None:
+        for phrase, automaton in zip(self.on_host, self._each, strict=True):
+            edge = "" if whole_words or isinstance(phrase, Regex) else "_"
+            if automaton.count(text + edge, edge):
+                return phrase
+        return None
+
+    @functools.cached_property
+    def _each(self) -> list[LazyAutomaton]:
+        return [counter([phrase], self.rules) for phrase in self.on_host]
 
 
 class BanList:
@@ -43,4 +73,4 @@ class BanList:
 
     def find(self, text: str, *, whole_words: bool = True) -> Phrase | None:
         """A banned phrase in ``text``. With ``whole_words=False`` the ends of the text are no word boundaries."""
-        return self.__wrapped__.find(text, whole_words)
+        return self.__wrapped__.find(text, whole_words) or self.__wrapped__.find_on_host(text, whole_words)

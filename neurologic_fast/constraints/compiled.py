@@ -3,14 +3,17 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from ..common import limits
 from .program import Program
+from .spec.shape import Shape
 
 
 class Constraints:
     """What an output must and must not hold, compiled for a tokenizer. It never changes, and fits any prompt.
 
     ``include`` lists phrases or lists of alternatives, ``exclude`` phrases or ``BanList`` objects, and ``clauses``
-    lists that mix phrases with ``Not(phrase)``. ``bias`` gives phrases a weight, in nats.
+    lists that mix phrases with ``Not(phrase)``. ``bias`` gives phrases a weight, in nats. ``shape`` has the options of
+    docs/formats.md, such as ``json_schema`` and ``max_words``.
     """
 
     def __init__(
@@ -26,9 +29,14 @@ class Constraints:
         ignore_case: bool = True,
         whole_words: bool = True,
         bias: Mapping[Any, float] | None = None,
+        **shape: Any,
     ) -> None:
+        if unknown := shape.keys() - Shape._fields:
+            advice = ". It needs a source: give its spans as AtLeast and AtMost" * ("keep" in unknown)
+            raise TypeError(f"Constraints takes no argument {min(unknown)!r}{advice}")
         self.__wrapped__ = Program(
             tokenizer, include, exclude, clauses=clauses, ordered=ordered, inflect=inflect, stop=stop,
-            ignore_case=ignore_case, whole_words=whole_words, bias=bias,
+            ignore_case=ignore_case, whole_words=whole_words, bias=bias, shape=Shape.of(shape),
+            states=limits.PATTERN_STATES,
         )  # fmt: skip
-        self.clauses = self.__wrapped__.clauses
+        self.clauses = self.__wrapped__.given

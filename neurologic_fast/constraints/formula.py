@@ -26,6 +26,16 @@ class Pattern:
         return f"Pattern({self.text!r})"
 
 
+@dataclass(frozen=True)
+class Regex:
+    """A phrase in the syntax of Python's ``re``. It matches where ``re.search`` does: as written, inside words too."""
+
+    text: str
+
+    def __repr__(self) -> str:
+        return f"Regex({self.text!r})"
+
+
 class Cased:
     """Marks a phrase whose words with a capital inside match only as they are written."""
 
@@ -46,7 +56,7 @@ class CasedStem(Stem, Cased):
     pass
 
 
-Phrase = str | Pattern
+Phrase = str | Pattern | Regex
 
 
 @dataclass(frozen=True)
@@ -67,31 +77,43 @@ class AtLeast:
         return iter(listed(self.phrases, "the phrases of AtLeast"))
 
 
+@dataclass(frozen=True)
+class AtMost:
+    """A clause that holds while its phrases occur at most ``n`` times in all."""
+
+    n: int
+    phrases: Any
+
+    def __iter__(self) -> Iterator[Phrase]:
+        return iter(listed(self.phrases, "the phrases of AtMost"))
+
+
 Literal = Phrase | Not
-Clause = list[Literal] | AtLeast
+Clause = list[Literal] | AtLeast | AtMost
+_COUNTS: dict[str, type[AtLeast | AtMost]] = {"at_least": AtLeast, "at_most": AtMost}
 
 
 def text_of(phrase: Phrase) -> str:
-    return phrase.text if isinstance(phrase, Pattern) else phrase
+    return phrase.text if isinstance(phrase, Pattern | Regex) else phrase
 
 
 def listed(value: Any, what: str) -> list[Any]:
     """A lone item stands for a list of one. Sets are sorted, so that a result does not depend on hashing."""
     if value is None:
         return []
-    if isinstance(value, str | Pattern | Not | AtLeast | Mapping):
+    if isinstance(value, str | Pattern | Regex | Not | AtLeast | AtMost | Mapping):
         return [value]
     if isinstance(value, bytes) or not isinstance(value, Iterable):
         raise ConstraintError(f"{what} must be a string or a list, not {value!r}")
     return sorted(value, key=repr) if isinstance(value, set | frozenset) else list(value)
 
 
-def checked_text(text: Any, what: str) -> str:
+def checked_text(text: Any, what: str, longest: int = limits.PHRASE_CHARACTERS) -> str:
     if not isinstance(text, str):
         raise ConstraintError(f"{what} must be a string, not {text!r}")
     if not text:
         raise ConstraintError(f"{what} is empty: ''")
-    limits.check(f"the length of {what} ({text[:30]!r}...)", len(text), limits.PHRASE_CHARACTERS)
+    limits.check(f"the length of {what} ({text[:30]!r}...)", len(text), longest)
     if not text.isascii() and any(char == "\ufffd" or "\ud800" <= char <= "\udfff" for char in text):
         raise ConstraintError(f"{what} holds a broken character, so its encoding was lost on the way: {text!r}")
     return text
@@ -100,6 +122,10 @@ def checked_text(text: Any, what: str) -> str:
 def checked_phrase(phrase: Any, where: str) -> Phrase:
     if isinstance(phrase, Mapping) and set(phrase) == {"pattern"}:  # how JSON writes it
         phrase = Pattern(phrase["pattern"])
+    elif isinstance(phrase, Mapping) and set(phrase) == {"regex"}:
+        phrase = Regex(phrase["regex"])
+    if isinstance(phrase, Regex):
+        return Regex(checked_text(phrase.text, f"a Regex in {where}", limits.REGEX_CHARACTERS))
     given = checked_text(text_of(phrase), f"a phrase in {where}")
     # A joiner inside an emoji is kept for the spelling, though it does not count in a match.
     seen = visible(given)
@@ -116,7 +142,7 @@ def checked_phrase(phrase: Any, where: str) -> Phrase:
 
 def warn_of_bars(phrases: Iterable[Phrase]) -> None:
     for phrase in phrases:
-        if re.search(r"\w ?\| ?\w", text_of(phrase)):
+        if not isinstance(phrase, Regex) and re.search(r"\w ?\| ?\w", text_of(phrase)):
             parts = [part.strip() for part in text_of(phrase).split("|")]
             warnings.warn(f"{BAR_WARNING}: {phrase!r}. For alternatives, give a list: {parts!r}", stacklevel=2)
 
@@ -124,22 +150,33 @@ def warn_of_bars(phrases: Iterable[Phrase]) -> None:
 def checked_clauses(clauses: Any, where: str) -> list[Clause]:
     result: list[Clause] = []
     for number, clause in enumerate(listed(clauses, where), 1):
-        if isinstance(clause, list | tuple) and len(clause) == 1 and isinstance(clause[0], AtLeast | Mapping):
+        if isinstance(clause, list | tuple) and len(clause) == 1 and isinstance(clause[0], AtLeast | AtMost | Mapping):
             clause = clause[0]
-        if isinstance(clause, Mapping) and set(clause) == {"at_least", "phrases"}:
-            clause = AtLeast(clause["at_least"], clause["phrases"])
-        items = clause if isinstance(clause, AtLeast) else listed(clause, f"clause {number} of {where}")
+        for key, kind in _COUNTS.items():
+            if isinstance(clause, Mapping) and set(clause) == {key, "phrases"}:
+                clause = kind(clause[key], clause["phrases"])
+        items = clause if isinstance(clause, AtLeast | AtMost) else listed(clause, f"clause {number} of {where}")
         literals = list(dict.fromkeys(_literal(literal, where) for literal in items))
         if not literals:
             raise ConstraintError(f"clause {number} of {where} is empty: {clause!r}")
-        if isinstance(clause, AtLeast):
-            if isinstance(clause.n, bool) or not isinstance(clause.n, numbers.Integral) or clause.n < 1:
-                raise ConstraintError(f"AtLeast needs a whole number of 1 or more, not {clause.n!r}")
-            if negated(literals):
-                raise ConstraintError(f"AtLeast counts phrases, and cannot hold Not(...): {clause!r}")
-            limits.check("the count of AtLeast", clause.n, limits.OCCURRENCES)
-        result.append(AtLeast(int(clause.n), literals) if isinstance(clause, AtLeast) else literals)
+        result.append(_counted(clause, literals) if isinstance(clause, AtLeast | AtMost) else literals)
     return result
+
+
+def _counted(clause: AtLeast | AtMost, literals: list[Literal]) -> Clause:
+    name, least = type(clause).__name__, int(isinstance(clause, AtLeast))
+    if isinstance(clause.n, bool) or not isinstance(clause.n, numbers.Integral) or clause.n < least:
+        raise ConstraintError(f"{name} needs a whole number of {least} or more, not {clause.n!r}")
+    if negated(literals):
+        raise ConstraintError(f"{name} counts phrases, and cannot hold Not(...): {clause!r}")
+    counted = type(clause)(int(clause.n), literals)
+    limits.check(f"the count of {name}", counted.n, limits.HOST_OCCURRENCES if on_host(counted) else limits.OCCURRENCES)
+    return counted
+
+
+def on_host(clause: Clause, kinds: Any = Regex) -> bool:
+    """Whether the tensors' automata cannot match it, given the ``kinds`` of phrase that they cannot."""
+    return isinstance(clause, AtMost) or any(isinstance(one, kinds) for one in (*required(clause), *negated(clause)))
 
 
 def checked_bias(bias: Any) -> dict[Phrase, float]:
@@ -153,8 +190,9 @@ def checked_bias(bias: Any) -> dict[Phrase, float]:
 
 
 def _literal(literal: Any, where: str) -> Literal:
-    if isinstance(literal, AtLeast):
-        raise ConstraintError(f"AtLeast is a clause of its own, and cannot be an alternative in one: {literal!r}")
+    if isinstance(literal, AtLeast | AtMost):
+        name = type(literal).__name__
+        raise ConstraintError(f"{name} is a clause of its own, and cannot be an alternative in one: {literal!r}")
     if isinstance(literal, Mapping) and set(literal) == {"not"}:
         literal = Not(literal["not"])
     return Not(checked_phrase(literal.phrase, where)) if isinstance(literal, Not) else checked_phrase(literal, where)
@@ -174,8 +212,11 @@ def occurrences(clause: Clause) -> int:
 
 def as_json(item: Any) -> Any:
     """What ``checked_clauses`` reads back."""
-    if isinstance(item, AtLeast):
-        return {"at_least": item.n, "phrases": as_json(list(item))}
+    for key, kind in _COUNTS.items():
+        if isinstance(item, kind):
+            return {key: item.n, "phrases": as_json(list(item))}
+    if isinstance(item, Regex):
+        return {"regex": item.text}
     if isinstance(item, list):
         return list(map(as_json, item))
     if isinstance(item, Not | dict):

@@ -1,8 +1,9 @@
 """One text's match, a token at a time. Its state is bytes, since making tensors would cost more than the matching."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from neurologic_kernels import native
@@ -11,12 +12,13 @@ from neurologic_kernels.constants import REPEAT_BIAS
 from .matching import BatchMatcher, MatchState
 
 _ORDER = ("nodes", "carry", "earned", "credit", "seen", "progress", "met", "opening")  # the widest types first
+_REMEMBERED_MASKS = 256
 
 
 class Step(NamedTuple):
     """A ``Match`` of one token."""
 
-    state: bytes
+    state: Any  # bytes, or a spec's Position
     allowed: bool
     can_end: bool
     satisfied: bool
@@ -35,6 +37,7 @@ class PackedMatcher:
         for name in _ORDER:
             self._places[name] = slice(at, at := at + getattr(self._like, name).nbytes)
         self._next: dict[bytes, tuple[tuple[int, ...], tuple[int, ...]]] = {}
+        self._banned: dict[bytes, np.ndarray] = {}
         self._weights = matcher.tables.spellings.weight[0].tolist()
 
     def start(self, prompt: Sequence[int]) -> bytes:
@@ -78,6 +81,19 @@ class PackedMatcher:
             if written
         ]
         return 0 in weights, max(weights)
+
+    def rests(self, state: bytes, clause: int) -> Iterator[tuple[int, ...]]:
+        """What is left of each of its spellings that is under way."""
+        progress = zip(self._program.spellings, memoryview(state[self._places["progress"]]).cast("h"), strict=False)
+        return (one.tokens[written:] for one, written in progress if written and one.clause == clause)
+
+    def banned(self, state: bytes) -> np.ndarray:
+        """[vocab] bool"""
+        if (key := state[: self._places["carry"].stop]) not in self._banned:
+            if len(self._banned) > _REMEMBERED_MASKS:
+                self._banned.clear()
+            self._banned[key] = self._matcher.banned(self.unpack(state))[0, 0].numpy()
+        return self._banned[key]
 
     def same_match(self, state: bytes, other: bytes) -> bool:
         """Whether they allow and meet the same, though they may be steered differently."""

@@ -46,7 +46,7 @@ def forms(phrase: Phrase, rules: Rules) -> list[Form]:
 
 def sample(phrase: Phrase) -> str:
     """A text that holds ``phrase``, and as little else as can be."""
-    return phrase.text.replace("*", _FILLER) if isinstance(phrase, Pattern) else phrase
+    return phrase.text.replace("*", _FILLER) if isinstance(phrase, Pattern) else text_of(phrase)
 
 
 def _forms(text: str, starred: bool, cased: bool, rules: Rules) -> list[Form]:

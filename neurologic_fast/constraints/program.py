@@ -1,6 +1,7 @@
 """The constraint compiler: one request's formula, as automata and spellings."""
 
 import bisect
+import contextlib
 import copy
 import functools
 import itertools
@@ -14,14 +15,17 @@ from neurologic_kernels.trie import BEFORE
 
 from ..common import limits
 from ..errors import ConstraintError
-from .automaton import Entry, aho_corasick, compile_phrases
+from .automaton import Automaton, Entry, TooManyStates, aho_corasick, compile_phrases
 from .banlist import BanList, Bans, nodes_in
 from .formula import (
     AtLeast,
+    AtMost,
+    Cased,
     Clause,
     Not,
     Pattern,
     Phrase,
+    Regex,
     checked_bias,
     checked_clauses,
     checked_phrase,
@@ -29,12 +33,19 @@ from .formula import (
     listed,
     negated,
     occurrences,
+    on_host,
     required,
+    text_of,
     warn_of_bars,
 )
 from .inflect import inflections
+from .letter_case import only_case
 from .phrases import Rules, sample, word_start
 from .solver import conflict
+from .spec.contradictions import check_consistent, check_spelling
+from .spec.shape import Shape
+from .spec.spans import Span
+from .spec.spec import Spec
 from .spellings import OFFERED, Speller, Spelling, count_constraint_tokens
 from .symbols import Normalization, left_context, symbols
 from .vocabulary import Vocabulary
@@ -47,7 +58,8 @@ _NAMED_RULES = 6
 class Program:
     """One request's formula, which never changes. ``Constraints`` describes the arguments.
 
-    ``terms`` are a glossary's clauses, which keep no order and are inflected already.
+    ``terms`` are a glossary's clauses, which keep no order and are inflected already. ``given`` has every clause.
+    Those that automata of at most ``states`` can match in tensors are ``clauses``, and the others are the ``spec``'s.
     """
 
     def __init__(
@@ -64,6 +76,9 @@ class Program:
         whole_words: bool = True,
         bias: Any = None,
         terms: Sequence[Clause] = (),
+        shape: Shape = Shape(),  # noqa: B008
+        spans: Sequence[Span] = (),
+        states: int = limits.REQUEST_PATTERN_STATES,
     ) -> None:
         self.tokenizer = tokenizer  # the vocabulary holds it only weakly
         self.vocabulary = Vocabulary.of(tokenizer)
@@ -74,26 +89,55 @@ class Program:
         shared, banned = _sorted_bans(exclude)
         lone = [clause for clause in general if len(negated(clause)) == 1 and not required(clause)]
         banned += [negated(clause)[0] for clause in lone]
-        self.clauses = included + [clause for clause in general if clause not in lone]
-        self.bias = checked_bias(bias)
-        warn_of_bars([*banned, *self.bias, *(phrase for clause in self.clauses for phrase in required(clause))])
-        limits.check("the number of clauses", sum(map(occurrences, [*self.clauses, *terms])), limits.CLAUSES)
+        given, bias = included + [clause for clause in general if clause not in lone], checked_bias(bias)
+        warn_of_bars([*banned, *bias, *(phrase for clause in given for phrase in required(clause))])
+        counted = sum(1 if on_host(clause) else occurrences(clause) for clause in (*given, *terms))
+        limits.check("the number of clauses", counted, limits.CLAUSES)
         if inflect:
-            self.clauses = [_inflected(clause) for clause in self.clauses]
-            banned = [form for phrase in banned for form in _forms(phrase)]
-            self.bias = checked_bias({form: w for one, w in self.bias.items() for form in _forms(one)} | self.bias)
-        self.clauses += terms
-        limits.check("the number of phrases in clauses", sum(len([*c]) for c in self.clauses), limits.CLAUSE_PHRASES)
-        self.ordered = len(included) if ordered else 0  # how many of the first clauses keep their order
-        own = [Bans(banned, ignore_case, whole_words)] if banned else []
-        self.ban_lists = own + shared
-        short = own and len(own[0].automaton.edges) <= _ARENA_NODES
+            given, banned = list(map(_inflected, given)), [form for phrase in banned for form in _forms(phrase)]
+            bias = checked_bias({form: weight for one, weight in bias.items() for form in _forms(one)} | bias)
+        self.given = [*given, *terms]
+        limits.check("the number of phrases in clauses", sum(len([*c]) for c in self.given), limits.CLAUSE_PHRASES)
+        self.in_order = len(included) if ordered else 0  # how many of the first of those keep their order
+        own = [Bans(banned, ignore_case, whole_words, states)] if banned else []
+        self.ban_lists = [bans for bans in own + shared if bans.phrases]
+        short = own and own[0].phrases and len(own[0].automaton.edges) <= _ARENA_NODES
         self.ban_automaton = own[0].automaton if short else None
-        self.long_bans = tuple(shared if short else self.ban_lists)  # each keeps a table of its own
+        self.long_bans = tuple(self.ban_lists[1:] if short else self.ban_lists)  # each keeps a table of its own
         self.stops = [checked_text(text, "a stop string") for text in listed(stop, "stop")]
         stops = [(symbols(text, STOP_NORMALIZATION), 0) for text in self.stops]
         self.stop_automaton = aho_corasick(stops) if stops else None
-        self.opens_anywhere = False
+        self.opens_anywhere, self.case = False, only_case(own + shared)
+
+        rules = Rules(self.normalization, whole_words)
+        for kinds in (Regex, Regex | Pattern):
+            with contextlib.suppress(TooManyStates):
+                entries = self._divide(bias, kinds)
+                self.automaton = self._compiled(entries, own, rules, states)
+                break
+        self._bans_in = {
+            entry.phrase: ban for entry in entries if (ban := self._ban_in(sample(self._cased(entry.phrase))))
+        }
+        self._check_consistent()
+        self._check_order()
+        self.spellings = self._spell()
+
+        self.spec: Spec | None = None
+        others = [clause for clause in self.given if on_host(clause, kinds)]
+        bias = {phrase: weight for phrase, weight in bias.items() if phrase not in self.bias}
+        if others or bias or spans or self.case or shape != Shape() or any(bans.on_host for bans in own + shared):
+            self.spec = Spec(shape, others, own + shared, bias, spans, rules, inflect)
+            check_consistent(self.spec, self.given, own + shared, rules)
+            check_spelling(self.spec, self.vocabulary)
+
+    def _divide(self, bias: dict[Phrase, float], kinds: Any) -> list[Entry]:
+        """Takes the clauses and biases without those ``kinds`` of phrase for the tensors, and gives their entries."""
+        hosted = [on_host(clause, kinds) for clause in self.given]
+        self.clauses = [clause for clause, away in zip(self.given, hosted, strict=True) if not away]
+        self.bias = {phrase: weight for phrase, weight in bias.items() if not isinstance(phrase, kinds)}
+        self.ordered = hosted[: self.in_order].count(False)
+        # Where each given clause stands among ``clauses`` and then the spec's rules.
+        self.places = np.argsort(hosted, kind="stable").argsort().tolist()
 
         # To the search, each earlier occurrence that an AtLeast needs is a clause too. These follow the caller's.
         self.goals = [(index, occurrences(clause)) for index, clause in enumerate(self.clauses)]
@@ -104,24 +148,28 @@ class Program:
         for flag, (index, _) in enumerate(self.goals):
             flags[index] = (*flags.get(index, ()), flag)
         entries = [Entry(p, own, len(own) > 1) for index, own in flags.items() for p in required(self.clauses[index])]
-        entries += [Entry(phrase, (flag,)) for flag, phrase in enumerate([*self.negated, *self.bias], len(self.goals))]
+        return entries + [Entry(p, (flag,)) for flag, p in enumerate([*self.negated, *self.bias], len(self.goals))]
+
+    def _compiled(self, entries: list[Entry], bans: list[Bans], rules: Rules, states: int) -> Automaton | None:
         # A banned alternative would seem to meet its clause inside a longer one, as "cat" does in "cat" + "ch".
         lost = [
             entry
             for entry in entries[: len(entries) - len(self.negated) - len(self.bias)]
-            if own
-            and (
-                entry.phrase in banned if isinstance(entry.phrase, Pattern) else own[0].find(entry.phrase, whole_words)
+            for own in bans
+            if (
+                own.find(entry.phrase, rules.whole_words)
+                if isinstance(entry.phrase, str)
+                else entry.phrase in own.phrases
             )
         ]
         others = {entry.flags for entry in entries if entry not in lost}
         matched = [entry for entry in entries if entry not in lost or entry.flags not in others]
-        self.automaton = compile_phrases(matched, Rules(self.normalization, whole_words)) if entries else None
+        return compile_phrases(matched, rules, states) if entries else None
 
-        self._bans_in = {entry.phrase: ban for entry in entries if (ban := self._ban_in(sample(entry.phrase)))}
-        self._check_consistent()
-        self._check_order()
-        self.spellings = self._spell()
+    def _cased(self, phrase: Phrase) -> Phrase:
+        """In the only case that the bans leave, if it may be written so."""
+        free = self.case and self.normalization.ignore_case and not isinstance(phrase, Cased)
+        return type(phrase)(self.case(text_of(phrase))) if self.case and free else phrase
 
     @functools.cached_property
     def widths(self) -> dict[str, int]:
@@ -138,7 +186,7 @@ class Program:
 
     @property
     def unconstrained(self) -> bool:
-        return not self.clauses and not self.ban_lists and not self.bias
+        return not (self.clauses or self.ban_lists or self.bias or self.spec)
 
     @property
     def tokens_needed(self) -> int:
@@ -146,7 +194,14 @@ class Program:
         shortest: dict[int, int] = {}
         for one in self.spellings:
             shortest[one.clause] = min(len(one.tokens), shortest.get(one.clause, len(one.tokens)))
-        return sum(shortest.get(flag, 0) for flag in range(len(self.goals)))
+        own = self.spec.tokens_needed if self.spec else 0
+        return own + sum(shortest.get(flag, 0) for flag in range(len(self.goals)))
+
+    def tensors_only(self) -> "Program":
+        """Without its spec, and without its stop strings, which must wait for that too."""
+        other = copy.copy(self)
+        other.spec, other.stops, other.stop_automaton = None, [], None
+        return other
 
     def stops_only(self) -> "Program":
         return self if self.unconstrained else Program(self.tokenizer, stop=self.stops)
@@ -173,7 +228,7 @@ class Program:
         other = copy.copy(self)
         vars(other).pop("widths", None)
         other.opens_anywhere = True
-        if self.normalization.ignore_case:
+        if self.normalization.ignore_case and not self.case:
             other.spellings = list(dict.fromkeys(self.spellings + self._spell(capital=True)))
         return other
 
@@ -254,7 +309,7 @@ class Program:
         wanted += [(flag, [phrase]) for flag, phrase in enumerate(self.bias, first) if self.bias[phrase] > 0]
         for flag, phrases in wanted:
             phrases = [phrase for phrase in phrases if phrase not in self._bans_in]
-            found = speller.spellings(phrases, flag, capital)
+            found = speller.spellings(list(map(self._cased, phrases)), flag, capital)
             if phrases and not found and not capital:
                 raise ConstraintError(f"the tokenizer cannot spell {' or '.join(map(repr, phrases))}")
             spellings += [one._replace(offered=flag < first or phrases[0] in heaviest) for one in found]
@@ -269,11 +324,11 @@ def _sorted_bans(exclude: Any) -> tuple[list[Bans], list[Phrase]]:
 
 
 def _forms(phrase: Phrase) -> Sequence[Phrase]:
-    return [phrase] if isinstance(phrase, Pattern) else inflections(phrase)
+    return [phrase] if isinstance(phrase, Pattern | Regex) else inflections(phrase)
 
 
 def _inflected(clause: Clause) -> Clause:
     if negated(clause):
         raise ConstraintError(f"inflect cannot expand a clause with {Not.__name__}(...): list the forms in {clause!r}")
     forms: list[Any] = list(dict.fromkeys(form for phrase in required(clause) for form in _forms(phrase)))
-    return AtLeast(clause.n, forms) if isinstance(clause, AtLeast) else forms
+    return type(clause)(clause.n, forms) if isinstance(clause, AtLeast | AtMost) else forms

@@ -32,7 +32,7 @@ class Speller(NamedTuple):
     def spellings(self, phrases: Sequence[Phrase], flag: int, capital: bool = False) -> list[Spelling]:
         found: dict[tuple[int, ...], Spelling] = {}
         for phrase in phrases:
-            for parts in self._instances(phrase) if isinstance(phrase, Pattern) else [[phrase]]:
+            for parts in self._instances(phrase) if isinstance(phrase, Pattern) else [[text_of(phrase)]]:
                 if capital and not isinstance(phrase, Cased):
                     parts = [parts[0][0].upper() + parts[0][1:], *parts[1:]]
                 lower = self.ignore_case and not isinstance(phrase, Cased)

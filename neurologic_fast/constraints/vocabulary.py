@@ -119,6 +119,10 @@ class Vocabulary:
         ids = self._backend.encode(text, add_special_tokens=False).ids if self._backend else self._encode(text)
         return ids if self.decode(ids) == text and self.special.isdisjoint(ids) else self.spell_shortest(text)
 
+    def byte(self, value: int) -> int:
+        """The token of that one byte, or -1."""
+        return self._ids.get(bytes([value]), -1)
+
     def spell_shortest(self, text: str) -> list[int] | None:
         data = text.encode()
         best: dict[int, list[int]] = {0: []}

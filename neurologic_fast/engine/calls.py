@@ -3,6 +3,7 @@
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from ..search.guess import Ask
 from ..search.task import Hypothesis, Task
 
 
@@ -35,6 +36,7 @@ class Extend(NamedTuple):
     task: Task
     texts: Sequence[tuple[int, ...]]
     settled: int = 0  # so many tokens of the first text will be in the output, unless a repair takes them back
+    asks: Sequence[Ask] = ()  # one for each text in every call for the task, or never any. See ahead.py.
 
 
 class Compute(NamedTuple):

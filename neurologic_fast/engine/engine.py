@@ -24,7 +24,8 @@ from ..runtime.runner import ModelRunner
 from ..search.settings import Layout, layout_of, unusable_tokens
 from ..search.state import State
 from ..search.task import Task
-from . import prefill
+from . import ahead, prefill
+from .ahead import Ahead, RunAhead
 from .hypotheses import searched
 from .memory import out_of_memory
 from .prefill import Prefill
@@ -49,7 +50,7 @@ class Engine:
         self.scheduler, self.stepper = Scheduler(runner, budget), Stepper(runner, self.arena)
         self.waiting: dict[RequestSlot, Prefill] = {}  # for their prompts
         self.tables: list[Table] = []
-        self.texts: dict[RequestSlot, Texts] = {}  # of the calls that choose their own tokens
+        self.texts: dict[RequestSlot, Texts | Ahead] = {}  # of the calls that choose their own tokens
         self._wrap = functools.partial(with_repairs, unusable=self._unusable, meter=runner.meter)
         self._retained: object = None  # the slots and prompts for which the arena and the pool were last swept
         self._handles: dict[int, RequestHandle] = {}  # those without an outcome, in the order of their coming
@@ -93,7 +94,8 @@ class Engine:
         with runner.active(), runner.meter.phase("other"):
             self._resume()
             new = self._admit()
-            late = bool(runner.queue) and not self.texts and not any(slot.task.reads_back for slot in self._running())
+            late = bool(runner.queue) and not any(isinstance(texts, Texts) for texts in self.texts.values())
+            late = late and not any(slot.task.reads_back for slot in self._running())
             progress = [one for table in self.tables for one in table.progress]
             if not all(one.exact for one in progress) and not (late and any(one.rows for one in progress)):
                 self._collect(self.tables, runner.checkpoint(), late=False)
@@ -159,7 +161,9 @@ class Engine:
         return [*self._running(), *self.waiting]
 
     def _held(self) -> list[Held]:
-        return [held for table in self.tables for held in table.held] + [texts.held for texts in self.texts.values()]
+        held = [held for table in self.tables for held in table.held]
+        held += [texts.held for texts in self.texts.values() if isinstance(texts, Texts)]
+        return held + ahead.held(texts for texts in self.texts.values() if isinstance(texts, Ahead))
 
     def _unusable(self, task: Task) -> set[int]:
         return unusable_tokens(layout_of(task, self.runner.model.vocab), self._suppressed)
@@ -245,7 +249,9 @@ class Engine:
                 at = next((at for at, table in enumerate(tables) if table.layout == layout), len(tables))
                 tables[at : at + 1] = [tables[at].joined(new) if at < len(tables) else new]
             texts = {
-                slot: Texts.of(slot.prompt, slot.task.options.max_new_tokens, runner.model.device)
+                slot: (Ahead if runner.queue and slot.call.extend.asks else Texts).of(
+                    slot.prompt, slot.task.options.max_new_tokens, runner.model.device
+                )
                 for slot in slots
                 if slot.call.extend
             }
@@ -257,19 +263,27 @@ class Engine:
         chosen, pool = set(slots), self.runner.pool
         pool.retain(*self._held())
         everyone = len(chosen) == len(self._running())
-        calls = {slot: slot.call.extend for slot in slots if slot.call.extend}
-        grown = [self.texts[slot].extended(call, pool) for slot, call in calls.items()]
-        lengths = [len(call.task.prompt) + len(call.texts[0]) for call in calls.values()]
+        own = {slot: self.texts[slot] for slot in slots if slot.call.extend}
+        early = RunAhead(self.runner, {slot: texts for slot, texts in own.items() if isinstance(texts, Ahead)})
+        grown = {
+            slot: texts.extended(slot.call.extend, pool)
+            for slot, texts in own.items()
+            if slot.call.extend and isinstance(texts, Texts)
+        }
+        lengths = [len(slot.task.prompt) + len(texts.texts[0]) for slot, texts in own.items()]
         tables = self.tables if everyone else _narrowed(self.tables, chosen.__contains__)
-        stepped, errors, logits = self.stepper.step(tables, [rows for _, rows in grown], lengths)
+        stepped, errors, logits = self.stepper.step(tables, [rows for _, rows in grown.values()] + early.rows, lengths)
+        guessed, answers = early.finished(logits[len(grown) :])
         for slot, error in errors.items():
             self._end(slot.handle, error)
         self.tables = stepped if everyone else _narrowed(self.tables, lambda slot: slot not in chosen) + stepped
-        self.texts = self.texts | {slot: texts for slot, (texts, _) in zip(calls, grown, strict=True)}
-        for slot, own in zip(calls, logits, strict=True):
+        self.texts = self.texts | guessed | {slot: texts for slot, (texts, _) in grown.items()}
+        for slot, answer in zip(grown, logits, strict=False):
             if bias := slot.handle.request.logit_bias:
-                bias.add(own)
-            slot.call.answer = own
+                bias.add(answer)
+            slot.call.answer = answer
+        for slot, answer in answers.items():
+            slot.call.answer = answer
 
     def _collect(self, tables: list[Table], read: Read[Any], late: bool) -> None:
         """Learn from ``tables``, which have the slots of ``self.tables``, who has new text and who has ended."""

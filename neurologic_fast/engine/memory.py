@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import torch
 
+from neurologic_kernels.constants import GUESSES
+
 from ..common import limits
 from ..runtime.runner import ModelRunner
 from ..search.settings import layout_of
@@ -63,6 +65,8 @@ def _footprint(task: Task, runner: ModelRunner) -> Footprint:
     candidates = beams * (layout.tokens_per_beam + widths["constraint_tokens"])
     limits.check("the number of candidates in a step (beams x tokens offered to each)", candidates, limits.CANDIDATES)
     slots, rows, starts, scratch = beams * depth, beams, 0, 0
+    if runner.queue:  # the last pass and the next may each hold the guesses of a strategy that runs ahead
+        slots += 2 * GUESSES * beams
     if lookahead:
         starts, rows = candidates * (1 + (lookahead.steps - 1) * lookahead.width), candidates * lookahead.width
         slots += starts + beams * lookahead.steps

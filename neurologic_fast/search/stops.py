@@ -32,7 +32,7 @@ def safe_end(text: str, start: int, program: Program, before: str) -> int:
     def verdict(part: str) -> tuple[object, ...]:
         banned = any(bans.find(part, True) for bans in program.ban_lists)
         flags = program.raised(part) if program.negated else None
-        return program.matches(part, before), banned, flags
+        return program.matches(part, before), banned, flags, program.spec and program.spec.verdict(part, before)
 
     whole = verdict(answer)
     return next(end for end in range(start, len(text) + 1) if verdict(text[skipped:end]) == whole)

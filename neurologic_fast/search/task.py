@@ -7,6 +7,8 @@ from typing import Any, Literal, NamedTuple, Protocol
 from torch import Tensor
 
 from ..constraints.program import Program
+from ..constraints.spec.matcher import SpecMatcher
+from ..constraints.spec.spans import Span, restored
 from .objectives import Likelihood, Objective
 from .options import Options
 from .stops import possible_start, safe_end, stop_start
@@ -88,6 +90,8 @@ class Task(NamedTuple):
     hint: str = ""  # what was added to the caller's prompt
     written: int = 0  # tokens at the end of the prompt that an earlier search wrote
     hidden_stops: Sequence[str] = ()  # those that are left out of its text
+    masks: Sequence[Span] = ()  # that stand in for spans of its source
+    respell: Callable[[list[int]], list[int]] | None = None  # the output's tokens, for those that the model is given
     earlier: Sequence[int] = ()  # tokens of the output that are not in the prompt: earlier windows of a recording
     never_first: Sequence[int] = ()  # an output that begins with one of these tokens is written again
 
@@ -106,6 +110,10 @@ class Task(NamedTuple):
         first = self.prompt[len(self.prompt) - self.written :][:1] or tokens[:1]
         if not final and first and first[0] in self.never_first:
             return ""
+        text = self._without_stop(tokens, final)
+        return restored(text, self.masks, final) if self.masks else text
+
+    def _without_stop(self, tokens: list[int], final: bool) -> str:
         text = self.whole_text(tokens, final=final)
         if not self.hidden_stops:
             return text
@@ -116,11 +124,17 @@ class Task(NamedTuple):
         return text if start is None else text[: safe_end(text, start, self.program, before)]
 
     def whole_text(self, tokens: list[int], *, final: bool = True) -> str:
-        """With its stop string."""
-        cut = len(self.prompt) - self.written
+        """With its stop string, and with masks."""
+        cut, tokens = len(self.prompt) - self.written, self.respell(tokens) if self.respell else tokens
         final = final and not self.program.stops  # the limit may cut a character that no constraint has guarded
         return self.program.vocabulary.continuation(
             self.prompt[:cut], [*self.earlier, *self.prompt[cut:], *tokens], final=final
+        )
+
+    def spec_matcher(self, kind: type[SpecMatcher] = SpecMatcher) -> SpecMatcher:
+        options = self.options
+        return kind(
+            self.program, self.prompt, options.max_new_tokens, options.eos_token_id, self.forced_end is not None
         )
 
     def after(self, tokens: list[int]) -> "Task":

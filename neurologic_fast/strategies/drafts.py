@@ -1,5 +1,7 @@
 """A draft is the model's own text, written without constraints. It is the result if it keeps them."""
 
+from typing import Any
+
 from ..constraints.matching import BatchMatcher
 from ..constraints.packed import PackedMatcher, Step
 from ..search.task import Hypothesis, Task
@@ -17,14 +19,17 @@ def wanted(task: Task, found: list[Hypothesis]) -> list[Hypothesis]:
 
 class Checker:
     def __init__(self, task: Task) -> None:
-        self._task, self.matcher = task, PackedMatcher(BatchMatcher.of([task.program]))
+        self._task = task
+        self.matcher: Any = task.spec_matcher() if task.program.spec else PackedMatcher(BatchMatcher.of([task.program]))
 
     def steps(self, tokens: list[int]) -> list[Step]:
         """Up to the first token that breaks a constraint for good."""
         state, steps = self.matcher.start(self._task.prompt), []
         for token in tokens:
             step = self.matcher.advance(state, token, allow_pending=True)
-            if not step.allowed:
+            # A special token has no text, so it would glue two words together and hide a banned one.
+            special = token in self._task.program.vocabulary.special and token not in self._task.options.eos_token_id
+            if special or not step.allowed:
                 break
             state = step.state
             steps.append(step)
@@ -39,9 +44,16 @@ class Checker:
         task, best = self._task, wanted(self._task, found[: self._task.outputs])
         for one in best:
             steps = self.steps(one.tokens)
-            if len(steps) < len(one.tokens) or not steps or not steps[-1].satisfied or self.bias(one) < 0:
+            if len(steps) < len(one.tokens) or not steps or not self._whole(steps[-1]) or self.bias(one) < 0:
                 return []
         return [one._replace(met=[True] * len(task.program.clauses)) for one in best if len(best) == task.outputs]
+
+    def _whole(self, step: Step) -> bool:
+        return (
+            all(self.matcher.reader.kept(step.state.state)) and step.can_end
+            if self._task.program.spec
+            else step.satisfied
+        )
 
     def better(self, kept: list[Hypothesis], found: list[Hypothesis]) -> list[Hypothesis]:
         """Drafts that were ``kept`` stand, unless the search has ``found`` more of what a bias asks for."""
@@ -50,4 +62,10 @@ class Checker:
     @property
     def hopes(self) -> bool:
         """Whether a search could earn a bias, whatever the draft holds."""
-        return any(weight > 0 for weight in self._task.program.bias.values())
+        program = self._task.program
+        weights = (
+            [*program.bias.values(), *(count.weight for count in program.spec.counts)]
+            if program.spec
+            else program.bias.values()
+        )
+        return any(weight > 0 for weight in weights)

@@ -34,7 +34,7 @@ def revision(task: Task, narrow: Options, glossed: Sequence[int] | None) -> Stra
         return (yield from rescored(task, found))
 
     draft = (others[0] if others else drafts)[0]
-    cut = yield from _unchanged(steering, checker, draft.tokens)
+    cut = 0 if task.program.spec else (yield from _unchanged(steering, checker, draft.tokens))
     search = _near(steering._replace(program=task.program.anywhere(), options=narrow.after(task.written)), draft, cut)
     found = yield Search(search, final=not kept)
     found = wanted(task, [one.after(draft.tokens[:cut], draft.token_logprobs[:cut]) for one in found])

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from ..engine.calls import Score, Search, Strategy
 from ..search.task import Hypothesis, Task
+from .spec_search import with_spec
 from .thinking import think
 
 
@@ -14,7 +15,8 @@ def single_search(task: Task) -> Strategy:
 def answer(task: Task, strategy: Callable[[Task], Strategy] = single_search) -> Strategy:
     """``strategy``, after a thinking model's thought."""
     thought, logprobs = yield from think(task)
-    found = yield from strategy(task.after(thought))
+    writing = strategy(task.after(thought))
+    found = yield from with_spec(writing) if task.program.spec else writing
     return [one.after(thought, logprobs)._replace(thinking=len(thought)) for one in found]
 
 

@@ -5,7 +5,7 @@ import json
 import re
 from typing import Any
 
-from ...constraints.formula import Pattern
+from ...constraints.formula import Pattern, Regex
 from ...errors import InputError
 
 _CLAUSE_END = r"[;\n、，；]|,(?!\d)|(?<!\d),"  # the comma of "1,000" parts nothing
@@ -15,15 +15,23 @@ _LIST_PART = re.compile(
     r"""|(?P<quoted>"(\\.|[^"\\])*"|'(\\.|[^'\\])*')|[“„‘](?P<curly>.*?)[”“’](?=\s*[,;\]])"""
     r"""|(?P<bare>[^\[\]"',;、，][^\[\]",;、，]*)"""
 )
+_REGEX = "regex:"
 _QUOTES = {'"': '"', "'": "'", "“": "”", "‘": "’", "„": "“", "«": "»"}
 
 
 def phrase(text: str) -> Any:
-    """``pattern:recycl*``, or a phrase with escapes."""
+    """``pattern:recycl*``, ``regex:\\d+``, or a phrase with escapes."""
+    if is_regex(text):
+        return Regex(text.removeprefix(_REGEX))
     if re.fullmatch(r"(\\n)+", text):
         return text.replace("\\n", "\n")
     plain = re.sub(r"\\([\\|;,、，；!\[])", r"\1", text)
     return Pattern(plain.removeprefix("pattern:")) if re.match(r"pattern:.*\*", text) else plain
+
+
+def is_regex(text: str) -> bool:
+    """Such a text is one expression to its end, whatever marks it has."""
+    return text.startswith(_REGEX) and text[len(_REGEX) : len(_REGEX) + 1].strip() != ""
 
 
 def alternatives(text: str) -> list[Any]:
@@ -102,6 +110,8 @@ def weighted(text: str) -> tuple[Any, float]:
 
 def _split(text: str, separator: str) -> list[str]:
     """At each separator that has no backslash before it. Separators alone are the phrase."""
+    if is_regex(text.removeprefix("!")):
+        return [text]
     cuts = [found.start() for found in re.finditer(rf"\\.|{separator}", text) if found[0][0] != "\\"]
     parts = [text[start + 1 : end].strip() for start, end in zip([-1, *cuts], [*cuts, len(text)], strict=True)]
     return parts if any(parts) else [text.strip(" ")]

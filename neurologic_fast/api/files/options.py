@@ -7,6 +7,8 @@ import re
 import unicodedata
 from typing import Any
 
+from ...constraints.formula import listed
+from ...constraints.spec.shape import Shape
 from ...errors import InputError
 from ...search.options import CHOICES, Options
 from . import cells
@@ -23,6 +25,8 @@ OPTIONS = (
     "language",
     "forced_bos_token_id",
     "chat_template_kwargs",
+    "keep",
+    *Shape._fields,
 )
 _TRUTH = {"true": True, "yes": True, "t": True, "1": True, "false": False, "no": False, "f": False, "0": False}
 
@@ -31,6 +35,8 @@ def option(name: str, value: Any) -> Any:
     """As ``Decoder.generate`` takes it, which checks its range."""
     if name == "bias":
         return {cells.phrase(key): weight for key, weight in value.items()} if isinstance(value, dict) else _bias(value)
+    if name == "keep" and type(value) in (int, float) and value in (0, 1):
+        return bool(value)
     if not isinstance(value, str):
         return int(value) if isinstance(value, float) and value.is_integer() else value  # pandas, beside an empty cell
     if name in ("stop", "openers", "eos_token_id") and (items := cells.as_list(value)) is not None:
@@ -39,7 +45,13 @@ def option(name: str, value: Any) -> Any:
         return [cells.phrase(value)] if name == "stop" else cells.alternatives(value)
     if name == "language":
         return value.strip()
-    if name == "chat_template_kwargs":
+    if name in ("regex", "grammar", "starts_with", "ends_with"):
+        return value
+    if name == "keep" and value.strip().lower() in _TRUTH:
+        return _TRUTH[value.strip().lower()]
+    if name in ("keep", "only_words"):
+        return [phrase for part in cells.clauses(value) for phrase in listed(part, name)]
+    if name in ("chat_template_kwargs", "json_schema"):
         try:
             return json.loads(value)
         except (ValueError, RecursionError):

@@ -56,7 +56,7 @@ def _terms(file: TextFile, line: int, cell: str, column: str) -> list[Phrase]:
 
 def _note_doubts(file: TextFile, line: int, text: str, doubts: dict[str, str]) -> None:
     for doubt, note in doubts.items():
-        if re.search(doubt, text) and "pattern:" not in text:
+        if re.search(doubt, text) and "pattern:" not in text and not cells.is_regex(text):
             file.note(line, note.format(repr(text)[:60]), doubt)
 
 
@@ -76,6 +76,16 @@ def banned_phrases(file: TextFile) -> list[Phrase]:
     return phrases
 
 
+def listed_words(file: TextFile) -> list[str]:
+    """Parted by white space, commas, semicolons or bars."""
+    words = []
+    for number, text, fault in _ban_cells(file):
+        if fault:
+            raise file.error(number, fault)
+        words += filter(None, re.split(r"[\s;|、，；]+|,(?!\d)", visible(text)))
+    return words
+
+
 def _ban_cells(file: TextFile) -> Iterator[tuple[int, str, str | None]]:
     """Without a table's header, and under one only the column that it names."""
     if file.workbook:
@@ -93,7 +103,7 @@ def _ban_cells(file: TextFile) -> Iterator[tuple[int, str, str | None]]:
         if table and len(names) > 1 and not at:
             return ((line, own.get("phrase", ""), fault) for line, own, fault in Table(file, _BAN_HEADERS, ["phrase"]))
         if table and not at:
-            file.note(row.line, f"{header!r} is read as a header, and is not banned")
+            file.note(row.line, f"{header!r} is read as a header, and is left out")
             rows = rows[1:]
         else:
             file.note(row.line, f"{header!r} is banned, like every line. If it is a header, delete it and any above it")
@@ -102,6 +112,8 @@ def _ban_cells(file: TextFile) -> Iterator[tuple[int, str, str | None]]:
 
 
 def _bans(file: TextFile, number: int, text: str) -> list[Any]:
+    if cells.is_regex(text):
+        return [cells.phrase(text)]
     if not re.search(r"\w", text):  # marks stand as they are, unless a spreadsheet has quoted them or left a row empty
         return [cells.unquoted(text)] * bool(text and not re.fullmatch("[,;]{2,}", text))
     if text[0] == "[" and (items := cells.as_list(text)) is not None:

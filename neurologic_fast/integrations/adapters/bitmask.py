@@ -18,13 +18,14 @@ from ...constraints.packed import PackedMatcher
 from ...errors import InputError
 from ...search.options import whole_number
 from .guard import FORBIDDEN, Guard, end_ids, guard_of
+from .spec_bitmask import SpecBitmask
 
 _REMEMBERED = 4096
 _masks: "weakref.WeakKeyDictionary[Guard, OrderedDict[Any, np.ndarray]]" = weakref.WeakKeyDictionary()
 
 
 class _Step(NamedTuple):
-    state: bytes
+    state: Any
     satisfied: bool
     ended: bool = False
     length: int = 0
@@ -47,14 +48,20 @@ class BitmaskMatcher:
         eos_token_id: int | Sequence[int] | None = None,
     ) -> None:
         self._ends = end_ids(constraints, eos_token_id)
-        self._guard = guard_of(constraints, self._ends, torch.device("cpu"))
-        if self._guard.matcher.biased:
+        program, self._spec = constraints.__wrapped__, None
+        if program.bias or (program.spec and program.spec.biased):
             raise InputError("a bitmask cannot hold a bias. Use ConstraintProcessor")
         self._most = None if max_new_tokens is None else whole_number("max_new_tokens", max_new_tokens, 1)
-        self._masks, program = _masks.setdefault(self._guard, OrderedDict()), constraints.__wrapped__
+        self._tokens = range(len(program.vocabulary))
+        if program.spec and program.spec.has_rules:
+            self._spec = SpecBitmask(program, list(map(int, prompt)), self._most, self._ends)
+            self._first = self._step = _Step(self._spec.first, self._spec.satisfied(self._spec.first))
+            return
+        self._guard = guard_of(constraints, self._ends, torch.device("cpu"))
+        self._masks = _masks.setdefault(self._guard, OrderedDict())
         # More tokens than these change no mask.
         self._ample = sum(2 * len(one.tokens) + 4 for one in program.spellings) + program.tokens_needed + 8
-        self._packed, self._tokens = PackedMatcher(self._guard.matcher), range(len(program.vocabulary))
+        self._packed = PackedMatcher(self._guard.matcher)
         state = self._packed.start(list(map(int, prompt)))
         self._first = self._step = _Step(state, all(self._packed.met(state)))
 
@@ -67,24 +74,27 @@ class BitmaskMatcher:
             raise InputError(f"index is {index}, but the bitmask has {len(rows)} rows")
         if self.is_terminated():
             raise InputError("the sequence has ended. Call rollback() or reset()")
+        words = _packed_bits(self._spec.allowed(self._step.state)) if self._spec else self._words()
+        rows[index, : len(words)], rows[index, len(words) :] = words[: rows.shape[1]], 0
+        return True
+
+    def _words(self) -> np.ndarray:
         remaining = None if self._most is None else self._most - self._step.length - 1
         key = self._step.state, None if remaining is None or remaining > self._ample else remaining
         if (words := self._masks.get(key)) is None:
             cost = self._guard.check(self._packed.unpack(key[0]), key[1]).cost[0]
-            keep = np.packbits((cost <= min(int(cost.min()), FORBIDDEN - 1)).numpy(), bitorder="little")
-            words = self._masks[key] = np.pad(keep, (0, -len(keep) % 4)).view("<i4")
+            words = self._masks[key] = _packed_bits((cost <= min(int(cost.min()), FORBIDDEN - 1)).numpy())
             if len(self._masks) > _REMEMBERED:
                 self._masks.popitem(last=False)
-        rows[index, : len(words)], rows[index, len(words) :] = words[: rows.shape[1]], 0
-        return True
+        return words
 
     def accept_token(self, token_id: int) -> bool:
         """False, and no change, for a token that breaks a constraint, or an end id that leaves a clause unmet."""
         step, token = self._step, int(token_id)
         if self.is_terminated() or token not in self._tokens:
             return False
-        match = self._packed.advance(step.state, token)
-        if not (match.satisfied if token in self._ends else match.allowed):
+        match = (self._spec or self._packed).advance(step.state, token)
+        if not (match.satisfied if token in self._ends and not self._spec else match.allowed):
             return False
         ended = token in self._ends or match.stopped
         self._step = _Step(match.state, match.satisfied, ended, step.length + 1, step)
@@ -109,6 +119,11 @@ class BitmaskMatcher:
     def is_satisfied(self) -> bool:
         """Whether the text would meet every clause if it ended here."""
         return self._step.satisfied
+
+
+def _packed_bits(allowed: np.ndarray) -> np.ndarray:
+    bits = np.packbits(allowed, bitorder="little")
+    return np.pad(bits, (0, -len(bits) % 4)).view("<i4")
 
 
 def apply_token_bitmask(logits: Tensor, bitmask: Tensor) -> None:

@@ -15,10 +15,13 @@ from ...api.result import Result
 from ...api.session import Session
 from ...common.tensors import padded
 from ...constraints.formula import listed
+from ...constraints.spec.shape import Shape
+from ...constraints.spec.spans import find_spans, spans_of
 from ...constraints.vocabulary import Vocabulary
 from ...engine.request import Request
 from ...errors import InputError
 from ...plugins.processors import CallersProcessors
+from ...plugins.spec import SpecProcessors
 from ...runtime.families import Features
 from ...search.options import check_names
 from ...search.task import Task
@@ -30,6 +33,7 @@ _OWN = (
     "preset", "clauses", "ordered", "inflect", "stop", "seed", "bias", "glossary", "ignore_case", "whole_words",
     "lookahead", "lookahead_steps", "lookahead_weight", "lookahead_width", "lookahead_temperature", "lookahead_score",
     "partial_weight", "clause_reward", "max_clauses_behind", "drop_trailing", "tokens_per_beam", "max_candidates",
+    "keep", *Shape._fields,
 )  # fmt: skip
 _LOADING = ("backend", "max_memory", "compile", "quantize", "allow_unlisted")
 
@@ -130,24 +134,34 @@ class _Batch:
 
     def _programs(self, given: dict[str, Any]) -> list[Any]:
         parser = self._session.parser
-        if given.get("glossary") is None:
+        if given.get("glossary") is None and not given.get("keep"):
             return [parser.constraints(given)] * len(self._prompts)
         texts = (parser.text_of(source or prompt) for prompt, source in zip(self._prompts, self._sources, strict=True))
-        return [parser.constraints(given, parser.terms(given, text)) for text in texts]
+        # The caller gets tokens, so a span cannot be masked, and must be one that the tokenizer can spell.
+        keep = given.get("keep")
+        return [
+            parser.constraints(
+                given, parser.terms(given, text), spans_of(text, find_spans(text, keep, False) if keep else (), False)
+            )
+            for text in texts
+        ]
 
     def _requests(self, given: dict[str, Any], plan: Translation, programs: list[Any]) -> list[Request]:
         session, requests = self._session, []
-        options = session.parser.options(given | plan.options, max(programs, key=lambda one: len(one.clauses)))
+        options = session.parser.options(
+            given | plan.options, max(programs, key=lambda one: (len(one.clauses), bool(one.spec)))
+        )
         samples, seed = (
             options.num_return_sequences if options.do_sample else 1,
             chosen_seed(given.get("seed"), options),
         )
-        callers = None
+        callers: Any = None
         if plan.processors or plan.criteria or plan.warpers:
             prefix = torch.cat([self._prefix, self._prefix.new_tensor([plan.forced_start] * len(self._prefix))], 1)
             reserved = int(self._config.forced_eos_token_id is not None)
             parts = plan.processors, plan.warpers, plan.criteria
             callers = CallersProcessors(prefix.repeat_interleave(samples, 0), *parts, reserved)
+            callers = SpecProcessors(callers) if any(program.spec for program in programs) else callers
         for index, (prompt, source, program) in enumerate(zip(self._prompts, self._sources, programs, strict=True)):
             task = Task(
                 prompt + plan.forced_start, source, program, options, 0,

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import LogitsProcessor
@@ -11,9 +12,13 @@ from transformers import LogitsProcessor
 from ...common.tensors import tree_cat
 from ...constraints.compiled import Constraints
 from ...constraints.matching import MatchState
+from ...constraints.spec.matcher import SpecMatcher
 from ...errors import InputError
+from ...plugins.spec import SpecScores
 from ...search.options import whole_number
 from .guard import FORBIDDEN, Guard, distinct_states, end_ids, guard_of
+
+_KEPT = 24  # tokens of a row under a spec
 
 
 class _Seen(NamedTuple):
@@ -50,6 +55,7 @@ class ConstraintProcessor(LogitsProcessor):
         self._max_new_tokens = whole_number("max_new_tokens", max_new_tokens, 1)
         self._boost = boost
         self._seen: dict[int, _Seen] = {}
+        self._specs: dict[tuple[int, tuple[int, ...]], SpecScores] = {}  # by the constraints and the prompt's end
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
         if len(input_ids) % len(self._constraints):
@@ -58,10 +64,27 @@ class ConstraintProcessor(LogitsProcessor):
             raise InputError(f"prompt_length is {self._prompt_length}, but the rows have {input_ids.shape[1]} tokens")
         rows, parts = len(input_ids) // len(self._constraints), []
         for at, (ids, own) in enumerate(zip(input_ids.to(scores.device).split(rows), scores.split(rows), strict=True)):
+            if (spec := self._constraints[at].__wrapped__.spec) and spec.has_rules:
+                parts.append(self._under_spec(at, ids.tolist(), own))
+                continue
             guard = guard_of(self._constraints[at], self._ends, scores.device)
             self._seen[at] = seen = self._follow(guard, self._seen.get(at), ids.clone())
             parts.append(self._masked(guard, seen, own))
         return tree_cat(parts)
+
+    def _under_spec(self, at: int, rows: list[list[int]], scores: Tensor) -> Tensor:
+        """Whether a text can be completed is too slow to ask of every token, so only the likeliest stay."""
+        out, start = scores.detach().float().cpu().numpy().copy(), self._prompt_length
+        for row, ids in enumerate(rows):
+            program = self._constraints[at].__wrapped__
+            tail = tuple(token for token in ids[max(0, start - 4) : start] if 0 <= token < len(program.vocabulary))
+            if (at, tail) not in self._specs:
+                matcher = SpecMatcher(program, tail, self._max_new_tokens, self._ends)
+                self._specs[at, tail] = SpecScores(matcher, _KEPT, whole=True, price=self._boost)
+            out[row] = self._specs[at, tail].scores(tuple(ids[start:]), out[row])
+            if self._ends and out[row].max() == -np.inf:  # it has ended, or is an idle beam
+                out[row, self._ends[0]] = max(-1e9, torch.finfo(scores.dtype).min)
+        return torch.from_numpy(out).to(scores)
 
     def _follow(self, guard: Guard, last: _Seen | None, ids: Tensor) -> _Seen:
         """One step on from each row's parent, or replayed from the prompts if one of those is not known."""

@@ -24,7 +24,7 @@ _HELP = {
     "early_stopping": "as in transformers",
     "eos_token_id": "a token that ends the output; may be repeated",
     "do_sample": "sample, in place of taking the best",
-    "temperature": "of sampling",
+    "temperature": "of sampling; 0 is greedy",
     "top_k": "sample from so many of the likeliest tokens",
     "top_p": "sample from the likeliest tokens that hold this much probability",
     "lookahead": "how to continue each candidate",
@@ -48,9 +48,27 @@ _SWITCHES = {
     "inflect": "English inflections of a phrase count as the phrase",
     "ignore_case": "match in any case (the default)",
     "whole_words": "match whole words only (the default)",
+    "include_stop": "keep the stop string in the text (the default)",
     "hint": "let preset auto add to the prompt for its search (the default)",
 }
-OPTIONS = (*_HELP, *_SWITCHES, "preset", "seed", "stop", "openers", "language", "chat_template_kwargs")
+_SHAPE = {
+    "regex": "the whole output matches this",
+    "starts_with": "the output begins with exactly this",
+    "ends_with": "the output ends with exactly this",
+}
+_LENGTHS = ("min_words", "max_words", "min_sentences", "max_sentences")
+OPTIONS = (
+    *_HELP,
+    *_SWITCHES,
+    *_SHAPE,
+    *_LENGTHS,
+    "preset",
+    "seed",
+    "stop",
+    "openers",
+    "language",
+    "chat_template_kwargs",
+)
 
 
 def parser() -> argparse.ArgumentParser:
@@ -152,6 +170,24 @@ def _add_request(command: argparse.ArgumentParser) -> Callable[..., Any]:
     add("--exclude-pattern", **_repeated("A*"), help="as --exclude, likewise. Anywhere else, write pattern:A*")
     add(
         "--at-least", nargs=2, type=_text, action="append", default=[], metavar=("N", "A|B"), help="so many must appear"
+    )
+    add("--at-most", nargs=2, type=_text, action="append", default=[], metavar=("N", "A|B"), help="no more may appear")
+    add("--include-regex", **_repeated("REGEX"), help="a match of this must appear")
+    add("--exclude-regex", **_repeated("REGEX"), help="no match may appear. Anywhere else, write regex:A+")
+    for name, text in _SHAPE.items():
+        add(_flag(name), type=_text, metavar="TEXT", help=text)
+    add("--json-schema", metavar="JSON|FILE", help="the output is JSON with this schema")
+    add("--grammar", metavar="LARK|FILE", help="the output is a text of this grammar")
+    for name in _LENGTHS:
+        add(_flag(name), type=int, metavar="N")
+    add("--only-words", type=Path, metavar="FILE", help="the output has no word but those of this file")
+    add(
+        "--keep",
+        type=_text,
+        action="append",
+        nargs="?",
+        metavar="SPAN",
+        help="the source's placeholders, tags and URLs come out unchanged, and so does SPAN",
     )
     add("--bias", **_repeated("PHRASE=X"), help="X nats for each occurrence: a preference, and no promise")
     add("--exclude-file", type=Path, action="append", default=[], metavar="FILE", help="a banned phrase on each line")

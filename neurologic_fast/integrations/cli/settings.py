@@ -1,15 +1,18 @@
 """From the flags to what holds for every request."""
 
 import argparse
+import os
 from pathlib import Path
 from typing import Any
 
 import transformers
 
 from ...api.files import cells
-from ...api.files.terms import banned_phrases, read_terms
+from ...api.files.terms import banned_phrases, listed_words, read_terms
 from ...api.glossary import Glossary
-from ...constraints.formula import AtLeast, Pattern, as_json
+from ...common.text import TextFile
+from ...constraints.formula import AtLeast, AtMost, Pattern, Regex, as_json
+from ...constraints.lazy.wordlist import WordList
 from ...errors import InputError
 from ...forest.graph import read_forest
 from ...plugins.verifier import passages
@@ -31,17 +34,30 @@ def read_settings(arguments: argparse.Namespace) -> tuple[Settings, dict[str, An
     transformers.logging.disable_progress_bar()
     bans = [open_text(path, arguments) for path in arguments.exclude_file]
     glossary, forest = (open_text(path, arguments) if path else None for path in (arguments.glossary, arguments.forest))
+    words = open_text(arguments.only_words, arguments) if arguments.only_words else None
     shared = {name: getattr(arguments, name) for name in ("device", "dtype", "trust_remote_code")}
     loading = {"name": arguments.model, "backend": arguments.backend, "max_memory": arguments.max_memory, **shared}
     loading |= {name: getattr(arguments, name) for name in ("quantize", "compile", "allow_unlisted")}
     loading |= {"src_lang": arguments.source_language} if arguments.source_language else {}
     settings = Settings(
         loading=loading | ({"revision": arguments.revision} if arguments.revision else {}),
-        options=options(arguments),
+        options=options(arguments) | _formats(arguments),
         shared={
-            "include": [*map(cells.alternatives, arguments.include), *_patterns(arguments.include_pattern)],
-            "exclude": [*map(cells.alternatives, arguments.exclude), *_patterns(arguments.exclude_pattern)],
-            "clauses": [*map(cells.mixed_clause, arguments.clause), *(_at_least(*one) for one in arguments.at_least)],
+            "include": [
+                *map(cells.alternatives, arguments.include),
+                *_patterns(arguments.include_pattern),
+                *_regexes(arguments.include_regex),
+            ],
+            "exclude": [
+                *map(cells.alternatives, arguments.exclude),
+                *_patterns(arguments.exclude_pattern),
+                *_regexes(arguments.exclude_regex),
+            ],
+            "clauses": [
+                *map(cells.mixed_clause, arguments.clause),
+                *(_counted(AtLeast, "--at-least", *one) for one in arguments.at_least),
+                *(_counted(AtMost, "--at-most", *one) for one in arguments.at_most),
+            ],
         },
         bias=dict(map(_weighted, arguments.bias)),
         banned=[phrase for file in bans for phrase in banned_phrases(file)],
@@ -63,22 +79,50 @@ def read_settings(arguments: argparse.Namespace) -> tuple[Settings, dict[str, An
         "exclude_file": [file.digest for file in bans],
         "glossary": glossary and glossary.digest,
         "forest": forest and forest.digest,
+        "only_words": words and words.digest,
         "quantize": arguments.quantize,
         "source_language": arguments.source_language,
         **{name: getattr(arguments, name) for name in flags},
         **{name: as_json(clauses) for name, clauses in settings.shared.items()},
     }
-    return settings, {name: value for name, value in given.items() if value} | settings.options
+    stored = {name: value for name, value in given.items() if value} | settings.options
+    if words:
+        settings.options["only_words"] = WordList(listed_words(words))
+    return settings, stored
 
 
 def _patterns(flags: list[str]) -> list[list[Pattern]]:
     return [[one if isinstance(one, Pattern) else Pattern(one) for one in cells.alternatives(flag)] for flag in flags]
 
 
-def _at_least(count: str, phrases: str) -> AtLeast:
+def _regexes(flags: list[str]) -> list[list[Regex]]:
+    return [[Regex(flag)] for flag in flags]
+
+
+def _formats(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The options that are more than a flag's value, as JSON can hold them."""
+    given: dict[str, Any] = {}
+    for name, mark in (("json_schema", "{"), ("grammar", ":")):
+        if (text := getattr(arguments, name)) is not None:
+            inline = mark in text and not os.path.isfile(text)
+            given[name] = text if inline else _whole(open_text(Path(text), arguments))
+    if arguments.keep:
+        given["keep"] = [as_json(cells.phrase(span)) for span in arguments.keep if span] or True
+    return given
+
+
+def _whole(file: TextFile) -> str:
+    lines = list(file.lines())
+    for line in lines:
+        if line.fault:
+            raise file.error(line.number, line.fault)
+    return "\n".join(line.text.rstrip("\r\n") for line in lines)
+
+
+def _counted(kind: type[AtLeast | AtMost], flag: str, count: str, phrases: str) -> AtLeast | AtMost:
     if not count.isdecimal() or len(count) > 9:
-        raise InputError(f"--at-least takes a whole number and then the phrases, not {count!r:.40}")
-    return AtLeast(int(count), cells.alternatives(phrases))
+        raise InputError(f"{flag} takes a whole number and then the phrases, not {count!r:.40}")
+    return kind(int(count), cells.alternatives(phrases))
 
 
 def _weighted(flag: str) -> tuple[Any, float]:

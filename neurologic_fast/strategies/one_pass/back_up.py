@@ -1,6 +1,6 @@
 """A ban blocks only a phrase's last token. Backing up to its first leaves no stump."""
 
-from ...constraints.packed import PackedMatcher
+from ...constraints.packed import PackedMatcher, Step
 from ...search.task import Task
 from .choices import Choice
 from .text import Rules, Text, report
@@ -11,7 +11,9 @@ _REACH, _RETRIES = 6, 4  # tokens that a ban can take back, and how often before
 class BackUp:
     def __init__(self, task: Task, matcher: PackedMatcher, rules: Rules) -> None:
         unwanted = bool(task.program.ban_lists) or min(task.program.bias.values(), default=0) < 0
+        unwanted |= bool(task.program.spec and task.program.spec.limits)
         self._task, self._matcher, self._reach = task, matcher, _REACH * (unwanted and rules.back_up)
+        self._phrases = matcher
         self.settled = self._retries = 0  # the first counts the tokens that nothing can take back
 
     def settle(self, main: Text, forks: list[int]) -> None:
@@ -28,24 +30,31 @@ class BackUp:
         tokens, step = main.tokens, self._matcher.advance(main.state, first)
         if step.allowed and self._matcher.earned(step.state) >= self._matcher.earned(main.state):
             return None
-        starts = range(len(tokens), self.settled - 1, -1)
-        at = next((at for at in starts if self._unwanted(tokens[:at], (*tokens[at:], first))), len(tokens))
-        if at == len(tokens) or not main.others[at]:
+        at, stump = self._start(main, first, step)
+        if at == len(tokens) or not (left := self._usable(main.others[at])):
             return None
-        choice, *others = main.others[at]
-        stump = not step.allowed and self._task.program.vocabulary.continues_word(tokens[-1], first)
+        choice, *others = left
         if not stump and choice.regret - main.choices[at].regret >= best.regret:
             return None
-        text = main._replace(tokens=tokens[:at], choices=main.choices[:at], others=main.others[:at]).then(
-            choice, others
-        )
+        text = main.until(at).then(choice, others)
         report(self._task, "Backing up", at, text, main)
         self._retries += 1
         return text
 
+    def _start(self, main: Text, first: int, step: Step) -> tuple[int, bool]:
+        """Where the phrase began that ``first`` would complete, and whether a stump is left without it."""
+        tokens, starts = main.tokens, range(len(main.tokens), self.settled - 1, -1)
+        at = next((at for at in starts if self._unwanted(tokens[:at], (*tokens[at:], first))), len(tokens))
+        return at, at < len(tokens) and not step.allowed and self._task.program.vocabulary.continues_word(
+            tokens[-1], first
+        )
+
+    def _usable(self, choices: list[Choice]) -> list[Choice]:
+        return choices
+
     def _unwanted(self, before: tuple[int, ...], tokens: tuple[int, ...]) -> bool:
         """Whether these tokens alone hold a banned phrase, or one with a bias against it."""
-        state = self._matcher.start([*self._task.prompt[-4:], *before[-4:]])
+        state = self._phrases.start([*self._task.prompt[-4:], *before[-4:]])
         for token in tokens:
-            state = (step := self._matcher.advance(state, token, allow_pending=True)).state
-        return not step.can_end or self._matcher.earned(state) < 0
+            state = (step := self._phrases.advance(state, token, allow_pending=True)).state
+        return not step.can_end or self._phrases.earned(state) < 0

@@ -2,24 +2,25 @@
 
 import functools
 import math
-from collections.abc import Collection
-from typing import NamedTuple
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from neurologic_kernels import vocab_scan
-from neurologic_kernels.constants import OFFSETS
+from neurologic_kernels.constants import MOST_POPS, OFFSETS
 
 from ...common.tensors import upload
 from ...constraints.matching import BatchMatcher
 from ...constraints.packed import PackedMatcher, Step
 from ...errors import bad_logits
+from ...search.guess import Ask, Likeliest
 from ...search.noise import gumbel_rows, hash_combine
 from ...search.penalties import penalize_repeats
 from ...search.task import Task
 
-_LIKELIEST = 6
+LIKELIEST = 6
 
 
 class Choice(NamedTuple):
@@ -38,35 +39,51 @@ class Choices(NamedTuple):
 class Chooser:
     """Its rules are those of a search's expand and match, for one row."""
 
-    def __init__(self, task: Task, blocked: Tensor, backend: str) -> None:
+    def __init__(self, task: Task, blocked: Tensor, backend: str, matcher: Any = None) -> None:
         self._task, self._options, self._blocked, self._backend = task, task.options, blocked, backend
-        self.matcher = PackedMatcher(BatchMatcher.of([task.program]))
+        self.matcher = matcher or PackedMatcher(BatchMatcher.of([task.program]))
         spelled = (task.program.vocabulary.spell(stop) for stop in task.program.stops)
         self._endings = [*task.options.eos_token_id, *(ids[0] for ids in spelled if ids)]
         self._picks = functools.lru_cache(64)(
             lambda ids: upload(torch.tensor([ids], dtype=torch.int64), blocked.device)
         )
+        self._asks: dict[tuple[int, ...], Ask] = {}
 
-    def choices(self, tokens: tuple[int, ...], state: bytes, logits: Tensor, k: int = _LIKELIEST) -> Choices:
+    def asks(self, texts: Sequence[tuple[tuple[int, ...], Any]]) -> list[Ask]:
+        """For ``Extend``: the first scan that ``choices`` makes after each of these tokens and states."""
+        asks = [self._ask(LIKELIEST, self._blocked, *self.matcher.next_tokens(state)) for _, state in texts]
+        self._asks = {tokens: ask for (tokens, _), ask in zip(texts, asks, strict=True)}
+        return asks if asks[0].k <= MOST_POPS else []
+
+    def choices(self, tokens: tuple[int, ...], state: Any, logits: Tensor) -> Choices:
         """Among the likeliest tokens of ``logits`` [1, vocab], the endings, and those of the wanted phrases."""
-        options, (starts, continues) = self._options, self.matcher.next_tokens(state)
-        named, scores = (*starts, *continues, *self._endings), logits
-        if options.repetition_penalty != 1:
-            seen = upload(torch.tensor([[*self._task.prompt, *tokens]]), logits.device)
-            scores = penalize_repeats(
-                logits, seen, seen.new_full((1, 1), options.repetition_penalty, dtype=torch.float32), True
-            )
-        drawn = min((options.top_k or math.inf) if options.do_sample else k, len(self._blocked))
-        scan = vocab_scan(
-            scores, max(k, int(drawn)), blocked=self._blocked, pick=self._picks(named), backend=self._backend
-        )
-        (lse,), (ids,), (top,), (picked,) = (part.tolist() for part in scan)
+        k, wanted = LIKELIEST, self.matcher.next_tokens(state)
+        while True:
+            found, likely = self._among(tokens, state, logits, k, self._blocked, *wanted)
+            if likely or k >= len(self._blocked):
+                return found
+            k *= 8
+
+    def _among(
+        self,
+        tokens: tuple[int, ...],
+        state: Any,
+        logits: Tensor,
+        k: int,
+        blocked: Tensor,
+        starts: Sequence[int],
+        continues: Sequence[int],
+    ) -> tuple[Choices, bool]:
+        """Also whether one of the ``k`` likeliest is legal."""
+        options, ask = self._options, self._asks.pop(tokens, None) or self._ask(k, blocked, starts, continues)
+        named, drawn = ask.named, self._drawn_from(k)
+        lse, ids, top, picked = ask.found or self._scan(ask, tokens, logits)
         if not math.isfinite(lse):
             raise bad_logits(logits.dtype)
         logprobs = dict(zip(ids, top, strict=True)) | dict(zip(named, picked, strict=True))
         repeated = self._repeated(tokens)
         order = [token for token in ids if token >= 0 and token not in repeated]
-        values = self._drawn(order[: int(drawn)], logprobs, len(tokens)) if options.do_sample else {}
+        values = self._drawn(order[:drawn], logprobs, len(tokens)) if options.do_sample else {}
         order = [*sorted(values, key=values.__getitem__, reverse=True), *order[len(values) :]][:k]
         first = order[0] if order else ids[0]
 
@@ -79,10 +96,24 @@ class Chooser:
             if regret < math.inf and (shortfall := self._shortfall(token, step, len(tokens) + 1)) is not None:
                 ends = token in options.eos_token_id or step.stopped or len(tokens) + 1 == options.max_new_tokens
                 found.append((shortfall, Choice(token, logprobs[token], regret, step, ends)))
-        if k < len(self._blocked) and not any(choice.token in order for _, choice in found):
-            return self.choices(tokens, state, logits, 8 * k)
         least = min((shortfall for shortfall, _ in found), default=0)
-        return Choices(first, [choice for shortfall, choice in found if shortfall == least])
+        legal = [choice for shortfall, choice in found if shortfall == least]
+        return Choices(first, legal), any(choice.token in order for _, choice in found)
+
+    def _drawn_from(self, k: int) -> int:
+        vocab = len(self._blocked)
+        return min((self._options.top_k or vocab) if self._options.do_sample else k, vocab)
+
+    def _ask(self, k: int, blocked: Tensor, starts: Sequence[int], continues: Sequence[int]) -> Ask:
+        named = (*starts, *continues, *self._endings)
+        return Ask(max(k, self._drawn_from(k)), blocked, named, len(starts) + len(continues))
+
+    def _scan(self, ask: Ask, tokens: tuple[int, ...], logits: Tensor) -> Likeliest:
+        if (penalty := self._options.repetition_penalty) != 1:
+            seen = upload(torch.tensor([[*self._task.prompt, *tokens]]), logits.device)
+            logits = penalize_repeats(logits, seen, seen.new_full((1, 1), penalty, dtype=torch.float32), True)
+        scan = vocab_scan(logits, ask.k, blocked=ask.blocked, pick=self._picks(ask.named), backend=self._backend)
+        return Likeliest(*(part.tolist()[0] for part in scan))
 
     def _drawn(self, ids: list[int], logprobs: dict[int, float], length: int) -> dict[int, float]:
         """The tokens within ``top_p``, with the noise that a search would add to each."""

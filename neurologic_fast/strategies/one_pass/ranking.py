@@ -21,7 +21,7 @@ class Ranker:
         first, legal = self._chooser.choices(text.tokens, text.state, logits)
         if self._is_end(first) and all(one.token != first for one in legal):
             text = text._replace(overtime=True)
-        if self._task.hint and self._would_echo(text):
+        if self._task.hint and self._task.program.clauses and self._would_echo(text):
             legal = [one._replace(regret=one.regret + self._rules.echo * one.step.guided) for one in legal]
         repeats, earned = self._repeats(text, legal), self._matcher.earned
         spent = len(text.tokens) / self._task.options.max_new_tokens

@@ -11,7 +11,7 @@ from .ranking import Ranker
 from .text import Rules, Text, report
 
 RIVALS = 2
-_LAST_PRICE = 16.0  # nats that the price gains by the time the tokens run out
+LAST_PRICE = 16.0  # nats that the price gains by the time the tokens run out
 _UNFINISHED = 2.0  # nats that the rest of a phrase is expected to cost
 
 
@@ -26,6 +26,10 @@ class Rivals:
     def __init__(self, task: Task, ranker: Ranker, matcher: PackedMatcher, rules: Rules) -> None:
         self._task, self._ranker, self._matcher, self._rules = task, ranker, matcher, rules
         self._rivals: list[Rival] = []
+
+    @property
+    def texts(self) -> list[Text]:
+        return [rival.text for rival in self._rivals]
 
     @property
     def tokens(self) -> list[tuple[int, ...]]:
@@ -62,6 +66,9 @@ class Rivals:
         wins = best.text.ended or (best.after and (main.ended or best.after >= waits))
         return self._replacing(main, best) if wins else main
 
+    def clear(self) -> None:
+        self._rivals = []
+
     def heir(self, main: Text) -> Text | None:
         """For a main row that can go no further: the cheapest rival that has its phrase."""
         whole = [rival for rival in self._rivals if rival.after]
@@ -95,13 +102,16 @@ class Rivals:
         matcher = self._matcher
         return sum(matcher.met(step.state)) + step.partial, matcher.earned(step.state) + matcher.hopes(step.state)[1]
 
+    def _price(self, main: Text) -> float:
+        length = len(main.tokens)
+        spent = length / max(1, self._task.options.max_new_tokens - main.choices[-1].step.need)
+        return self._rules.price + self._rules.rise * length + LAST_PRICE * spent**3
+
     def _margin(self, rival: Rival, main: Text) -> float:
         """What it has or hopes for beyond the main row, less what that has cost."""
         matcher, rules, state, length = self._matcher, self._rules, rival.text.state, len(main.tokens)
-        spent = length / max(1, self._task.options.max_new_tokens - main.choices[-1].step.need)
-        price = rules.price + rules.rise * length + _LAST_PRICE * spent**3
         clauses, bias = (0, 0.0) if rival.after else matcher.hopes(state)
-        worth = price * (sum(matcher.met(state)) + clauses - sum(matcher.met(main.state)))
+        worth = self._price(main) * (sum(matcher.met(state)) + clauses - sum(matcher.met(main.state)))
         worth += matcher.earned(state) + bias - matcher.earned(main.state)
         # A phrase that does not belong leaves the model unsure of what follows.
         ours, theirs = (sum(one.logprob for one in text.choices[length - rival.after :]) for text in (rival.text, main))

@@ -1,7 +1,7 @@
 """A row of the one-pass strategy, and the strategy's tuned numbers."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...search.task import Task
 from .choices import Choice
@@ -23,13 +23,17 @@ class Rules:
 
 
 class Text(NamedTuple):
-    state: bytes
+    state: Any  # the matcher's
     tokens: tuple[int, ...] = ()
     choices: tuple[Choice, ...] = ()
     others: tuple[list[Choice], ...] = ()  # at each place, the next best first
     steered: bool = False  # it need not be what the model would have written
     overtime: bool = False  # the model has asked for an end in vain
     loops: int = 0  # the repeats that were broken off
+
+    def until(self, length: int) -> "Text":
+        """For ``then``: its state is not yet that of the shorter text."""
+        return self._replace(tokens=self.tokens[:length], choices=self.choices[:length], others=self.others[:length])
 
     @property
     def ended(self) -> bool:

@@ -1,0 +1,107 @@
+"""Words, sentences, and a text's two ends. docs/formats.md has the definitions."""
+
+from collections.abc import Hashable, Iterable, Sequence
+
+from .base import DEAD, LazyAutomaton, Node
+
+CLOSERS = "\"'”’»)]*_"  # may stand between a sentence's mark and the space after it
+_MARKS, _FULL_WIDTH_MARKS = ".!?…", "。！？"
+ABBREVIATIONS = ("mr.", "mrs.", "ms.", "dr.", "prof.", "st.", "vs.", "e.g.", "i.e.")
+_STARTS = {word[:size] for word in ABBREVIATIONS for size in range(len(word) + 1)}
+_BETWEEN, _INSIDE, _MARKED = range(3)
+_SURE_OVERLAP = 4  # characters. A text that ends in fewer of an ending's first has most likely not begun it.
+
+
+class Words(LazyAutomaton):
+    """A word is counted at its first letter or digit. The key says whether the current run has had one."""
+
+    def __init__(self, fillers: Sequence[str]) -> None:
+        self._moves = [space + word for word in fillers for space in (" ", "")]
+        super().__init__(False)
+
+    def kind(self, char: str) -> Hashable:
+        return char.isspace(), char.isalnum()
+
+    def moves(self, node: Node) -> Iterable[str]:
+        return self._moves
+
+    def _step(self, key: bool, char: str) -> tuple[Hashable, int]:
+        return (key or char.isalnum()) and not char.isspace(), char.isalnum() and not key
+
+
+class Sentences(LazyAutomaton):
+    """A sentence is counted at its first letter or digit. The key has the word that may be an abbreviation."""
+
+    def __init__(self, fillers: Sequence[str]) -> None:
+        self._moves = [mark + word for word in fillers for mark in (" ", ". ", "! ", "")]
+        super().__init__((_BETWEEN, ""))
+
+    def kind(self, char: str) -> Hashable:
+        return char if char.isascii() or not char.isalnum() else None
+
+    def moves(self, node: Node) -> Iterable[str]:
+        return self._moves
+
+    def _step(self, key: tuple[int, str | None], char: str) -> tuple[Hashable, int]:
+        place, word = key
+        if char.isalnum() or char == ".":
+            word = word + char.lower() if word is not None and word + char.lower() in _STARTS else None
+        else:
+            word = ""
+        if char.isalnum():
+            return (_INSIDE, word), place == _BETWEEN
+        if place == _BETWEEN or char in _FULL_WIDTH_MARKS or (place == _MARKED and char.isspace()):
+            return (_BETWEEN, ""), 0
+        marked = (char in _MARKS and word not in ABBREVIATIONS) or (place == _MARKED and char in CLOSERS)
+        return (_MARKED if marked else _INSIDE, word), 0
+
+
+class StartsWith(LazyAutomaton):
+    """Its key is the characters written of ``text``."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+        super().__init__(0)
+
+    def kind(self, char: str) -> Hashable:
+        return char in self._text and char
+
+    def moves(self, node: Node) -> Iterable[str]:
+        return [self._text[node.key :]]
+
+    def _step(self, key: int, char: str) -> tuple[Hashable, int]:
+        if key == len(self._text):
+            return key, 0
+        return (key + 1, key + 1 == len(self._text)) if char == self._text[key] else (key, DEAD)
+
+
+class Suffixes(LazyAutomaton):
+    """Finds exact ``texts``. Its key is the longest end of the text so far that begins one of them."""
+
+    def __init__(self, texts: Sequence[str]) -> None:
+        self._texts, self._chars = texts, set("".join(texts))
+        super().__init__("")
+
+    def kind(self, char: str) -> Hashable:
+        return char in self._chars and char
+
+    def _step(self, key: str, char: str) -> tuple[Hashable, int]:
+        key += char
+        while not any(text.startswith(key) for text in self._texts):
+            key = key[1:]
+        return key, any(map(key.endswith, self._texts))
+
+
+class EndsWith(Suffixes):
+    """It matches only where the text ends."""
+
+    def moves(self, node: Node) -> Iterable[str]:
+        (text,), written = self._texts, len(node.key)
+        ways = [" " + text] * text[0].isalnum() + [text, " " + text]
+        return [text[written:], *ways] if written >= _SURE_OVERLAP else [*ways, text[written:]]
+
+    def _step(self, key: str, char: str) -> tuple[Hashable, int]:
+        return super()._step(key, char)[0], 0
+
+    def _at_end(self, key: str) -> int:
+        return key == self._texts[0]

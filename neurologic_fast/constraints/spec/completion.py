@@ -1,0 +1,186 @@
+"""A short text that takes a state to an end that keeps the rules, found without a model.
+
+It goes depth first: place what is missing, where the format allows it, and else take a step through the format.
+"""
+
+import enum
+import heapq
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from .json_values import escaped
+from .states import Reader, State
+
+Move = tuple[State, bytes]
+_GLUE = (b" ", b" and", b".", b",", b"\n")  # to part two things that must not touch
+_MOST_GLUE = 2  # in a row
+_STALE = 4  # the times that a step is taken at one kind of place, before others get a turn
+_DETOURS = 24  # states that the search for one match may visit beyond its length
+_SPELLINGS, _LONGEST_CUT = 24, 12
+
+
+class Aim(enum.IntEnum):
+    CLEAN = 0  # to break no rule by ending
+    FORMAT = 1  # and to close the format
+    ALL = 2  # and to meet everything
+
+
+class Completer:
+    def __init__(self, reader: Reader, most: int) -> None:
+        """A completion has at most so many moves."""
+        self._reader, self._spec, self._most, program = reader, reader.spec, most, reader.program
+        self.tries = 0
+        texts: list[list[bytes]] = [[] for _ in program.goals]  # for each goal, the shortest first
+        for one in sorted(program.spellings, key=lambda one: (one.opening, len(one.tokens))):
+            if one.clause < len(texts):
+                text = program.vocabulary.decode(list(one.tokens))
+                cases = [text, text.lower(), text.upper()] if program.normalization.ignore_case else [text]
+                texts[one.clause] += map(self._written, cases)
+        self._texts = [list(dict.fromkeys(own))[:_SPELLINGS] for own in texts]
+
+    def done(self, state: State, aim: Aim) -> bool:
+        return self._keeps(state, aim) and (aim is Aim.CLEAN or self._spec.closed(state.reading))
+
+    def leads(self, state: State, data: bytes, aim: Aim) -> bool:
+        """Whether ``data`` is a completion."""
+        form = self._spec.format if aim is not Aim.CLEAN else None
+        if form and not form.closes(state.reading.format, data):
+            return False
+        after = self._reader.write(state, data, trusted=bool(form))
+        return bool(after and self._keeps(after, aim))
+
+    def search(self, state: State, aim: Aim, retreats: int, tries: int) -> list[bytes] | None:
+        """The moves of one, or None once it has backed up so often, or tried so many texts. ``tries`` has those left."""
+        used, path, self.tries = Counter[tuple[bytes, bytes]](), list[bytes](), tries
+        stack = [self._moves(state, aim, used, path)]
+        while not self.done(state, aim):
+            while not (move := next(stack[-1], None) if len(path) < self._most else None):
+                if (retreats := retreats - 1) < 0 or not path or self.tries < 0:
+                    return None
+                stack.pop()
+                path.pop()
+            state = move[0]
+            path.append(move[1])
+            stack.append(self._moves(state, aim, used, path))
+        return path
+
+    def shortened(self, state: State, path: list[bytes], aim: Aim) -> list[bytes]:
+        """Without the runs of moves that it can do without."""
+        for size in range(min(len(path), _LONGEST_CUT), 0, -1):
+            for at in reversed(range(len(path))):
+                shorter = path[:at] + path[at + size :]
+                if at + size <= len(path) and self.leads(state, b"".join(shorter), aim):
+                    path = shorter
+        return path
+
+    def _write(self, state: State, data: bytes) -> State | None:
+        self.tries -= 1
+        return self._reader.write(state, data) if self.tries >= 0 else None
+
+    def _keeps(self, state: State, aim: Aim) -> bool:
+        return self._reader.meets_all(state) if aim is Aim.ALL else self._reader.can_end(state)
+
+    def _moves(self, state: State, aim: Aim, used: Counter[tuple[bytes, bytes]], path: list[bytes]) -> Iterator[Move]:
+        spec, counts, reading = self._spec, self._spec.counts, state.reading
+        if reading.carry:
+            yield from itertools.islice(self._characters(state, b""), 4)
+            return
+        for at in (rule.counts[0] for rule in spec.exceeded(reading) if reading.in_prose):
+            if not counts[at].automaton.bans_early:
+                yield from self._tried(state, map(self._written, counts[at].automaton.moves(reading.nodes[at])))
+        unmet, goals = self.missing(state) if aim is Aim.ALL else ([], [])
+        lacks = bool(goals) or any(not counts[at].last for at in unmet)
+        for at in (at for at in unmet if counts[at].raw and not counts[at].last):
+            yield from self._matches(state, at)
+        for goal in goals if reading.in_prose else ():
+            yield from itertools.islice(self._phrases(state, goal), 2)
+        for at in unmet if aim is Aim.ALL or "regex" not in spec.named else [spec.named["regex"]]:
+            if not lacks if counts[at].last else reading.in_prose and not counts[at].raw:
+                yield from self._matches(state, at)
+        if not spec.format:
+            yield from self._tried(
+                state, _GLUE if sum(move in _GLUE for move in path[-_MOST_GLUE:]) < _MOST_GLUE else ()
+            )
+            return
+        place, always, others = spec.format.steps(reading.format, reading.place, closing=not lacks)
+        for step in itertools.chain(always, sorted(others, key=lambda step: used[place, step] // _STALE)):
+            if after := self._write(state, step):
+                used[place, step] += 1
+                yield after, step
+
+    def missing(self, state: State) -> tuple[list[int], list[int]]:
+        """The counts that fall short, and the goals of the tensor automata."""
+        spec, reading, met = self._spec, state.reading, self._reader.phrases.met(state.phrases.state)
+        unmet = (rule.counts[0] for rule in spec.rules if not spec.holds(rule, reading))
+        goals = [goal for goal in range(len(self._texts)) if not met[goal]]
+        return [at for at in unmet if reading.total(at) < spec.counts[at].least], goals
+
+    def _tried(self, state: State, texts: Iterable[bytes]) -> Iterator[Move]:
+        return ((after, text) for text in texts if (after := self._write(state, text)))
+
+    def _written(self, text: str, raw: bool = False) -> bytes:
+        return (escaped(text) if self._spec.is_json and not raw else text).encode(errors="replace")
+
+    def _characters(self, state: State, data: bytes) -> Iterator[Move]:
+        """Ways to finish the one that has begun. Only a few are tried for each byte but the last."""
+        lead, moves = state.reading.carry[0], self._tried(state, (bytes([byte]) for byte in range(0x80, 0xC0)))
+        last = len(state.reading.carry) == 1 + (lead >= 0xE0) + (lead >= 0xF0)
+        for after, byte in moves if last else itertools.islice(moves, 0, None, 32):
+            yield from [(after, data + byte)] if last else self._characters(after, data + byte)
+
+    def _apart(self, state: State, texts: list[bytes]) -> list[bytes]:
+        """Without those that would be glued to the text, which could save a word or a sentence and spoil both."""
+        if state.reading.opens:
+            return sorted(texts, key=lambda text: text.startswith(b" "))
+        glues = self._spec.format and not self._spec.is_json
+        return texts if glues else [text for text in texts if not text[:1].isalnum()]
+
+    def _phrases(self, state: State, goal: int) -> Iterator[Move]:
+        phrases, pieces = self._reader.phrases, self._reader.vocabulary.pieces
+        rests = (b"".join(map(pieces.__getitem__, rest)) for rest in phrases.rests(state.phrases.state, goal))
+        for after, text in self._tried(state, itertools.chain(rests, self._apart(state, self._texts[goal]))):
+            if phrases.met(after.phrases.state)[goal]:
+                yield after, text
+
+    def _matches(self, state: State, at: int) -> Iterator[Move]:
+        """One more match of a count, and before that all that it lacks, if the same text can be repeated."""
+        if move := self._match(state, at):
+            least = self._spec.counts[at].least
+            more = move[1] * (least - move[0].reading.total(at))
+            if more and (after := self._write(move[0], more)) and after.reading.total(at) >= least:
+                yield after, move[1] + more
+            yield move
+
+    def _match(self, state: State, at: int) -> Move | None:
+        """Best first, by the automaton's own distance. Other rules are asked only about the step that is taken."""
+        count, had, order = self._spec.counts[at], state.reading.total(at), itertools.count()
+        automaton, distance = count.automaton, state.reading.nodes[at].distance
+        heap: list[tuple[int, int, int, State, bytes, bytes]] = []
+        seen, data = set(), b""
+        for _ in range(4 * min(distance, self._most) + _DETOURS):
+            node, sure = state.reading.nodes[at], state.reading.sure[at]
+            if state.reading.total(at) > had and (not count.last or self._reader.can_end(state)):
+                return state, data
+            seen.add((node, sure))
+            texts = list(automaton.moves(node))
+            if not (data or count.raw or distance < automaton.root.distance):
+                # A match that begins with a letter would join the word before it, and undo a phrase there.
+                spaced = [" " + text for text in texts if text[:1].isalnum()]
+                texts = [text.decode() for text in self._apart(state, [text.encode() for text in spaced + texts])]
+            for text in texts:
+                after, matches = automaton.walk(node, text)
+                gains = sure + matches + after.at_end > had
+                if gains or (after, sure + matches) not in seen:
+                    rank = after.distance * (not gains), -len(data), next(order)
+                    heapq.heappush(heap, (*rank, state, data, self._written(text, count.raw)))
+            for _ in range(_DETOURS):
+                if not heap:
+                    return None
+                *_, parent, before, move = heapq.heappop(heap)
+                if child := self._write(parent, move):
+                    state, data = child, before + move
+                    break
+            else:
+                return None
+        return None
