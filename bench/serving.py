@@ -127,7 +127,7 @@ def main() -> None:
         rows = [throughput(decoder, port, kind, arguments.rounds, arguments.tokens) for kind in (False, True)]
         print(table([*rows[0], *rows[1]]), end="\n\n")
         print(table([asyncio.run(two_turns(port, long_chat(decoder, number))) for number in range(3)]), end="\n\n")
-        heavy = {
+        heavy: dict[str, dict[str, Any]] = {
             "a long prompt": {"messages": long_chat(decoder, 3)},
             "20,000 bans": {"messages": user("Hello"), "exclude": [f"word {at}" for at in range(20_000)]},
         }

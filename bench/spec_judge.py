@@ -1,4 +1,4 @@
-"""Judge a text by the rules of docs/formats.md, with ``re``, ``json`` and ``jsonschema``. No code is shared with the decoder."""
+"""Judge a text by the rules of docs/formats.md, with ``re`` and ``jsonschema``, and none of the decoder's code."""
 
 import json
 import re

@@ -213,7 +213,7 @@ def test_a_scorer_may_call_the_same_decoder(tiny):
 
 @pytest.mark.parametrize(("preset", "late"), [("fast", False), ("fast", True), ("auto", True)])
 @pytest.mark.parametrize("options", [{"num_beams": 1}, {"num_beams": 3}, {"do_sample": True}], ids=str)
-@pytest.mark.thin(4)
+@pytest.mark.thin(preset="auto", options={"num_beams": 1})
 def test_the_pieces_of_a_stream_join_to_the_text(tokenizer, options, preset, late):
     decoder, pieces, options = decoder_for("gpt2", tokenizer, late), 0, options | {"preset": preset}
     extras = [

@@ -36,20 +36,23 @@ REGEXES = [
 ]
 PHRASES = [*WORDS, "red wine", "the man", "ball", "!", Pattern("c*t"), Pattern("*n"), *map(Regex, REGEXES)]
 TEXT, NUMBER = {"type": "string"}, {"type": "integer", "minimum": 3}
+NUMBERS = {"type": "array", "items": NUMBER, "minItems": 2}
+
+
+def object_of(*required, **properties):
+    return {"type": "object", "properties": properties, "required": list(required)}
+
+
 SCHEMAS = [
     (lambda text: text, TEXT),
     (lambda text: [text], {"type": "array", "items": TEXT, "minItems": 1}),
     (lambda text: {"a": text}, {"type": "object"}),
-    (lambda text: {"n": 3, "dog": text}, {"properties": {"n": NUMBER, "dog": TEXT}, "required": ["n"], "type": "object"}),
+    (lambda text: {"n": 3, "dog": text}, object_of("n", n=NUMBER, dog=TEXT)),
     (
         lambda text: {"say": text, "ok": True, "n": [3, 3]},
-        {
-            "type": "object",
-            "properties": {"say": TEXT, "ok": {"type": "boolean"}, "n": {"type": "array", "items": NUMBER, "minItems": 2}},
-            "required": ["say", "ok", "n"],
-        },
+        object_of("say", "ok", "n", say=TEXT, ok={"type": "boolean"}, n=NUMBERS),
     ),
-]  # fmt: skip
+]
 FORMATS = [
     (lambda text: text, "[^\n]+"),
     (lambda text: f"- {text}\n- a", "(- [^\n]+\n){1,2}- [a-z]+"),
@@ -81,18 +84,17 @@ def random_request(rng):
     has, lacks = [one for one in PHRASES if count(one)], [one for one in PHRASES if not count(one, ban=True)]
     counted, limited = rng.choice(has), rng.choice(PHRASES)
     n = {unit: len(getattr(spec_judge, unit)(text)) for unit in ("words", "sentences")}
+    counts = AtLeast(count(counted), [counted]), AtMost(count(limited, True), [limited])
     offers = {
         "include": [[one, rng.choice(PHRASES)][: rng.randint(1, 2)] for one in rng.sample(has, min(len(has), 2))],
         "exclude": rng.sample(lacks, 2),
-        "clauses": rng.sample(
-            [AtLeast(count(counted), [counted]), AtMost(count(limited, True), [limited]), [Not(rng.choice(lacks)), rng.choice(PHRASES)]], 2
-        ),
+        "clauses": rng.sample([*counts, [Not(rng.choice(lacks)), rng.choice(PHRASES)]], 2),
         "starts_with": " ".join(whole.split(" ")[: rng.randint(1, 2)]),
         "ends_with": " ".join(whole.split(" ")[-rng.randint(1, 2) :]),
         "only_words": WordList([*text.split(), "b", "i", *rng.sample(WORDS, 3)]),
         **{f"min_{unit}": max(0, n[unit] - rng.randint(0, 2)) for unit in n},
         **{f"max_{unit}": n[unit] + rng.randint(0, 2) for unit in n},
-    }  # fmt: skip
+    }
     return request | {name: offers[name] for name in rng.sample(sorted(offers), rng.randint(1, 4))}, whole
 
 

@@ -2,12 +2,14 @@
 
 import asyncio
 import os
+import re
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import openai
+import pydantic
 import pytest
 import torch
 
@@ -136,6 +138,29 @@ def check_logprobs(client, model, decoder):
     assert all(len(one.top_logprobs) == 3 and one.top_logprobs[0].logprob >= one.logprob for one in tokens)
 
 
+def check_formats(client, model, decoder):
+    class Pet(pydantic.BaseModel):
+        name: str
+        age: int
+
+    asked = {"model": model, "messages": MESSAGES, "max_tokens": 40}
+    (choice,) = client.chat.completions.parse(**asked, response_format=Pet, extra_body={"include": ["dog"]}).choices
+    assert has("dog", choice.message.parsed.name) and choice.satisfied
+    chunks = client.chat.completions.create(**asked, response_format={"type": "json_object"}, stream=True)
+    assert joined(chunks) == [generate(decoder, MESSAGES, json_schema={"type": "object"}, max_new_tokens=40).text]
+    for fields, expression in [
+        ({"structured_outputs": {"choice": ["a.b", "(red)"]}}, r"a\.b|\(red\)"),
+        ({"structured_outputs": {"regex": r"\d{3}"}}, r"\d{3}"),
+        ({"structured_outputs": {"grammar": 'root ::= "x" [0-9]'}}, r"x\d"),
+        ({"structured_outputs": {"json": '{"type": "boolean"}'}}, "true|false"),
+        ({"include": [{"regex": r"\d"}], "starts_with": "A ", "ends_with": "!", "max_words": 4}, r"(?s)A .*\d.*!"),
+    ]:
+        (choice,) = client.chat.completions.create(**asked, extra_body=fields).choices
+        assert re.fullmatch(expression, choice.message.content) and choice.satisfied, fields
+    with pytest.raises(openai.BadRequestError, match="backreference"):
+        client.chat.completions.create(**asked, extra_body={"regex": r"(a)\1"})
+
+
 def check_async(server, model, decoder):
     async def call(client, word, stream):
         fields = {"messages": MESSAGES, "max_tokens": 16, "stream": stream, "extra_body": {"include": [word]}}
@@ -173,7 +198,7 @@ def test_the_command_serves_openais_client_until_sigterm(server, folder, decoder
     with openai.OpenAI(base_url=url(server, "/v1"), api_key=KEY, max_retries=0) as client:
         (card,) = client.models.list()
         assert card.id == str(folder) == client.models.retrieve(card.id).id
-        for check in (check_texts, check_prompts, check_logprobs):
+        for check in (check_texts, check_prompts, check_logprobs, check_formats):
             check(client, card.id, decoder)
         check_async(server, card.id, decoder)
         check_guards(client, card.id, server)

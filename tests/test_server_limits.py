@@ -106,7 +106,6 @@ def test_a_refusal_names_its_cause(decoder):
 
 
 @pytest.mark.parametrize("value", [-1, 1e-300, 10**9, "é", [[None]], {"a": []}, True], ids=str)
-@pytest.mark.thin(3)
 def test_no_value_of_any_field_is_a_fault_of_the_servers(decoder, value):
     with posting(decoder) as post:
         for name in ChatBody.model_fields.keys() - {"model"}:

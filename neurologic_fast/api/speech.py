@@ -111,5 +111,5 @@ def _hot_words(program: Program) -> dict[str, float]:
     return {
         program.vocabulary.decode(list(spelled[flag])).strip() if isinstance(phrase, Pattern) else phrase: weight
         for flag, (phrase, weight) in enumerate(program.bias.items(), len(program.goals) + len(program.negated))
-        if weight > 0 and flag in spelled
+        if weight > 0 and flag in spelled and not isinstance(phrase, Regex)
     }

@@ -78,7 +78,7 @@ def banned_phrases(file: TextFile) -> list[Phrase]:
 
 def listed_words(file: TextFile) -> list[str]:
     """Parted by white space, commas, semicolons or bars."""
-    words = []
+    words: list[str] = []
     for number, text, fault in _ban_cells(file):
         if fault:
             raise file.error(number, fault)

@@ -90,10 +90,13 @@ class Nfa:
                 entry = self._add(SPLIT, first, entry)
             return entry
         if name in ("MAX_REPEAT", "MIN_REPEAT"):
-            return self._repeat(*value, following, flags, greedy=name == "MAX_REPEAT")
+            least, most, body = value
+            return self._repeat(least, most, body, following, flags, greedy=name == "MAX_REPEAT")
         if name in ("AT", "ASSERT", "ASSERT_NOT"):
             self.asserts = True
-            test = self._anchor(str(value), flags) if name == "AT" else self._lookaround(*value, name, flags)
+            test = (
+                self._anchor(str(value), flags) if name == "AT" else self._lookaround(value[0], value[1], name, flags)
+            )
             return self._add(ASSERT, following, test)
         raise ConstraintError(f"{self._name} has {_REFUSED.get(name, name)}, which an automaton cannot match")
 

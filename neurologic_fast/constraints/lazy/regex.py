@@ -29,7 +29,7 @@ class RegexAutomaton(LazyAutomaton):
 
     def moves(self, node: Node) -> Iterable[str]:
         ops, sets = self._nfa.ops, self._nfa.sets
-        threads = [one for after in ("a", " ", "\n") for one in self._closure(*node.key[:2], after)]
+        threads = [one for after in ("a", " ", "\n") for one in self._closure(node.key[0], node.key[1], after)]
         examples = (char for at, _ in threads if ops[at].code == CHAR for char in sets[ops[at].other].examples)
         return dict.fromkeys([*examples, " ", "\n"])
 

@@ -17,7 +17,7 @@ class Outcomes(NamedTuple):
     """[vocab]: where each token leads."""
 
     nodes: list[Node]
-    index: np.ndarray  # into ``nodes``
+    places: np.ndarray  # in ``nodes``
     matches: np.ndarray
 
 

@@ -51,7 +51,7 @@ class Completer:
         return bool(after and self._keeps(after, aim))
 
     def search(self, state: State, aim: Aim, retreats: int, tries: int) -> list[bytes] | None:
-        """The moves of one, or None once it has backed up so often, or tried so many texts. ``tries`` has those left."""
+        """The moves of one, or None after so many retreats or tried texts. ``self.tries`` has those left."""
         used, path, self.tries = Counter[tuple[bytes, bytes]](), list[bytes](), tries
         stack = [self._moves(state, aim, used, path)]
         while not self.done(state, aim):

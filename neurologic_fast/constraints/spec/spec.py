@@ -85,7 +85,8 @@ class Spec:
             self._add(clause, *_counts_of(clause, matching))
         for own in bans:
             regexes: list[list[Phrase]] = [[one] for one in own.on_host if isinstance(one, Regex)]
-            for phrases in filter(None, (*regexes, [one for one in own.on_host if not isinstance(one, Regex)])):
+            others: list[Phrase] = [one for one in own.on_host if not isinstance(one, Regex)]
+            for phrases in regexes + [others] * bool(others):
                 self._add(f"the ban of {', '.join(map(repr, phrases)):.80}", Count(counter(phrases, own.rules), most=0))
         self._add_spans(spans)
         self._add_shape(shape, inflect)

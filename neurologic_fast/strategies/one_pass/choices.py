@@ -41,7 +41,7 @@ class Chooser:
 
     def __init__(self, task: Task, blocked: Tensor, backend: str, matcher: Any = None) -> None:
         self._task, self._options, self._blocked, self._backend = task, task.options, blocked, backend
-        self.matcher = matcher or PackedMatcher(BatchMatcher.of([task.program]))
+        self.matcher: Any = matcher or PackedMatcher(BatchMatcher.of([task.program]))
         spelled = (task.program.vocabulary.spell(stop) for stop in task.program.stops)
         self._endings = [*task.options.eos_token_id, *(ids[0] for ids in spelled if ids)]
         self._picks = functools.lru_cache(64)(
