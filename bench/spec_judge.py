@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -77,7 +78,9 @@ def broken(request: Mapping[str, Any], text: str, before: str = "") -> list[str]
         "starts_with": text.startswith,
         "ends_with": text.endswith,
         "only_words": lambda _: all(
-            re.sub(r"^[\W_]+|[\W_]+$", "", word).lower() in listed for one in texts for word in words(one)
+            re.sub(r"^[\W_]+|[\W_]+$", "", word).lower() in listed
+            for one in texts
+            for word in words(unicodedata.normalize("NFC", one))
         ),
         "keep": lambda _: keeps_spans(request["prompt"], " ".join(texts)),
     }

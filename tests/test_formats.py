@@ -13,6 +13,7 @@ from samples import wordy_model
 
 from bench import spec_judge
 from bench.judge import has
+from bench.synthetic import tiny_model
 from neurologic_fast import (
     AtLeast,
     AtMost,
@@ -183,6 +184,19 @@ def test_a_format_is_closed_before_the_limit(wordy, way):
     assert out.text[slice(*out.matches[0])].lower() == 'a \\"cat\\"'
     out = wordy.generate("the", json_schema=PET, max_new_tokens=shortest - 1, **way)
     assert not out.satisfied and "json_schema" in out.unmet[0] and "max_new_tokens" in out.unmet[0]
+
+
+@pytest.mark.parametrize("limit", range(24, 44, 4))
+def test_a_text_never_goes_back_to_one_exit_twice(bpe, limit):
+    """A string that is cut before its phrase runs into the limit again."""
+    decoder, schema = Decoder(tiny_model("gpt2", len(bpe)), bpe), PET | {"additionalProperties": False}
+    session = session_of(decoder)
+    handle = session.engine.add(
+        session.parse({"prompt": "the", "include": "dog", "json_schema": schema}, {"max_new_tokens": limit})
+    )
+    for _ in range(10 * limit):
+        session.engine.step()
+    assert handle.outcome.satisfied
 
 
 def test_a_word_list_of_any_size_with_inflections(wordy, bpe):

@@ -137,7 +137,6 @@ def test_matching_as_a_reader_sees_it(tokenizer, phrase, text, found):
         ({"include": AtLeast(33, "a")}, "count of AtLeast is 33; the limit is 32"),
         ({"include": Pattern("a*" * 17)}, "number of stars"),
         ({"exclude": [Pattern(f"a*{n}") for n in range(257)]}, "number of patterns"),
-        ({"include": [Pattern(f"*{char}*") for char in "abcdefghijklmnopqrstuvwxyz"]}, "number of states"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

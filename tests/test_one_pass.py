@@ -188,10 +188,10 @@ def test_it_runs_on_the_kernels_and_graphs(bpe, device):
 def test_the_hint_asks_only_for_what_the_prompt_does_not(bpe):
     program = Program(bpe, ["red wine", ["dog", "cat"], "wall"], "man")
     turns = [*chat("Tell me about the wall."), {"role": "assistant", "content": "No."}, *chat("Why not? Tell me.")]
-    assert hints.mention(turns, program) == "In your answer, use the words red wine, dog and wall."
-    assert hints.mention(chat("Write about a cat and the wall."), program) == "In your answer, use the words red wine."
-    assert hints.mention(chat("Schreibe zwei Sätze über Berlin."), program) == "(red wine, dog, wall)"
-    assert hints.mention(chat("Write to me."), Program(bpe, exclude="man")) == ""
+    assert hints.hint_for(turns, program) == "In your answer, use the words red wine, dog and wall."
+    assert hints.hint_for(chat("Write about a cat and the wall."), program) == "In your answer, use the words red wine."
+    assert hints.hint_for(chat("Schreibe zwei Sätze über Berlin."), program) == "(red wine, dog, wall)"
+    assert hints.hint_for(chat("Write to me."), Program(bpe, exclude="man")) == ""
     assert hints.with_hint(turns, "Be brief.") == [*turns[:2], *chat("Why not? Tell me. Be brief.")]
 
 

@@ -20,6 +20,7 @@ class Exits:
     def __init__(self, task: Task, chooser: SpecChooser) -> None:
         self._task, self._marks, self._matcher, self._budget = task, chooser.marks, chooser.matcher, chooser.budget
         self.floor = 0  # no exit lies before so many tokens, so a stream may show them
+        self._taken = 0  # the tokens at the last exit. The next lies after it, or the text could go round for ever.
 
     def passed(self, main: Text) -> None:
         state = main.state
@@ -48,7 +49,7 @@ class Exits:
                 text.state.due = (
                     rest[:1] if self._matcher.spec.is_json else (*rest, *self._task.options.eos_token_id[:1])
                 )
-                self.floor = len(text.tokens)
+                self.floor = self._taken = len(text.tokens)
                 return text
         return None
 
@@ -63,7 +64,7 @@ class Exits:
 
     def _exits(self, main: Text, ranked: list[Choice], settled: int) -> Iterator[tuple[float, Text]]:
         pieces = self._task.program.vocabulary.pieces
-        for at in range(len(main.tokens), max(settled, 1) - 1, -1):
+        for at in range(len(main.tokens), max(settled - 1, self._taken), -1):
             last, text = main.choices[at - 1], main.until(at)
             if not last.step.state.state.reading.in_prose:
                 return
