@@ -70,7 +70,7 @@ def rule(kind: str, given: dict[str, Any]) -> Request | None:
         case "title", _:
             return _at_least(1, r"<<\w[^\n<>]*>>")
         case "two_responses", _:
-            return _exactly(1, r"\n\*{6}\n+\w", r"\*{6}")
+            return _exactly(1, r'(?<=[.!?"])\n+\*{6}\n+\w', r"\*{6}")
         case "repeat_prompt", {"prompt_to_repeat": text}:
             return {"starts_with": text.strip() + "\n\n"}
         case "end_checker", {"end_phrase": text}:

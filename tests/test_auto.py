@@ -147,13 +147,15 @@ def test_a_stop_that_comes_too_early_gives_a_longer_sentence(gpt2):
     )
 
 
-def test_a_term_takes_the_place_of_the_drafts_word(t5):
-    prompt, glossary = "translate English to German: Move the {count} files to the trash?", {"trash": "Papierkorb"}
+@pytest.mark.parametrize(("count", "passes"), [("two", 1.5), ("{count}", 2.5)])
+def test_a_term_takes_the_place_of_the_drafts_word(t5, count, passes):
+    """A draft with <unk> for a brace is searched again."""
+    prompt, glossary = f"translate English to German: Move the {count} files to the trash?", {"trash": "Papierkorb"}
     with t5.profile() as alone:
         assert has("Müll", t5.generate(prompt).text)
     with t5.profile() as both:
         out = t5.generate(prompt, glossary=Glossary(glossary))
-    assert has("Papierkorb", out.text) and not has("Müll", out.text) and both.steps < 1.5 * alone.steps
+    assert has("Papierkorb", out.text) and not has("Müll", out.text) and both.steps < passes * alone.steps
     assert exact(t5, prompt, out)
 
 

@@ -138,7 +138,8 @@ def test_patterns_do_not_multiply_each_others_states(wordy):
     bans = [Pattern(f"{a}*{b}") for a in "tmdcrpwobs" for b in string.ascii_lowercase][:256]
     for exclude in (bans, bans[::21]):
         out = wordy.generate("the", [Pattern("*a*e*")], exclude, max_new_tokens=12, num_beams=2)
-        assert out.satisfied and has(Pattern("*a*e*"), out.text) and not any(has(ban, out.text) for ban in exclude)
+        assert out.satisfied and has(Pattern("*a*e*"), out.text, "e")
+        assert not any(has(ban, out.text, "e") for ban in exclude)
     wanted = [Pattern(f"*{a}*{b}*") for a, b in zip("acdemnoprstw", "tacdemnoprsa", strict=True)]
     out = wordy.generate("the", wanted, max_new_tokens=64)
     assert out.satisfied and all(
@@ -247,21 +248,8 @@ def test_flags_and_request_files(tiny_folder, tmp_path, capsys):
     (schema := tmp_path / "pet.json").write_text(json.dumps(PET, indent=2), encoding="utf-8-sig")
     (words := tmp_path / "words.txt").write_text("cat\ndog, the\n")
     flags = ["--json-schema", str(schema), "--only-words", str(words), "--at-most", "1", "regex:cat|the"]
-    assert not main(
-        [
-            "generate",
-            "--model",
-            tiny_folder,
-            "--prompt",
-            "a",
-            *flags,
-            "--include-regex",
-            "d.g",
-            "--json",
-            "--max-new-tokens",
-            "40",
-        ]
-    )
+    flags += ["--include-regex", "d.g", "--json", "--max-new-tokens", "40"]
+    assert not main(["generate", "--model", tiny_folder, "--prompt", "a", *flags])
     wanted = {"json_schema": PET, "only_words": WordList(["cat", "dog", "the"]), "include": [Regex("d.g")]}
     assert not spec_judge.broken(wanted, json.loads(capsys.readouterr().out)["text"])
 
@@ -287,6 +275,20 @@ def test_translations_keep_their_spans(t5):
     assert "".join(t5.stream(GERMAN + sources[0], keep=True)) == outs[0].text
     with pytest.raises(LimitError, match="spans to keep"):
         t5.generate("%s " * 200, keep=True)
+
+
+def test_json_on_one_line_has_plain_keys_and_does_not_copy_its_schema(smol):
+    asked, options = chat("Name three rivers of Europe."), {"max_new_tokens": 24}
+    keys = json.loads(smol.generate(asked, json_schema={"type": "object"}, **options).text)
+    assert keys and all(re.fullmatch(r"[\w ]+", key) for key in keys)
+    assert (
+        "type" not in smol.generate(asked, json_schema={"type": "array", "items": {"type": "string"}}, **options).text
+    )
+
+
+def test_what_is_left_at_the_last_word_stands_apart_and_is_reported(gpt2):
+    out = gpt2.generate("The parcel weighs", [Regex(r"\d+ ?kg"), "zebra"], max_words=34, ends_with="Thank you.")
+    assert out.satisfied and ["zebra"] in out.forced and re.search(r"[\w.]\s+Thank you\.\Z", out.text)
 
 
 def test_a_reply_plans_for_its_limit(smol):

@@ -99,11 +99,29 @@ RULES = {
         {"include": "snow", "hint": "Say snow."},
         " the snow in town last night.",
     ),
+    "quote": (
+        0.0,
+        _TAIL | chain("So", " Use") | chain(" the", " word", " snow", " in") | {" Use": {" the": 0, " snow": -7}},
+        {"include": "snow", "hint": "Use the word snow."},
+        " Use snow in town last night.",
+    ),
+    "article": (
+        0.0,
+        _TAIL | chain("So", " a") | chain(" big", " apple", " in") | {" a": {" apple": 0, " big": -1}},
+        {"include": "apple"},
+        " a big apple in town last night.",
+    ),
     "repeat": (
         0.0,
         _TAIL | chain("So", " snow", " one", " two", " three") | {" three": {" one": 0, " in": -2}},
         {"include": "snow"},
         " snow one two three one two three one two three one two three in town last night.",
+    ),
+    "third_use": (
+        1.0,
+        _TAIL | chain("So", " snow", *_COUNT[:8]) | {" eight": {" one": 0, " in": -20}},
+        {"include": "snow"},
+        " snow" + "".join(_COUNT[:8]) * 3 + " in town last night.",
     ),
     "ending": (
         0.0,

@@ -16,6 +16,7 @@ _ENGLISH = re.compile(
     r"give|make|list|summari[sz]e|suggest|name|hello|thanks)\b",
     re.IGNORECASE,
 )
+_CONTENT = re.compile(r'"(properties|description|title|examples|enum|const|format|pattern)": ')
 _MOST_PHRASES, _MOST_LISTED, _LONGEST_REGEX = 32, 200, 200
 
 
@@ -73,7 +74,12 @@ def _rules(program: Program, asking: str) -> Iterator[str]:
     if shape.regex and len(shape.regex) <= _LONGEST_REGEX and shape.regex not in asking:
         yield f"Your answer must match this regular expression: {shape.regex}"
     if spec.is_json:
-        yield f"Answer as JSON with this schema: {schema}" if (schema := _schema(program)) else "Answer as JSON."
+        bare = "a JSON array" if spec.format and _is_array(spec.format.schema) else "JSON"
+        yield f"Answer as JSON with this schema: {schema}" if (schema := _schema(program)) else f"Answer as {bare}."
+
+
+def _is_array(schema: Any) -> bool:
+    return isinstance(schema, dict) and schema.get("type") == "array"
 
 
 def _length(least: int | None, most: int | None, unit: str) -> Iterator[str]:
@@ -85,9 +91,9 @@ def _length(least: int | None, most: int | None, unit: str) -> Iterator[str]:
 
 
 def _schema(program: Program) -> str:
-    """Nothing for one that says no more than JSON does."""
-    schema = program.spec and program.spec.format and program.spec.format.schema
-    return json.dumps(schema, ensure_ascii=False) if schema and schema != {"type": "object"} else ""
+    """Nothing for one that says nothing of the content. The mask sees to its shape, and a model would copy it."""
+    text = json.dumps(program.spec and program.spec.format and program.spec.format.schema, ensure_ascii=False)
+    return text if _CONTENT.search(text) else ""
 
 
 def _listed(words: list[str]) -> str:

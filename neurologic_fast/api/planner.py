@@ -66,12 +66,14 @@ class Planner:
         task, lengths = self._task(asked, program, given)
         options, text = task.options, isinstance(asked.prompt, str)
         short = defaults.one_sentence(program) or options.max_new_tokens <= _SHORT
+        short |= bool(program.spec and 0 < 3 * (program.spec.shape.max_words or 0) <= 2 * _SHORT)  # 1.5 tokens a word
+        wanted = program.clauses or (program.spec and program.spec.steered)
         one_row = task.source is None and options.num_beams == 1 and task.forced_end is None
         hint, penalty = asked.hint if isinstance(asked.hint, str) else "", options.length_penalty
         strategy: Callable[[Task], Strategy]
         if program.unconstrained and not (one_row and program.stops and options.min_new_tokens):
             name, strategy, searched = "plain", single_search, options
-        elif program.clauses and short and task.source is None and text and not (program.spec and program.spec.format):
+        elif wanted and short and task.source is None and text and not (program.spec and program.spec.format):
             searched = self._wide(program, defaults.for_spec(program) | lengths | dict(given))
             penalty, (start, context) = searched.length_penalty, self._in_context(task, asked)
             name, strategy = "keywords", functools.partial(keywords, wide=searched, prompt=start, hint=context)

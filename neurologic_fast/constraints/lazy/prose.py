@@ -6,7 +6,7 @@ from .base import DEAD, LazyAutomaton, Node
 
 CLOSERS = "\"'”’»)]*_"  # may stand between a sentence's mark and the space after it
 _MARKS, _FULL_WIDTH_MARKS = ".!?…", "。！？"
-ABBREVIATIONS = ("mr.", "mrs.", "ms.", "dr.", "prof.", "st.", "vs.", "e.g.", "i.e.")
+ABBREVIATIONS = ("mr.", "mrs.", "ms.", "dr.", "prof.", "st.", "vs.", "e.g.", "i.e.", "u.s.", "u.k.")
 _STARTS = {word[:size] for word in ABBREVIATIONS for size in range(len(word) + 1)}
 _BETWEEN, _INSIDE, _MARKED = range(3)
 _SURE_OVERLAP = 4  # characters. A text that ends in fewer of an ending's first has most likely not begun it.

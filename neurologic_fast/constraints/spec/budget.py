@@ -32,10 +32,11 @@ class Budget:
 
     def tight(self, position: Position) -> bool:
         """Whether there is no room for one more word, or for the next sentence."""
-        full = not self._left(position, "max_words") or (
-            self._between(position) and not self._left(position, "max_sentences")
-        )
+        full = self.out_of_words(position) or (self._between(position) and not self._left(position, "max_sentences"))
         return full or self.out_of_tokens(position)
+
+    def out_of_words(self, position: Position) -> bool:
+        return not self._left(position, "max_words")
 
     def out_of_tokens(self, position: Position) -> bool:
         return self._spec.plans_end and self.slack(position) < _TIGHT_TOKENS

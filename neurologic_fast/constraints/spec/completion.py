@@ -17,7 +17,7 @@ _GLUE = (b" ", b" and", b".", b",", b"\n")  # to part two things that must not t
 _MOST_GLUE = 2  # in a row
 _STALE = 4  # the times that a step is taken at one kind of place, before others get a turn
 _DETOURS = 24  # states that the search for one match may visit beyond its length
-_SPELLINGS, _LONGEST_CUT = 24, 12
+_SPELLINGS, _LISTED, _LONGEST_CUT = 24, 4, 12
 
 
 class Aim(enum.IntEnum):
@@ -30,7 +30,8 @@ class Completer:
     def __init__(self, reader: Reader, most: int) -> None:
         """A completion has at most so many moves."""
         self._reader, self._spec, self._most, program = reader, reader.spec, most, reader.program
-        self.tries = 0
+        self.glues_ending = False  # whether ``ends_with`` may go on with the word before it
+        self.tries, self._listed_words = 0, dict[int, list[str]]()
         texts: list[list[bytes]] = [[] for _ in program.goals]  # for each goal, the shortest first
         for one in sorted(program.spellings, key=lambda one: (one.opening, len(one.tokens))):
             if one.clause < len(texts):
@@ -151,6 +152,19 @@ class Completer:
             if more and (after := self._write(move[0], more)) and after.reading.total(at) >= least:
                 yield after, move[1] + more
             yield move
+        had, count = state.reading.total(at), self._spec.counts[at]
+        if self._spec.shape.only_words and count.least > 0 and not (count.raw or count.last):
+            texts = [self._written(space + word) for word in self._listed(at) for space in (" ", "")]
+            yield from (one for one in self._tried(state, self._apart(state, texts)) if one[0].reading.total(at) > had)
+
+    def _listed(self, at: int) -> list[str]:
+        """A few words of the word list that hold a match. An automaton's own examples are seldom words."""
+        if at not in self._listed_words:
+            automaton, words = self._spec.counts[at].automaton, getattr(self._spec.shape.only_words, "words", ())
+            walks = ((word, *automaton.walk(automaton.root, word)) for word in words)
+            matching = (word for word, node, matches in walks if matches + node.at_end > 0)
+            self._listed_words[at] = list(itertools.islice(matching, _LISTED))
+        return self._listed_words[at]
 
     def _match(self, state: State, at: int) -> Move | None:
         """Best first, by the automaton's own distance. Other rules are asked only about the step that is taken."""
@@ -164,7 +178,8 @@ class Completer:
                 return state, data
             seen.add((node, sure))
             texts = list(automaton.moves(node))
-            if not (data or count.raw or distance < automaton.root.distance):
+            may_glue = count.raw and (self._spec.format or self.glues_ending or not count.last)
+            if not (data or may_glue or distance < automaton.root.distance):
                 # A match that begins with a letter would join the word before it, and undo a phrase there.
                 spaced = [" " + text for text in texts if text[:1].isalnum()]
                 texts = [text.decode() for text in self._apart(state, [text.encode() for text in spaced + texts])]

@@ -53,7 +53,10 @@ class Plans:
 
     def _aims(self, state: State, most: int, spares: list[int], fresh: bool) -> Iterator[tuple[Aim, int, Plan]]:
         completer = self._completer
-        for aim in (Aim.ALL, Aim.FORMAT) if self._reader.spec.format else (Aim.ALL,):
+        spec = self._reader.spec
+        second = [Aim.FORMAT] if spec.format else [Aim.ALL] * bool(spec.shape.ends_with)
+        for attempt, aim in enumerate([Aim.ALL, *second]):
+            completer.glues_ending = attempt > 0
             if (path := completer.search(state, aim, _FIRST_RETREATS, _FIRST_TRIES)) is None:
                 continue
             # A later text needs about as much, and a search that takes far longer is going to fail.

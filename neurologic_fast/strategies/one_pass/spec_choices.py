@@ -38,7 +38,12 @@ class SpecChooser(Chooser):
         marks = self.marks if self.budget.near(state) else ()
         wanted = (*starts, *self.matcher.steering(state, scores), *marks), continues
         (first, legal), likely = self._among(tokens, state, logits, LIKELIEST, self._blocked, *wanted)
-        if all(choice.token != first for choice in legal):
+        refused = all(choice.token != first for choice in legal)
+        # With no word left, the model would write marks until the tokens run out.
+        spent = self.budget.out_of_words(state) and (refused or self.budget.ends_sentence(tokens))
+        if spent and (choice := self._decided(tokens, state, logits, self._rest(state))):
+            return Choices(choice.token, [choice])
+        if refused:
             if first in self.matcher.ends and (choice := self._decided(tokens, state, logits, self._instead(state))):
                 return Choices(choice.token, [choice])
             if self.matcher.spec.shape.only_words:  # a mark is seldom a way to say what a word would have said
@@ -58,7 +63,25 @@ class SpecChooser(Chooser):
         going = [choice for choice in legal if choice.token == first or choice.token not in self.matcher.ends]
         # An end that the model has not asked for must not cut a sentence.
         cuts = not self.matcher.spec.format and not self.budget.ends_sentence(tokens) and self.budget.slack(state) > 0
-        return Choices(first, going if cuts and going else legal)
+        return self._on_one_line(tokens, state, logits, Choices(first, going if cuts and going else legal))
+
+    def _on_one_line(self, tokens: tuple[int, ...], state: Position, logits: Tensor, found: Choices) -> Choices:
+        """In JSON, a bracket takes the mark after it into its token.
+
+        A model writes a bare bracket only before a line break. Denied that, it is lost, and escapes its quotes.
+        """
+        place = state.state.reading.place
+        if not place or place.inside or not found.legal:
+            return found
+        bare = min(found.legal, key=lambda one: one.regret)
+        text = self._vocabulary.pieces[bare.token].decode(errors="replace")
+        marks = ['"'] if text.endswith("{") else ['"', '{"', "{"] if text.endswith("[") and not tokens else []
+        for joined in (self._vocabulary.spell(text + mark) or () for mark in marks):
+            if len(joined) == 1 and (choice := self._decided(tokens, state, logits, tuple(joined))):
+                others = [one for one in found.legal if one.token not in (bare.token, choice.token)]
+                first = choice.token if found.first == bare.token else found.first
+                return Choices(first, [choice._replace(regret=bare.regret), *others])
+        return found
 
     def _shortfall(self, token: int, step: Step, length: int) -> int | None:
         closes, least = token in self._options.eos_token_id, self._options.min_new_tokens
@@ -77,7 +100,7 @@ class SpecChooser(Chooser):
         choice = next((one for one in legal if one.token == due[0] and self.matcher.viable(one.step.state)), None)
         if choice:
             choice.step.state.due = due[1:]
-        return choice and choice._replace(regret=0.0)
+        return choice
 
     def _opening(self, state: Position) -> tuple[int, ...]:
         """``starts_with`` in its usual tokens. A space at its end is left to begin the model's next word."""
@@ -93,6 +116,11 @@ class SpecChooser(Chooser):
         text, plan = self.matcher.spec.shape.ends_with, state.plan
         whole = text and plan and not plan.data and len(text.split()) > 1
         return self._options.eos_token_id[:1] if whole and len(tokens) > _SHORTEST_BODY + len(text) // 3 else ()
+
+    def _rest(self, state: Position) -> tuple[int, ...]:
+        """Its plan and the end, if the text still lacks something."""
+        plan = self.matcher.plans.lacks(state.state) and not self.matcher.spec.format and self.matcher.fresh_plan(state)
+        return (*plan.tokens, *self._options.eos_token_id[:1]) if plan else ()
 
     def _instead(self, state: Position) -> tuple[int, ...]:
         """For a model that would end: the marks that the format needs next, or ``ends_with`` if only that is left."""

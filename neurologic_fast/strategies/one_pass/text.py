@@ -16,7 +16,10 @@ class Rules:
     lookahead: int = 4  # tokens after its phrase, before a rival can win
     misfit: float = 0.5  # the share that counts of the model's greater surprise at those
     echo: float = 4.0  # against a hinted phrase that would open the text, or follow another as in a list
+    quote: float = 12.0  # against the second word of a text that opens as the hint does
+    article: float = 8.0  # against a phrase after the wrong one of "a" and "an"
     repeat: float = 1.5  # for each token by which a repeat grows
+    third_use: float = 4.0  # times that, where the text has the run twice already
     ending: float = 4.0  # for an end, once the model has asked for one in vain
     last_sentence: bool = True  # for the phrases that are missing at the end
     back_up: bool = True  # to the start of a banned phrase, so that no stump is left
