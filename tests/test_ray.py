@@ -21,7 +21,8 @@ from neurologic_fast.integrations.jobs.worker import Settings, Worker
 
 
 @pytest.fixture
-def ray():
+def ray(monkeypatch):
+    monkeypatch.setenv("RAY_worker_niceness", "0")  # at Ray's own 15, its workers starve beside other tests
     return cluster.import_ray(local=True)
 
 
