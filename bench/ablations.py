@@ -20,7 +20,7 @@ _ONE_PASS: dict[str, Any] = {
     "price": 0.0, "rise": 0.0, "lookahead": 0, "misfit": 0.0, "echo": 0.0, "repeat": 0.0, "ending": 0.0,
     "quote": 0.0, "article": 0.0, "third_use": 1.0, "last_sentence": False, "back_up": False,
 }  # fmt: skip
-_REVISION = {
+REVISION = {
     "stray": (revision, "_STRAY_PENALTY", 0.0),
     "brevity": (revision, "_BREVITY_PENALTY", 0.0),
     "shortest": (revision, "_SHORTEST", 0.0),
@@ -63,7 +63,7 @@ def main(argv: list[str] | None = None) -> None:
         off |= {n: mock.patch.object(one_pass, "RULES", one_pass.Rules(**{n: value})) for n, value in _ONE_PASS.items()}
         off["hint"] = contextlib.nullcontext()
     else:
-        off |= {name: mock.patch.object(*target) for name, target in _REVISION.items()}
+        off |= {name: mock.patch.object(*target) for name, target in REVISION.items()}
     rows, usual = [], list[Result]()
     for name, patch in off.items():
         with patch, decoder.profile() as profile:

@@ -7,6 +7,7 @@ import torch
 from samples import wordy_model
 from test_real_models import exact
 
+from bench import ablations
 from bench.judge import has, rescore
 from bench.natural import repeats
 from neurologic_fast import Decoder, Glossary
@@ -157,6 +158,53 @@ def test_a_term_takes_the_place_of_the_drafts_word(t5, count, passes):
         out = t5.generate(prompt, glossary=Glossary(glossary))
     assert has("Papierkorb", out.text) and not has("Müll", out.text) and both.steps < passes * alone.steps
     assert exact(t5, prompt, out)
+
+
+GERMAN = "translate English to German: "
+BRIDGE = (
+    "summarize: The council met on Monday. It voted to repair the old bridge, which has been closed since the flood. "
+    "The work will cost two million pounds. Engineer Maria Lopez said that it would take a year. "
+    "Shops near the bridge have lost customers."
+)
+# rule: the model, the request, and what the text has only with the rule
+REVISED = {
+    "stray": (
+        "t5",
+        GERMAN + "My car broke down this morning. I had to take the bus. I will be an hour late.",
+        {"include": "Wagen"},
+        "heute morgen",
+    ),
+    "brevity": (
+        "t5",
+        GERMAN + "The room was clean. The staff were friendly. Only the breakfast was a disappointment.",
+        {"include": "Mitarbeiter"},
+        "Mitarbeiter, ",
+    ),
+    "shortest": (
+        "t5",
+        GERMAN + "It is cold. The children play outside, and their parents drink tea in the kitchen.",
+        {"exclude": "Kinder", "max_new_tokens": 14},
+        "draußen",
+    ),
+    "repeat": ("gpt2", "Thank you", {"exclude": "for", "max_new_tokens": 30, "num_beams": 2}, "a long time"),
+    "margin of a place": (
+        "t5",
+        GERMAN + "The meeting was short. We talked about the budget. A decision will follow next week.",
+        {"include": ["Besprechung", "Etat"]},
+        "Etat-Besprechung",
+    ),
+    "end bonus": ("t5", GERMAN + "Thank you very much.", {"exclude": ["Dank", "danke"]}, "Wir danken"),
+    "quoted source": ("t5", BRIDGE, {"include": "Lopez"}, "Lopez said that it would take a year"),
+}
+
+
+@pytest.mark.parametrize("rule", ablations.REVISION)
+def test_each_rule_of_a_revision_changes_the_text_for_which_it_is_there(rule, request, monkeypatch):
+    model, prompt, options, wanted = REVISED[rule]
+    decoder, options = request.getfixturevalue(model), {"max_new_tokens": 100} | options
+    assert wanted in decoder.generate(prompt, **options).text
+    monkeypatch.setattr(*ablations.REVISION[rule])
+    assert wanted not in decoder.generate(prompt, **options).text
 
 
 def test_an_inflected_term_takes_only_a_short_ending(t5):
