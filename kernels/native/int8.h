@@ -45,7 +45,7 @@ class Int8Linear {
 #pragma omp for schedule(guided, 2) nowait
       for (i64 panel = 0; panel < panels; panel++) {
         uintptr_t ahead = uintptr_t(weights) + panel * groups * GROUP * PANEL +
-                          (last - first > INT8_ROWS ? groups * GROUP * PANEL : 2048);
+                          (last - first > INT8_ROWS ? groups * GROUP * PANEL : 2048 + PREFETCH_LEAD);
         for (i64 row = first; row < last; row += INT8_ROWS) {
           with_constant<INT8_ROWS>(last - row, [&](auto rows) {
             tile<rows>(panel, quantized + row * groups, {out[row], rows, outputs, out.stride}, add, ahead, pace);

@@ -82,7 +82,7 @@ class FloatLinear {
               depth = round_up(parts_of(inputs, parts_of(inputs, DEPTH)), STEP);
 #pragma omp for schedule(guided, 2) nowait
     for (i64 first = 0; first < count; first += block) {
-      Prefetch ahead{uintptr_t(weights) + (first + block) * stride * sizeof(W),
+      Prefetch ahead{uintptr_t(weights) + (first + block) * stride * sizeof(W) + (tiles == 1) * PREFETCH_LEAD,
                      uintptr_t(parts_of(FLOAT_OUTPUTS * STEP * sizeof(W), tiles))};
       for (i64 start = 0; start < inputs; start += depth) {
         for (i64 row = 0; row < out.count; row += FLOAT_ROWS) {

@@ -165,9 +165,13 @@ inline Ints dot4(Ints total, Ints w, Ints x) {
 #endif
 }
 
+// With AVX-512, weights that were prefetched into the L1 cache came a quarter slower on Zen 4 than into the L2 cache.
+constexpr int PREFETCH_LOCALITY = LANES == 16 ? 2 : 3;
+constexpr uintptr_t PREFETCH_LEAD = LANES == 16 ? 4096 : 0;  // more bytes ahead, where few rows use up weights fast
+
 // It may point past the end of a tensor, which a prefetch ignores. GCC would drop a call that is not inlined.
 [[gnu::always_inline]] inline void prefetch(uintptr_t address) {
-  __builtin_prefetch(reinterpret_cast<const void*>(address));
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, PREFETCH_LOCALITY);
 }
 
 // Floats that begin on a cache line, and are not cleared.
