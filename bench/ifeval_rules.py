@@ -29,7 +29,7 @@ def _anywhere(text: str) -> Regex:
 def _paragraphs(n: int, nth: int, word: str) -> str:
     lines = r"\w[^\n]*(?:\n[^\s][^\n]*)*"
     first = f"(?:{re.escape(word.capitalize())}|{re.escape(word)})[ ,]"
-    return r"\n\n".join(f"{first} ?{lines}" if at == nth else lines for at in range(1, n + 1))
+    return '"?' + r"\n\n".join(f"{first} ?{lines}" if at == nth else lines for at in range(1, n + 1))
 
 
 def rule(kind: str, given: dict[str, Any]) -> Request | None:

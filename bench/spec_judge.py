@@ -11,7 +11,7 @@ import jsonschema
 
 from . import judge
 
-_ABBREVIATIONS = r"(?<![^\W_.])(?:mr|mrs|ms|dr|prof|st|vs|e\.g|i\.e|u\.s|u\.k)\."
+_ABBREVIATIONS = r"(?<![^\W_])(?<!\.)(?:mr|mrs|ms|dr|prof|st|vs|e\.g|i\.e|u\.[sk]|p\.(?:p\.)?s|[ap]\.m|[b-hj-z])\."
 _SPANS = re.compile(r"\{\{\w+\}\}|\{\w*\}|%(?:\d\$)?[sd]|</?\w+(?: [^<>]*)?>|https?://\S*[\w/]")
 
 

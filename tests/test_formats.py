@@ -84,6 +84,7 @@ def test_a_regex_counts_what_re_finds(expression):
         ('"Go!" he said... Why?\n', 3),
         ("好。对", 2),
         ("e.g. this", 1),
+        ("P.S. The U.S. and J. Lee. So do I. Go", 3),
     ],
 )
 def test_sentences(text, n):
@@ -289,6 +290,12 @@ def test_json_on_one_line_has_plain_keys_and_does_not_copy_its_schema(smol):
 def test_what_is_left_at_the_last_word_stands_apart_and_is_reported(gpt2):
     out = gpt2.generate("The parcel weighs", [Regex(r"\d+ ?kg"), "zebra"], max_words=34, ends_with="Thank you.")
     assert out.satisfied and ["zebra"] in out.forced and re.search(r"[\w.]\s+Thank you\.\Z", out.text)
+
+
+def test_a_count_of_letters_leaves_a_reply_alone_that_reaches_it(smol):
+    asked, options = chat("Describe a lake. Use the letter l often."), {"max_new_tokens": 200, "stop": "."}
+    out = smol.generate(asked, [AtLeast(3, [Regex("[lL]")])], **options)
+    assert out.satisfied and out.text == smol.generate(asked, **options).text
 
 
 def test_a_reply_plans_for_its_limit(smol):

@@ -1,12 +1,15 @@
 """Words, sentences, and a text's two ends. docs/formats.md has the definitions."""
 
+import string
 from collections.abc import Hashable, Iterable, Sequence
 
 from .base import DEAD, LazyAutomaton, Node
 
 CLOSERS = "\"'”’»)]*_"  # may stand between a sentence's mark and the space after it
 _MARKS, _FULL_WIDTH_MARKS = ".!?…", "。！？"
-ABBREVIATIONS = ("mr.", "mrs.", "ms.", "dr.", "prof.", "st.", "vs.", "e.g.", "i.e.", "u.s.", "u.k.")
+_INITIALS = [f"{letter}." for letter in string.ascii_lowercase if letter not in "ai"]
+_SHORT_FORMS = "mr. mrs. ms. dr. prof. st. vs. e.g. i.e. u.s. u.k. p.s. p.p.s. a.m. p.m."
+ABBREVIATIONS = (*_INITIALS, *_SHORT_FORMS.split())
 _STARTS = {word[:size] for word in ABBREVIATIONS for size in range(len(word) + 1)}
 _BETWEEN, _INSIDE, _MARKED = range(3)
 _SURE_OVERLAP = 4  # characters. A text that ends in fewer of an ending's first has most likely not begun it.

@@ -66,6 +66,16 @@ class SpecMatcher:
             and not self.spec.format
             and re.compile(rf"[^\w\s\ufffd{re.escape(_PUNCTUATION + words.marks)}]|\.\.|_")
         )
+        # Prose mostly has enough of a letter by itself, and a text that is steered to one becomes a row of them.
+        self.patient = False  # while it is set, such counts are not wanted
+        self._letters = {
+            at
+            for at, count in enumerate(self.spec.counts)
+            if count.least > 1
+            and count.automaton.root.distance == 1
+            and not count.raw
+            and at not in self.spec.named.values()
+        }
         self._space = vocabulary.byte(ord(" "))
 
     def start(self, prompt: Sequence[int]) -> Position:
@@ -132,9 +142,8 @@ class SpecMatcher:
     def met(self, position: Position) -> bytes:
         """1 or 0 for each of the tensors' goals, and for each match that a steered count needs."""
         counts, reading = self.spec.counts, position.state.reading
-        own = (
-            (b"\1" * reading.total(at)).ljust(counts[at].least, b"\0")[: counts[at].least] for at in self.spec.steered
-        )
+        totals = ((counts[at].least, reading.total(at) * self._steers(at)) for at in self.spec.steered)
+        own = ((b"\1" * total).ljust(least, b"\0")[:least] for least, total in totals)
         return self._phrases.met(position.state.phrases.state) + b"".join(own)
 
     def earned(self, position: Position) -> float:
@@ -191,7 +200,10 @@ class SpecMatcher:
 
     def _wanted(self, position: Position) -> list[int]:
         counts, reading = self.spec.counts, position.state.reading
-        return [at for at in self.spec.steered if reading.total(at) < max(1, counts[at].least)]
+        return [at for at in self.spec.steered if reading.total(at) < max(1, counts[at].least) and self._steers(at)]
+
+    def _steers(self, at: int) -> bool:
+        return not (self.patient and at in self._letters)
 
     def _progress(self, position: Position, following: Position, space: bool) -> tuple[int, float, bool]:
         """``need``, ``partial`` and ``guided`` of a step. It also sets ``idle``."""

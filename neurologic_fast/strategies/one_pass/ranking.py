@@ -18,7 +18,8 @@ _WRONG_ARTICLE = re.compile(rb"\b[Aa] (?:[ai]|e(?![uw])|o(?!n[ce]|n\Z))[a-z]*\Z|
 class Ranker:
     def __init__(self, task: Task, chooser: Chooser, rules: Rules) -> None:
         self._task, self._chooser, self._matcher, self._rules = task, chooser, chooser.matcher, rules
-        self._pieces, self._prompt = task.program.vocabulary.pieces, _as_string(task.prompt)
+        self._pieces = task.program.vocabulary.pieces
+        self._prompt = self._alike(task.prompt)
 
     def ranked(self, text: Text, logits: Tensor) -> tuple[Text, int, list[Choice]]:
         """The text with what its logits have shown, the model's own token, and the legal choices, best first."""
@@ -66,7 +67,7 @@ class Ranker:
 
     def _repeats(self, text: Text, legal: list[Choice]) -> dict[int, float]:
         """The cost of each token that would lengthen a repeat. One that the prompt has too may be a copy."""
-        written = _as_string(text.tokens) if text.steered else ""
+        written = self._alike(text.tokens) if text.steered else ""
         if len(written) <= _FREE_RUN or written[-_FREE_RUN - 1 :] not in written[:-1]:
             return {}
         tails = [written[-run:] for run in range(_FREE_RUN + 1, min(_LONGEST_RUN, len(written)) + 1)]
@@ -78,12 +79,11 @@ class Ranker:
 
         continues_word = self._task.program.vocabulary.continues_word
         return {
-            one.token: self._rules.repeat * sum(weight(tail + chr(one.token), begins) for tail in tails)
+            one.token: self._rules.repeat * sum(weight(tail + last, begins) for tail in tails)
             for one in legal
-            for begins in [not continues_word(text.tokens[-1], one.token)]
+            for last, begins in [(self._alike([one.token]), not continues_word(text.tokens[-1], one.token))]
         }
 
-
-def _as_string(tokens: Sequence[int]) -> str:
-    """A character for each token, so that str's own methods find runs of them."""
-    return "".join(map(chr, tokens))
+    def _alike(self, tokens: Sequence[int]) -> str:
+        """A character for each token, so that str's own methods find runs of them."""
+        return "".join(map(chr, tokens))

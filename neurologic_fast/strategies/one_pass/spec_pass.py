@@ -1,8 +1,10 @@
 """One pass under a spec. Every text that it keeps has a plan, so it needs no repair."""
 
 import dataclasses
+import functools
 import itertools
 import math
+from collections.abc import Sequence
 
 from torch import Tensor
 
@@ -23,6 +25,7 @@ from .spec_choices import SpecChooser
 from .text import Text
 
 _REFUSAL = 3.0  # nats that the price gains whenever the model would have closed the last place for a phrase
+_PATIENCE = 100  # tokens that the model has to reach a count of letters by itself
 
 
 def spec_pass(task: Task, blocked: Tensor, backend: str) -> Strategy:
@@ -43,6 +46,7 @@ def spec_pass(task: Task, blocked: Tensor, backend: str) -> Strategy:
 
     while not main.ended and main.state.length < matcher.most:
         logits = (yield Extend(shown, [main.tokens, *rivals.tokens], settled)).cpu()
+        matcher.patient = len(main.tokens) < _PATIENCE and not (main.overtime or chooser.budget.near(main.state))
         main, first, ranked = ranker.ranked(main, logits[:1])
         rivals.follow(logits)
         refused = all(one.token != first for one in ranked)
@@ -70,6 +74,15 @@ def spec_pass(task: Task, blocked: Tensor, backend: str) -> Strategy:
 
 
 class _Ranker(Ranker):
+    def _alike(self, tokens: Sequence[int]) -> str:
+        """A model that is kept from repeating a word turns to its other cases, which may be written alike."""
+        words = (self._pieces[token].lower().strip() or self._pieces[token] for token in tokens)
+        return "".join(chr(self._numbers.setdefault(word, len(self._numbers))) for word in words)
+
+    @functools.cached_property
+    def _numbers(self) -> dict[bytes, int]:
+        return {}
+
     def ranked(self, text: Text, logits: Tensor) -> tuple[Text, int, list[Choice]]:
         """The best has a plan. The others may have none."""
         text, first, ranked = super().ranked(text, logits)
