@@ -50,7 +50,7 @@ def _options(limit: int, sampled: bool) -> Row:
 def speed(model: str | None, texts: list[Row]) -> list[Row]:
     """One request at a time, compiling and prefill included. The model alone gets the same hint, and as many tokens."""
     decoder, seconds, tokens = Decoder.from_pretrained(model or _CHAT), [0.0, 0.0], 0
-    decoder.generate("Warm up", regex="a+", max_new_tokens=2)
+    decoder.generate("Warm up", ["a"], regex="[a ]+", max_new_tokens=2)
     for request in _requests():
         start, out = time.perf_counter(), decoder.generate(**request, max_new_tokens=_LIMITS[-1])
         seconds[0], n = seconds[0] + time.perf_counter() - start, len(out.token_ids)

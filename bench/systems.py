@@ -106,7 +106,7 @@ class Bench:
                     continue
                 if warm_up and name not in warm:
                     warm.add(name)
-                    system(Item("warm-up", [["was"]], []))
+                    system(Item("The garden", [["was"]], []))  # it has a term of the glossary too
                 done[name, item.name] = journal.add({"system": name, "item": item.name, **system(item)})
         return {name: [done[name, item.name] for item in self.items] for name in systems}
 

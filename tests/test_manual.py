@@ -80,3 +80,15 @@ def test_the_examples_run(page, gpt2, tmp_path, monkeypatch, capsys):
             ran = run_python(text, names, not skipped) if language == "python" else run_shell(text, not skipped)
             printed = capsys.readouterr().out
             assert [said for said in promised(text) if ran and said not in printed] == [], printed
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)$", BLOCK.sub("", page.read_text(encoding="utf-8")), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@each_page
+def test_the_links_lead_somewhere(page):
+    links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", BLOCK.sub("", page.read_text(encoding="utf-8")))
+    targets = [(page.parent / path if path else page, anchor) for path, anchor in links]
+    assert [one for one in targets if not one[0].exists() or (one[1] and one[1] not in anchors(one[0]))] == []
