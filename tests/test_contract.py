@@ -1,5 +1,6 @@
 """Code that worked with transformers' generate() works with one added argument, or is refused by name."""
 
+import copy
 import inspect
 import threading
 
@@ -157,7 +158,7 @@ def test_stop_strings(bpe, model):
 
 
 def test_through_a_pipeline(bpe, model):
-    pipe = transformers.pipeline("text-generation", model, tokenizer=bpe)
+    pipe = transformers.pipeline("text-generation", model, tokenizer=copy.deepcopy(bpe))  # it may set the padding
     options = {"custom_generate": custom_generate(bpe, INCLUDE), "max_new_tokens": 14, "batch_size": 2}
     for (out,) in pipe(["the man", "a"], return_full_text=False, **options):
         assert all(has(phrase, out["generated_text"]) for phrase in INCLUDE)

@@ -152,6 +152,7 @@ def test_a_slow_compile_is_stopped_and_holds_up_no_other_request(decoder, monkey
         others.set()
         assert (await slow).status == 400
 
+    decoder.generate("a", ["dog"], max_new_tokens=2)  # a process's first request builds tables, which may take a second
     with serving(decoder, max_compile_seconds=1) as port:
         monkeypatch.setattr(parser, "constraints", endless)
         asyncio.run(both(port))
