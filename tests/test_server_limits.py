@@ -139,12 +139,12 @@ def test_a_slow_compile_is_stopped_and_holds_up_no_other_request(decoder, monkey
     parser, spins, others = session_of(decoder).parser, itertools.count(), threading.Event()
     constraints = parser.constraints
 
-    def endless(given, terms):
+    def endless(given, *rest):
         if "slow" in given["include"]:
             others.wait(30)
         while "slow" in given["include"]:
             next(spins)
-        return constraints(given, terms)
+        return constraints(given, *rest)
 
     async def both(port):
         slow = asyncio.create_task(ask(port, CHAT, ASKED | {"include": ["slow"]}))
@@ -152,7 +152,6 @@ def test_a_slow_compile_is_stopped_and_holds_up_no_other_request(decoder, monkey
         others.set()
         assert (await slow).status == 400
 
-    decoder.generate("a", ["dog"], max_new_tokens=2)  # a process's first request builds tables, which may take a second
     with serving(decoder, max_compile_seconds=1) as port:
         monkeypatch.setattr(parser, "constraints", endless)
         asyncio.run(both(port))
