@@ -19,6 +19,7 @@ from neurologic_fast.strategies import one_pass, revision
 _ONE_PASS: dict[str, Any] = {
     "price": 0.0, "rise": 0.0, "lookahead": 0, "misfit": 0.0, "echo": 0.0, "repeat": 0.0, "ending": 0.0,
     "quote": 0.0, "article": 0.0, "third_use": 1.0, "last_sentence": False, "back_up": False,
+    "opener": 0.0, "sign_off": False,
 }  # fmt: skip
 REVISION = {
     "stray": (revision, "_STRAY_PENALTY", 0.0),

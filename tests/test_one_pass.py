@@ -20,6 +20,7 @@ from neurologic_fast.engine.calls import Extend, Score
 from neurologic_fast.search.options import Options
 from neurologic_fast.search.task import Hypothesis, Task
 from neurologic_fast.strategies import one_pass
+from neurologic_fast.strategies.one_pass.sign_off import SignOff
 
 END = "<|endoftext|>"
 
@@ -34,6 +35,7 @@ def scripted(tokenizer, script, hint="", limit=200, **constraints):
     options = dataclasses.replace(options, min_new_tokens=constraints.pop("least", 0))
     task = Task(tokenizer("So")["input_ids"], None, Program(tokenizer, **constraints), options, 0, hint=hint)
     strategy, answer = one_pass.one_pass(task, torch.zeros(len(tokenizer), dtype=torch.bool), "auto"), None
+    shown = []
 
     def logits(tokens):
         text, row = "So" + tokenizer.decode(tokens), torch.full((len(tokenizer),), -40.0)
@@ -47,11 +49,13 @@ def scripted(tokenizer, script, hint="", limit=200, **constraints):
             call = strategy.send(answer)
             if isinstance(call, Extend):
                 answer = torch.stack([logits(text) for text in call.texts])
+                shown = max(shown, list(call.texts[0][: call.settled]), key=len)
             elif isinstance(call, Score):
                 answer = [[0.0]] * len(call.tokens)
             else:
                 answer = [Hypothesis(tokenizer(" A kite flew.")["input_ids"], [], 0.0, [True], "stop")]
     except StopIteration as end:
+        assert end.value[0].tokens[: len(shown)] == shown
         return task.text(end.value[0].tokens)
 
 
@@ -75,7 +79,7 @@ RULES = {
         0.0,
         _TAIL
         | chain("So", *_COUNT)
-        | {" twelve": {" rain": 0, " snow": -2.3}, " rain": {" in": 0}, " snow": {" in": 0}},
+        | {" twelve": {" rain": 0, " snow": -1.65}, " rain": {" in": 0}, " snow": {" in": 0}},
         {"include": "snow"},
         "".join(_COUNT) + " snow in town last night.",
     ),
@@ -92,6 +96,15 @@ RULES = {
         | {"rain in town last night": {".": 0, " snow": -1}, "night snow": {".": 0}},
         {"include": "snow"},
         " rain in town last night snow.",
+    ),
+    "opener": (
+        0.0,
+        _TAIL
+        | chain("So", " rain", ".")
+        | chain(" The", " cold", " white", " wet", " fine", " new", " deep", " snow", " in")
+        | {" rain.": {" The": 0, " Snow": -1}, " Snow": {" in": 0}},
+        {"include": "snow"},
+        " rain. The cold white wet fine new deep snow in town last night.",
     ),
     "echo": (
         0.0,
@@ -137,6 +150,14 @@ RULES = {
         {"include": "kite"},
         " in town last night. A kite flew.",
     ),
+    "sign_off": (
+        False,
+        _TAIL
+        | {"So": {" in": 0}, "night.": {"\n": 0}, ".\n": {"Best": 0}, "Best": {",": 0}, ",": {"\n": 0}}
+        | {",\n": {"Ann": 0, "Snow": -1}, "Ann": {END: 0}, "Snow": {END: 0}},
+        {"include": [["kite", "Snow"]]},
+        " in town last night. A kite flew.\nBest,\nAnn",
+    ),
     "back_up": (
         False,
         _TAIL | {"So": {" photos": 0, " light": -5}, " photos": {"ynthesis": 0, "y": -3}, " light": {" in": 0}},
@@ -155,11 +176,30 @@ def test_each_rule_changes_the_text_for_which_it_is_there(gpt2, rule, monkeypatc
 
 
 def test_a_phrase_has_the_models_case_and_spacing_and_pays_for_its_boundary(gpt2):
-    script = _TAIL | {"So": {"\n": 0}, "\n": {"Rain": 0, "Snow": -1, " snow": -1.5}, "Snow": {" in": 0}}
-    assert scripted(gpt2.tokenizer, script | {"Rain": {" in": 0}}, include="snow") == "\nSnow in town last night."
+    script = _TAIL | {"So": {" (": 0}, " (": {"Rain": 0, "Snow": -1, " snow": -1.5}, "Snow": {" in": 0}}
+    assert scripted(gpt2.tokenizer, script | {"Rain": {" in": 0}}, include="snow") == " (Snow in town last night."
     script = _TAIL | {"So": {" rain": 0, " snow": -1}, " rain": {" in": 0}, "So snow": {"ball": 0, " in": -5}}
     script |= {"rain in": {" town": 0, " snow": -1.5}, "in snow": {".": 0}}
     assert scripted(gpt2.tokenizer, script, include="snow") == " rain in snow."
+
+
+@pytest.mark.parametrize(
+    ("text", "closing"),
+    [
+        ("Thanks.\n\nBest regards,\n\n[Your Name]\nAcme Inc.", "\n\nBest regards,\n\n[Your Name]\nAcme Inc."),
+        ('Bis "bald!"\n\nMit freundlichen Grüßen\nEva', "\n\nMit freundlichen Grüßen\nEva"),
+        ("Thanks.\n\nBest,\nAnn\n\nP.S. Do bring a warm coat", ""),
+        ("Take these.\n- eggs\n- milk", ""),
+        ("He left.\nShe stayed.\nIt rained", ""),
+        ("Run it.\n```\nmake\n```", ""),
+        ("Dear Ann,\n\nHello", ""),
+    ],
+)
+def test_only_short_lines_after_the_last_sentence_are_a_sign_off(gpt2, text, closing):
+    tokenizer = gpt2.tokenizer
+    sign_off, tokens = SignOff(Program(tokenizer).vocabulary), tokenizer(text)["input_ids"]
+    sign_off.follow(tokens, 0)
+    assert list(map(tokenizer.decode, sign_off.apart(tokens))) == [text.removesuffix(closing), closing]
 
 
 @pytest.mark.parametrize(

@@ -88,6 +88,7 @@ class Task(NamedTuple):
     forced_end: int | None = None  # the end id that takes the last place within max_new_tokens
     counted: int = 0  # tokens of the prompt that the length penalty counts, as transformers does a forced start id
     hint: str = ""  # what was added to the caller's prompt
+    unhinted: Sequence[int] = ()  # the caller's prompt, if there is a hint
     written: int = 0  # tokens at the end of the prompt that an earlier search wrote
     hidden_stops: Sequence[str] = ()  # those that are left out of its text
     masks: Sequence[Span] = ()  # that stand in for spans of its source

@@ -24,7 +24,7 @@ def steered(
     task: Task, strategy: Callable[[Task], Strategy], prompt: list[int], hint: str, length_penalty: float
 ) -> Strategy:
     """``answer`` after a ``prompt`` that may have a hint, with the log-probabilities and scores of the caller's own."""
-    found = yield from answer(task._replace(prompt=prompt, hint=hint), strategy)
+    found = yield from answer(task._replace(prompt=prompt, hint=hint, unhinted=task.prompt if hint else ()), strategy)
     if hint:
         found = yield from rescored(task, found)
     return [one.normalized(one.logprob, length_penalty) for one in found]

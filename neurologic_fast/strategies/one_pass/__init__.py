@@ -20,6 +20,7 @@ from .choices import Chooser
 from .last_sentence import last_sentence
 from .ranking import Ranker
 from .rivals import RIVALS, Rivals
+from .sign_off import SignOff
 from .text import Rules, Text
 
 __all__ = ["RIVALS", "RULES", "Rules", "one_pass"]
@@ -34,6 +35,7 @@ def one_pass(task: Task, blocked: Tensor, backend: str) -> Strategy:
     chooser = Chooser(task, blocked, backend)
     matcher, ranker = chooser.matcher, Ranker(task, chooser, RULES)
     rivals, back_up = Rivals(task, ranker, matcher, RULES), BackUp(task, matcher, RULES)
+    sign_off = SignOff(program.vocabulary)
     main = Text(matcher.start(task.prompt), steered=bool(task.hint or program.clauses))
     if task.observer:
         task.observer(task, "It follows the model, but for these:")
@@ -45,18 +47,20 @@ def one_pass(task: Task, blocked: Tensor, backend: str) -> Strategy:
         rivals.follow(logits)
         lacks = first in options.eos_token_id and not all(matcher.met(main.state))
         if ranked and not (lacks and RULES.last_sentence and len(main.tokens) >= options.min_new_tokens):
-            rivals.fork(main, ranked)
+            if not sign_off.certain:
+                rivals.fork(main, ranked)
             main = rivals.judged(back_up.earlier(main, first, ranked[0]) or main.then(ranked[0], ranked[1:]))
-            back_up.settle(main, rivals.starts)
         elif heir := rivals.heir(main):
             main = heir
         else:
             break
+        sign_off.follow(main.tokens if RULES.sign_off and not all(matcher.met(main.state)) else (), back_up.settled)
+        back_up.settle(main, [*rivals.starts, len(main.tokens) if sign_off.start is None else sign_off.start])
 
     tokens, met, all_met = list(main.tokens), matcher.met(main.state), [True] * len(program.clauses)
     if main.ended and all(met):
         found = Hypothesis(tokens, [one.logprob for one in main.choices], 0.0, all_met, task.reason(tokens, True))
-    elif lacks and not main.ended and (longer := (yield from last_sentence(task, tokens, met, first))):
+    elif lacks and not main.ended and (longer := (yield from last_sentence(task, *sign_off.apart(tokens), met, first))):
         found = Hypothesis(longer, [], 0.0, all_met, "stop")
     else:
         found = repaired(task, tokens, set(blocked.nonzero()[:, 0].tolist()), main.ended)

@@ -1,5 +1,6 @@
 """The rows that have taken a phrase where the main row went on without it."""
 
+import re
 from typing import NamedTuple
 
 from torch import Tensor
@@ -13,6 +14,7 @@ from .text import Rules, Text, report
 RIVALS = 2
 LAST_PRICE = 16.0  # nats that the price gains by the time the tokens run out
 _UNFINISHED = 2.0  # nats that the rest of a phrase is expected to cost
+_SENTENCE_START, _TAIL = re.compile(r"(?:[.!?]['\")]?\s|\n)\W*\Z"), 3
 
 
 class Rival(NamedTuple):
@@ -20,6 +22,7 @@ class Rival(NamedTuple):
     start: int  # where it left the main row
     cost: float
     after: int  # tokens since its phrase was whole
+    opens: bool  # its phrase opens a sentence
 
 
 class Rivals:
@@ -49,7 +52,7 @@ class Rivals:
         best, *others = ranked
         gain = self._gain(best.step)
         self._rivals += [
-            Rival(main.then(one, []), len(main.tokens), one.regret - best.regret, 0)
+            Rival(main.then(one, []), len(main.tokens), one.regret - best.regret, 0, self._opens(main, one))
             for one in others
             if self._gain(one.step) > gain or (one.step.guided and not best.step.guided)
         ]
@@ -79,6 +82,13 @@ class Rivals:
         self._rivals = []
         return rival.text
 
+    def _opens(self, main: Text, choice: Choice) -> bool:
+        start, decode = len(main.tokens), self._task.program.vocabulary.decode
+        while start and self._matcher.under_way(main.choices[start - 1].step.state):
+            start -= 1
+        before, first = decode(list(main.tokens[max(0, start - _TAIL) : start])), (*main.tokens, choice.token)[start]
+        return bool(_SENTENCE_START.search(before + " " * decode([first]).startswith(" ")))
+
     def _under_way(self, rival: Rival) -> bool:
         return not rival.after and self._matcher.under_way(rival.text.state)
 
@@ -95,7 +105,7 @@ class Rivals:
             if choice.step.guided if under_way else keeps:
                 others = [] if under_way else [one for one in ranked if one is not choice]
                 cost = rival.cost + choice.regret - ranked[0].regret
-                return Rival(text.then(choice, others), rival.start, cost, rival.after + (not under_way))
+                return rival._replace(text=text.then(choice, others), cost=cost, after=rival.after + (not under_way))
         return None
 
     def _gain(self, step: Step) -> tuple[float, float]:
@@ -111,7 +121,8 @@ class Rivals:
         """What it has or hopes for beyond the main row, less what that has cost."""
         matcher, rules, state, length = self._matcher, self._rules, rival.text.state, len(main.tokens)
         clauses, bias = (0, 0.0) if rival.after else matcher.hopes(state)
-        worth = self._price(main) * (sum(matcher.met(state)) + clauses - sum(matcher.met(main.state)))
+        gained = sum(matcher.met(state)) + clauses - sum(matcher.met(main.state))
+        worth = self._price(main) * gained - rules.opener * (rival.opens and gained > 0)
         worth += matcher.earned(state) + bias - matcher.earned(main.state)
         # A phrase that does not belong leaves the model unsure of what follows.
         ours, theirs = (sum(one.logprob for one in text.choices[length - rival.after :]) for text in (rival.text, main))

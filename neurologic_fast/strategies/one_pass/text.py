@@ -11,10 +11,11 @@ from .choices import Choice
 class Rules:
     """In nats, unless they say otherwise. bench/ablations.py shows what each is worth."""
 
-    price: float = 2.0  # the regret that a phrase may cost at the start
-    rise: float = 0.04  # and more with each token
+    price: float = 1.5  # the regret that a phrase may cost at the start
+    rise: float = 0.02  # and more with each token
     lookahead: int = 4  # tokens after its phrase, before a rival can win
     misfit: float = 0.5  # the share that counts of the model's greater surprise at those
+    opener: float = 3.0  # off the price of a phrase that would open a sentence, where it lacks its article
     echo: float = 4.0  # against a hinted phrase that would open the text, or follow another as in a list
     quote: float = 12.0  # against the second word of a text that opens as the hint does
     article: float = 8.0  # against a phrase after the wrong one of "a" and "an"
@@ -22,6 +23,7 @@ class Rules:
     third_use: float = 4.0  # times that, where the text has the run twice already
     ending: float = 4.0  # for an end, once the model has asked for one in vain
     last_sentence: bool = True  # for the phrases that are missing at the end
+    sign_off: bool = True  # that sentence goes before a letter's closing lines, and no phrase goes into them
     back_up: bool = True  # to the start of a banned phrase, so that no stump is left
 
 
