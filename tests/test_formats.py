@@ -312,3 +312,21 @@ def test_a_reply_in_one_case_is_still_the_reply(smol, case):
     text = "".join(stream)
     assert text == stream.result.text == case(text) == smol.tokenizer.decode(stream.result.token_ids[:-1])
     assert case("paris") in text and case(" city") in text and text.endswith(".")
+
+
+@pytest.mark.parametrize(
+    "request_",
+    [
+        {"grammar": 'start: "(" start ")" | /[^()]+/', "ends_with": "dog)", "include": "cat"},
+        {"json_schema": {"type": "object"}, "ends_with": 'runs"}'},
+        {"prompt": "<b>dog</b> {name}", "keep": True, "ends_with": "{name}."},
+        {"include": [Regex(r"\bc\w+"), "red"], "ends_with": "cat. red!", "max_words": 2},
+        {"prompt": "{x} %s", "keep": True, "json_schema": {"type": "string"}, "only_words": ["x", "s"]},
+        {"prompt": "<i><b>cat</b></i>", "keep": True, "max_words": 1},
+        {"starts_with": "wi", "include": "wine", "max_words": 1},
+    ],
+    ids=str,
+)
+def test_rules_that_can_share_a_word_or_an_ending_are_met_together(tiny, request_):
+    out = tiny.generate(**{"prompt": "the man "} | request_, max_new_tokens=40)
+    assert out.satisfied, (out.text, out.unmet)

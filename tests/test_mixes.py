@@ -1,7 +1,7 @@
 """Random mixes of every kind of constraint, against a judge that shares no code with the matcher.
 
 Each request is made from a hidden text that keeps it, so none may be refused. MIXES=25000 makes a long run: so many for
-each of the four cases. FIRST_SEED lets several runs share one.
+each of the four cases. FIRST_SEED lets several runs share one, and a lower LONGEST, in words, makes a mix cheaper.
 """
 
 import json
@@ -17,7 +17,7 @@ from bench.judge import rescore
 from neurologic_fast import AtLeast, AtMost, Decoder, Not, Pattern, Regex, WordList
 from neurologic_fast.api.decoder import session_of
 
-MIXES, BATCH = int(os.environ.get("MIXES", 60)), 15
+MIXES, LONGEST, BATCH = int(os.environ.get("MIXES", 60)), int(os.environ.get("LONGEST", 6)), 15
 WORDS = ["the", "a", "man", "dog", "cat", "red", "wine", "park", "runs", "café", "über", "Paris", "42", "7kg", "don't"]
 SPANS = ["{name}", "%s", "%d", "<b>dog</b>", "{{x}}", "<i><b>cat</b></i>", "<br>"]
 REGEXES = [
@@ -63,7 +63,7 @@ FORMATS = [
 def random_request(rng):
     """Also the text that keeps it."""
     spans = rng.sample(SPANS, rng.randint(1, 2)) if rng.random() < 0.15 else []
-    words = rng.choices(WORDS, k=rng.randint(1, 6)) + spans
+    words = rng.choices(WORDS, k=rng.randint(1, LONGEST)) + spans
     rng.shuffle(words)
     text = " ".join(word + rng.choice(["", "", "", ",", ".", "!"]) for word in words)
     request, whole = {"prompt": " ".join(["the man", *(word for word in words if word in spans), "\n"])}, text
@@ -91,7 +91,7 @@ def random_request(rng):
         "clauses": rng.sample([*counts, [Not(rng.choice(lacks)), rng.choice(PHRASES)]], 2),
         "starts_with": " ".join(whole.split(" ")[: rng.randint(1, 2)]),
         "ends_with": " ".join(whole.split(" ")[-rng.randint(1, 2) :]),
-        "only_words": WordList([*text.split(), "b", "i", *rng.sample(WORDS, 3)]),
+        "only_words": WordList([*text.split(), *re.findall(r"\w+", " ".join(spans)), *rng.sample(WORDS, 3)]),
         **{f"min_{unit}": max(0, n[unit] - rng.randint(0, 2)) for unit in n},
         **{f"max_{unit}": n[unit] + rng.randint(0, 2) for unit in n},
     }
@@ -140,4 +140,4 @@ def test_random_mixes_keep_every_rule(tokenizer, one_pass, monkeypatch):
             roomy, done = roomy + fits, done + 1
     print(f"{len(missed)} of {roomy} requests that fit were not satisfied", *missed[:20], sep="\n")
     assert not faults, "\n".join(faults[:20])
-    assert len(missed) <= 0.05 * roomy, "\n".join(missed)
+    assert len(missed) <= 1 + 0.02 * roomy, "\n".join(missed)

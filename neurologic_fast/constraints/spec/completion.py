@@ -6,13 +6,16 @@ It goes depth first: place what is missing, where the format allows it, and else
 import enum
 import heapq
 import itertools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
+from ..lazy.base import Node
 from .json_values import escaped
 from .states import Reader, State
 
 Move = tuple[State, bytes]
+Used = dict[bytes, Counter[bytes]]  # for each kind of place in a format, the steps taken there
 _GLUE = (b" ", b" and", b".", b",", b"\n")  # to part two things that must not touch
 _MOST_GLUE = 2  # in a row
 _STALE = 4  # the times that a step is taken at one kind of place, before others get a turn
@@ -26,12 +29,20 @@ class Aim(enum.IntEnum):
     ALL = 2  # and to meet everything
 
 
+class Style(NamedTuple):
+    """How to come by ``ends_with``."""
+
+    seeks: bool = False  # go through the format to where it can stand, before anything else
+    glues: bool = False  # it may go on with the word before it
+
+
 class Completer:
     def __init__(self, reader: Reader, most: int) -> None:
         """A completion has at most so many moves."""
         self._reader, self._spec, self._most, program = reader, reader.spec, most, reader.program
-        self.glues_ending = False  # whether ``ends_with`` may go on with the word before it
+        self.style = Style()
         self.tries, self._listed_words = 0, dict[int, list[str]]()
+        self._known_ways: dict[tuple[int, Node, bool | None], list[tuple[bytes, Node, int]]] = {}
         texts: list[list[bytes]] = [[] for _ in program.goals]  # for each goal, the shortest first
         for one in sorted(program.spellings, key=lambda one: (one.opening, len(one.tokens))):
             if one.clause < len(texts):
@@ -53,7 +64,7 @@ class Completer:
 
     def search(self, state: State, aim: Aim, retreats: int, tries: int) -> list[bytes] | None:
         """The moves of one, or None after so many retreats or tried texts. ``self.tries`` has those left."""
-        used, path, self.tries = Counter[tuple[bytes, bytes]](), list[bytes](), tries
+        used, path, self.tries = defaultdict[bytes, Counter[bytes]](Counter), list[bytes](), tries
         stack = [self._moves(state, aim, used, path)]
         while not self.done(state, aim):
             while not (move := next(stack[-1], None) if len(path) < self._most else None):
@@ -82,16 +93,26 @@ class Completer:
     def _keeps(self, state: State, aim: Aim) -> bool:
         return self._reader.meets_all(state) if aim is Aim.ALL else self._reader.can_end(state)
 
-    def _moves(self, state: State, aim: Aim, used: Counter[tuple[bytes, bytes]], path: list[bytes]) -> Iterator[Move]:
+    def _moves(self, state: State, aim: Aim, used: Used, path: list[bytes]) -> Iterator[Move]:
         spec, counts, reading = self._spec, self._spec.counts, state.reading
         if reading.carry:
             yield from itertools.islice(self._characters(state, b""), 4)
             return
-        for at in (rule.counts[0] for rule in spec.exceeded(reading) if reading.in_prose):
+        for at in (rule.counts[0] for rule in spec.standing(reading).exceeded if reading.in_prose):
             if not counts[at].automaton.bans_early:
                 yield from self._tried(state, map(self._written, counts[at].automaton.moves(reading.nodes[at])))
         unmet, goals = self.missing(state) if aim is Aim.ALL else ([], [])
-        lacks = bool(goals) or any(not counts[at].last for at in unmet)
+        lacks = self._lacks(unmet, goals)
+        if (last := spec.named.get("ends_with")) in unmet and (lacks or self.style.seeks):
+            if ending := self._match(state, last):
+                # What it brings must not be written before it too: that could be once too often, or too long.
+                still, wanted = self.missing(ending[0])
+                if not self._lacks(still, wanted):
+                    yield ending
+                unmet = sorted(unmet, key=lambda at: at not in still)
+                goals = sorted(goals, key=lambda goal: goal not in wanted) if wanted else []
+            elif self.style.seeks and spec.named.get("starts_with") not in unmet:
+                yield from self._steps(state, used, closing=False)
         for at in (at for at in unmet if counts[at].raw and not counts[at].last):
             yield from self._matches(state, at)
         for goal in goals if reading.in_prose else ():
@@ -104,18 +125,31 @@ class Completer:
                 state, _GLUE if sum(move in _GLUE for move in path[-_MOST_GLUE:]) < _MOST_GLUE else ()
             )
             return
-        place, always, others = spec.format.steps(reading.format, reading.place, closing=not lacks)
-        for step in itertools.chain(always, sorted(others, key=lambda step: used[place, step] // _STALE)):
+        if lacks and spec.shape.only_words and reading.in_prose and not reading.opens:
+            yield from self._tried(state, [b" "])
+        yield from self._steps(state, used, closing=not lacks)
+
+    def _steps(self, state: State, used: Used, closing: bool) -> Iterator[Move]:
+        assert self._spec.format
+        place, always, others = self._spec.format.steps(state.reading.format, state.reading.place, closing)
+        if max((taken := used[place]).values(), default=0) >= _STALE:
+            others = sorted(others, key=lambda step: taken.get(step, 0) // _STALE)
+        for step in itertools.chain(always, others):
             if after := self._write(state, step):
-                used[place, step] += 1
+                taken[step] += 1
                 yield after, step
+
+    def lacks(self, state: State) -> bool:
+        """Whether anything is missing but what only the end can bring."""
+        return self._lacks(*self.missing(state))
+
+    def _lacks(self, unmet: list[int], goals: list[int]) -> bool:
+        return bool(goals) or any(not self._spec.counts[at].last for at in unmet)
 
     def missing(self, state: State) -> tuple[list[int], list[int]]:
         """The counts that fall short, and the goals of the tensor automata."""
-        spec, reading, met = self._spec, state.reading, self._reader.phrases.met(state.phrases.state)
-        unmet = (rule.counts[0] for rule in spec.rules if not spec.holds(rule, reading))
-        goals = [goal for goal in range(len(self._texts)) if not met[goal]]
-        return [at for at in unmet if reading.total(at) < spec.counts[at].least], goals
+        met = self._reader.phrases.met(state.phrases.state)
+        return self._spec.standing(state.reading).short, [goal for goal in range(len(self._texts)) if not met[goal]]
 
     def _tried(self, state: State, texts: Iterable[bytes]) -> Iterator[Move]:
         return ((after, text) for text in texts if (after := self._write(state, text)))
@@ -166,6 +200,17 @@ class Completer:
             self._listed_words[at] = list(itertools.islice(matching, _LISTED))
         return self._listed_words[at]
 
+    def _ways(self, at: int, node: Node, apart: State | None) -> list[tuple[bytes, Node, int]]:
+        """A count's moves from ``node``, where they lead, and their matches. They are not to be glued to ``apart``."""
+        key, count = (at, node, apart and apart.reading.opens), self._spec.counts[at]
+        if key not in self._known_ways:
+            texts = list(count.automaton.moves(node))
+            if apart:  # a match that begins with a letter would join the word before it, and undo a phrase there
+                spaced = [" " + text for text in texts if text[:1].isalnum()]
+                texts = [text.decode() for text in self._apart(apart, [text.encode() for text in spaced + texts])]
+            self._known_ways[key] = [(self._written(one, count.raw), *count.automaton.walk(node, one)) for one in texts]
+        return self._known_ways[key]
+
     def _match(self, state: State, at: int) -> Move | None:
         """Best first, by the automaton's own distance. Other rules are asked only about the step that is taken."""
         count, had, order = self._spec.counts[at], state.reading.total(at), itertools.count()
@@ -177,18 +222,13 @@ class Completer:
             if state.reading.total(at) > had and (not count.last or self._reader.can_end(state)):
                 return state, data
             seen.add((node, sure))
-            texts = list(automaton.moves(node))
-            may_glue = count.raw and (self._spec.format or self.glues_ending or not count.last)
-            if not (data or may_glue or distance < automaton.root.distance):
-                # A match that begins with a letter would join the word before it, and undo a phrase there.
-                spaced = [" " + text for text in texts if text[:1].isalnum()]
-                texts = [text.decode() for text in self._apart(state, [text.encode() for text in spaced + texts])]
-            for text in texts:
-                after, matches = automaton.walk(node, text)
+            may_glue = count.raw and (self._spec.format or self.style.glues or not count.last)
+            apart = not (data or may_glue or distance < automaton.root.distance)
+            for text, after, matches in self._ways(at, node, state if apart else None):
                 gains = sure + matches + after.at_end > had
                 if gains or (after, sure + matches) not in seen:
                     rank = after.distance * (not gains), -len(data), next(order)
-                    heapq.heappush(heap, (*rank, state, data, self._written(text, count.raw)))
+                    heapq.heappush(heap, (*rank, state, data, text))
             for _ in range(_DETOURS):
                 if not heap:
                     return None

@@ -35,8 +35,12 @@ def check_consistent(spec: Spec, clauses: Sequence[Clause], bans: Sequence[Bans]
     for demand in demands:
         if reason := _obstacle(spec, demand, bans, matching):
             _refuse(demand.name, reason)
-    certain = (one.texts[0].lower() for one in demands if one.whole and len(set(map(str.lower, one.texts))) == 1)
+    # A span can be glued to any word, and so can either end of the text.
+    own = (one for one in demands if one.whole and not one.name.startswith("keep"))
+    certain = [one.texts[0].lower() for one in own if len(set(map(str.lower, one.texts))) == 1]
     words = {word.strip(".,;:!?") for text in certain for word in text.split()}
+    ends = " ".join(filter(None, (shape.starts_with, shape.ends_with))).lower()
+    words -= {word for word in words if any(word in other != word for other in words if other in ends or word in ends)}
     if (needed := Words(()).count(" ".join(words))) > (shape.max_words or math.inf):
         _refuse(f"max_words={shape.max_words}", f"the {needed} words that are required")
     if spec.format and shape.starts_with and not spec.format.read(spec.format.start(), shape.starts_with.encode()):
@@ -45,7 +49,7 @@ def check_consistent(spec: Spec, clauses: Sequence[Clause], bans: Sequence[Bans]
 
 def check_spelling(spec: Spec, vocabulary: Vocabulary) -> None:
     texts = list(_fixed(spec))
-    if spec.format and (forced := spec.format.start().compute_ff_bytes().decode(errors="ignore")):
+    if spec.format and (forced := spec.format.start().parser.compute_ff_bytes().decode(errors="ignore")):
         texts.append((f"{forced!r:.40}, which {spec.format.name} begins with", forced))
     for name, text in texts:
         if vocabulary.spell(text) is None and vocabulary.spell(" " + text) is None:

@@ -31,8 +31,26 @@ _MARKS_FIRST, _LETTERS_FIRST = (
 _tokenizers: "weakref.WeakKeyDictionary[Vocabulary, Any]" = weakref.WeakKeyDictionary()
 
 
+class FormatState:
+    """After ``data``. Most are only asked whether they are ``whole``, so the copy of the parser is put off."""
+
+    __slots__ = ("_data", "_parser", "whole")
+
+    def __init__(self, parser: Any, data: bytes, whole: bool) -> None:
+        self._parser, self._data, self.whole = parser, data, whole
+
+    @property
+    def parser(self) -> Any:
+        """An ``LLMatcher``, which must not be moved on."""
+        if self._data:
+            self._parser = self._parser.deep_copy()
+            self._parser.consume_tokens(list(self._data))
+            self._data = b""
+        return self._parser
+
+
 class Format:
-    """A state is an ``LLMatcher`` that is never moved on: a copy is. One thread at a time may use it."""
+    """One thread at a time may use a state."""
 
     def __init__(self, shape: Shape) -> None:
         from llguidance import LLMatcher
@@ -51,38 +69,39 @@ class Format:
                 raise ConstraintError(f"json_schema cannot be used: {error}") from None
             self._keys = list(map(_json, schemas.required_keys(self.schema)))
             self._literals = sorted(map(_json, [0, "", None, True, *schemas.constants(self.schema)]), key=len)
-        (first := self.start()).compute_bitmask()
+        (first := self.start().parser).compute_bitmask()
         if first.is_error():
             raise ConstraintError(f"{self.name} cannot be used: {first.get_error().strip():.500}")
 
-    def start(self) -> Any:
-        return _matcher(_byte_tokenizer(), self._grammar)
+    def start(self) -> FormatState:
+        parser = _matcher(_byte_tokenizer(), self._grammar)
+        return FormatState(parser, b"", parser.is_accepting())
 
-    def read(self, state: Any, data: bytes) -> Any:
+    def read(self, state: FormatState, data: bytes) -> FormatState | None:
         """None if no text of the format begins so."""
         if not data:
             return state
-        if state.validate_tokens(tokens := list(data)) < len(data):
-            self._check(state)
+        if (valid := state.parser.validate_tokens([*data, _END])) < len(data):
+            self._check(state.parser)
             return None
-        state = state.deep_copy()
-        state.consume_tokens(tokens)
-        return self._check(state)
+        return FormatState(state.parser, data, valid > len(data))
 
-    def closes(self, state: Any, data: bytes) -> bool:
+    def closes(self, state: FormatState, data: bytes) -> bool:
         """Whether ``data`` would make the text whole."""
-        return state.validate_tokens([*data, _END]) > len(data) if data else state.is_accepting()
+        return state.parser.validate_tokens([*data, _END]) > len(data) if data else state.whole
 
-    def steps(self, state: Any, place: JsonPlace | None, closing: bool) -> tuple[bytes, list[bytes], list[bytes]]:
+    def steps(
+        self, state: FormatState, place: JsonPlace | None, closing: bool
+    ) -> tuple[bytes, list[bytes], list[bytes]]:
         """What tells this place from others; the texts that are always best here; and the others, the better first.
 
         Unless ``closing``, they lead into the format's optional parts, where a phrase may have room.
         """
-        if state.is_stopped():
+        if (parser := self._check(state.parser)).is_stopped():
             return b"", [], []
-        if forced := state.compute_ff_bytes():
+        if forced := parser.compute_ff_bytes():
             return b"", [forced], []
-        mask = state.compute_logit_bias()[:_END]
+        mask = parser.compute_logit_bias()[:_END]
         wide = _END - mask.count(0) > _WIDE
         always: list[bytes] = []
         if place is None:

@@ -24,7 +24,7 @@ class Masks:
         form, state = self._spec.format, position.state.reading.format
         if form and position.fresh:  # llguidance would read the leading space
             pieces = (piece.removeprefix(b" ") for piece in self._pieces)
-            return np.array([state.validate_tokens(list(piece)) == len(piece) for piece in pieces])
+            return np.array([state.parser.validate_tokens(list(piece)) == len(piece) for piece in pieces])
         return self._masker(position.data) if form else np.ones(len(self._pieces), bool)
 
     def legal(self, position: Position) -> np.ndarray:

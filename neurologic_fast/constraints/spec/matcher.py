@@ -195,8 +195,7 @@ class SpecMatcher:
         return self._advancing[at, node, apart]
 
     def _has(self, state: State) -> tuple[bytes, list[int]]:
-        own = [min(state.reading.total(at), count.least) for at, count in enumerate(self.spec.counts) if count.least]
-        return self._phrases.met(state.phrases.state), own
+        return self._phrases.met(state.phrases.state), self.spec.standing(state.reading).has
 
     def _wanted(self, position: Position) -> list[int]:
         counts, reading = self.spec.counts, position.state.reading

@@ -4,10 +4,11 @@ import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from .completion import Aim, Completer
+from .completion import Aim, Completer, Style
 from .states import Reader, State
 
 _RETREATS, _FIRST_RETREATS = 6, 400  # of the search for a completion: after a token, and at the start
+_SHORT_RETREATS = 12
 _TRIES, _FIRST_TRIES = 64, 20_000  # texts that it may try, likewise
 _SKIPPED = 48  # bytes of an earlier completion that a token may have made needless
 _REMEMBERED, _SHORTENED, _RESPELLED = 4096, 256, 2048  # completions; the moves of one; and its bytes
@@ -39,9 +40,7 @@ class Plans:
         return self._completer.done(state, Aim.FORMAT if self.aim is Aim.FORMAT else Aim.ALL)
 
     def lacks(self, state: State) -> bool:
-        """Whether anything is missing but what only the end can bring."""
-        counts, goals = self._completer.missing(state)
-        return self.aim is Aim.ALL and (bool(goals) or any(not self._reader.spec.counts[at].last for at in counts))
+        return self.aim is Aim.ALL and self._completer.lacks(state)
 
     def after(self, state: State, earlier: bytes, room: int, anew: bool) -> Plan | None:
         """``earlier`` was a completion a few tokens ago. What is left of it is found sooner, but may be too long."""
@@ -52,12 +51,13 @@ class Plans:
         return next((plan for plan in found if plan and len(plan.tokens) <= room), None)
 
     def _aims(self, state: State, most: int, spares: list[int], fresh: bool) -> Iterator[tuple[Aim, int, Plan]]:
-        completer = self._completer
-        spec = self._reader.spec
-        second = [Aim.FORMAT] if spec.format else [Aim.ALL] * bool(spec.shape.ends_with)
-        for attempt, aim in enumerate([Aim.ALL, *second]):
-            completer.glues_ending = attempt > 0
-            if (path := completer.search(state, aim, _FIRST_RETREATS, _FIRST_TRIES)) is None:
+        completer, spec = self._completer, self._reader.spec
+        other = [Style(seeks=True) if spec.format else Style(glues=True)] * bool(spec.shape.ends_with)
+        # A style that suits the rules needs few retreats, so each has a short try before any has a long one.
+        rounds = [_SHORT_RETREATS] * bool(other and spec.format) + [_FIRST_RETREATS]
+        attempts = [(Aim.ALL, style, retreats) for retreats in rounds for style in [Style(), *other]]
+        for aim, completer.style, retreats in attempts + [(Aim.FORMAT, Style(), _FIRST_RETREATS)] * bool(spec.format):
+            if (path := completer.search(state, aim, retreats, _FIRST_TRIES)) is None:
                 continue
             # A later text needs about as much, and a search that takes far longer is going to fail.
             self._tries = _TRIES + 2 * min(_FIRST_TRIES - completer.tries, sum(map(len, path)))

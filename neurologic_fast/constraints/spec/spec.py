@@ -4,7 +4,7 @@ import codecs
 import contextlib
 import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from neurologic_kernels.constants import REPEAT_BIAS
 
@@ -23,6 +23,8 @@ from .shape import Shape
 from .spans import MASK, PLACEHOLDERS, Nesting, Span, bounded
 
 _FILLERS = ("and", "OK", "I", "so")  # a completion's words where any will do
+_REMEMBERED = 1024
+_Value = TypeVar("_Value")
 _OPENERS = "\"'([{“‘«„¿¡<>"
 
 
@@ -63,6 +65,15 @@ class Reading(NamedTuple):
         return not self.place or self.place.in_value
 
 
+class Standing(NamedTuple):
+    """If the text ended here. Its lists are shared, and must not be changed."""
+
+    holds: bool  # every rule does
+    exceeded: list[Rule]  # those that it would break. Others may be unmet.
+    short: list[int]  # the counts that keep a rule from holding by having too few matches
+    has: list[int]  # of the matches that each count needs
+
+
 class Spec:
     """``rules`` begin with those of ``clauses``. The format is not among them."""
 
@@ -79,6 +90,10 @@ class Spec:
         self.shape, self.clauses, self.spans = shape, clauses, spans
         self.counts, self.rules = list[Count](), list[Rule]()
         self.named = dict[str, int]()  # the counts of the options of ``shape``
+        self._read, self._standings = (
+            dict[Any, Any](),
+            dict[Any, Standing](),
+        )  # a search for a plan asks again and again
         self.format = Format(shape) if shape.format else None
         self.is_json, self.masked = shape.format == "json_schema", any(one.text != one.source for one in spans)
         for clause in clauses:
@@ -180,33 +195,47 @@ class Spec:
         state = reading.format
         if self.format and not trusted and (state := self.format.read(state, data)) is None:
             return None
+        key = reading.nodes, reading.sure, reading.carry, reading.place, reading.opens, data
+        if (read := self._read.get(key, False)) is False:
+            read = _remember(self._read, key, self._counted(reading, data))
+        return read and (Reading(*read[:3], state, *read[3:5]), read[5])
+
+    def _counted(self, reading: Reading, data: bytes) -> Any:
+        """The fields of the next reading but for the format's, and the text that phrases see."""
         try:
             text, used = codecs.utf_8_decode(data := reading.carry + data, "strict", False)
         except UnicodeDecodeError:
             return None
         place, seen = reading.place.read(text) if reading.place else (None, text)
         opens = text[-1].isspace() or text[-1] in _OPENERS if text else reading.opens
-        nodes, sure = [], []
+        nodes, sure, broken = [], [], False
         for count, node, before in zip(self.counts, reading.nodes, reading.sure, strict=True):
             node, matches = count.automaton.walk(node, text if count.raw else seen)
             nodes.append(node)
             sure.append(before + matches)
-        if any(all(sure[at] > self.counts[at].most for at in rule.counts) for rule in self.limits):
+            broken = broken or before + matches > count.most
+        if broken and any(all(sure[at] > self.counts[at].most for at in rule.counts) for rule in self.limits):
             return None
-        return Reading(tuple(nodes), tuple(sure), data[used:], state, place, opens), seen
+        return tuple(nodes), tuple(sure), data[used:], place, opens, seen
+
+    def standing(self, reading: Reading) -> Standing:
+        if standing := self._standings.get(key := (reading.nodes, reading.sure)):
+            return standing
+        counts, total = self.counts, reading.total
+        unmet = [rule.counts[0] for rule in self.rules if not self.holds(rule, reading)]
+        exceeded = [rule for rule in self.limits if all(total(at) > counts[at].most for at in rule.counts)]
+        short = [at for at in unmet if total(at) < counts[at].least]
+        has = [min(total(at), count.least) for at, count in enumerate(counts) if count.least]
+        return _remember(self._standings, key, Standing(not unmet, exceeded, short, has))
 
     def holds(self, rule: Rule, reading: Reading) -> bool:
         return any(self.counts[at].least <= reading.total(at) <= self.counts[at].most for at in rule.counts)
-
-    def exceeded(self, reading: Reading) -> list[Rule]:
-        """Those that the text would break by ending here. Others may be unmet."""
-        return [rule for rule in self.limits if all(reading.total(at) > self.counts[at].most for at in rule.counts)]
 
     def ends_in_ban(self, reading: Reading) -> bool:
         """Whether a space would break a rule, as well as an end. Like a banned phrase, that is refused at once."""
         return any(
             all(reading.sure[at] + self.pending(at, reading.nodes[at]) > self.counts[at].most for at in rule.counts)
-            for rule in self.exceeded(reading)
+            for rule in self.standing(reading).exceeded
         )
 
     def pending(self, at: int, node: Node) -> int:
@@ -215,7 +244,7 @@ class Spec:
         return min(node.at_end, matches + after.at_end) * self.counts[at].automaton.bans_early
 
     def closed(self, reading: Reading) -> bool:
-        return not self.format or reading.format.is_accepting()
+        return not self.format or reading.format.whole
 
     def earned(self, reading: Reading) -> float:
         weights = ((self.counts[at].weight, reading.total(at)) for at in self.biased)
@@ -225,6 +254,13 @@ class Spec:
         """Which rules ``text`` keeps, and last whether it is whole in its format."""
         read = self.read(self.start(before), text.encode())
         return [bool(read and self.holds(rule, read[0])) for rule in self.rules] + [bool(read and self.closed(read[0]))]
+
+
+def _remember(known: dict[Any, _Value], key: Any, value: _Value) -> _Value:
+    if len(known) >= _REMEMBERED:
+        known.clear()
+    known[key] = value
+    return value
 
 
 def _counts_of(clause: Clause, matching: Rules) -> list[Count]:

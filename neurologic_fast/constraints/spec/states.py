@@ -71,12 +71,11 @@ class Reader:
         return None if tokens is None else self.read(state, data, tokens, trusted=trusted)
 
     def can_end(self, state: State) -> bool:
-        return state.phrases.can_end and not state.reading.carry and not self.spec.exceeded(state.reading)
+        return state.phrases.can_end and not state.reading.carry and not self.spec.standing(state.reading).exceeded
 
     def meets_all(self, state: State) -> bool:
         """The format aside."""
-        spec, reading = self.spec, state.reading
-        return state.phrases.satisfied and not reading.carry and all(spec.holds(rule, reading) for rule in spec.rules)
+        return state.phrases.satisfied and not state.reading.carry and self.spec.standing(state.reading).holds
 
     def kept(self, state: State) -> list[bool]:
         """For each of the program's clauses, then each rule, and then the format."""
