@@ -17,6 +17,7 @@ from neurologic_fast.api import hints
 from neurologic_fast.api.decoder import session_of
 from neurologic_fast.constraints.program import Program
 from neurologic_fast.engine.calls import Extend, Score
+from neurologic_fast.runtime.runner import ModelRunner
 from neurologic_fast.search.options import Options
 from neurologic_fast.search.task import Hypothesis, Task
 from neurologic_fast.strategies import one_pass
@@ -308,3 +309,21 @@ def test_another_thread_closes_a_stream_within_a_step(bpe):
         reader.join()
     assert (profile.steps, pieces, stream.result, list(stream)) == (1, [], None, [])
     assert_empty(session_of(decoder).engine)
+
+
+@pytest.mark.parametrize("company", [None, 1, 9], ids=["alone", "joined at once", "joined later"])
+@pytest.mark.parametrize("rules", [{"exclude": ["the"]}, {"regex": "[a-z .]{60,}"}], ids=["phrases", "format"])
+def test_a_lone_hinted_text_is_scored_in_its_own_steps(tiny, rules, company, monkeypatch):
+    session, scored, score = session_of(tiny), [], ModelRunner.score
+    monkeypatch.setattr(ModelRunner, "score", lambda *args: scored.extend(args[3]) or score(*args))
+    options = {"max_new_tokens": 80, "min_new_tokens": 60}
+    parsed = session.parse({"prompt": "the man runs", "include": "dog", **rules}, options | {"hint": "Say dog."})
+    engine, handle = session.engine, session.engine.add(parsed)
+    for step in itertools.takewhile(lambda _: not engine.idle, itertools.count()):
+        if step == company:
+            engine.add(session.parse({"prompt": "a cat"}, {"max_new_tokens": 120, "min_new_tokens": 120}))
+        engine.step()
+    out = handle.result()
+    assert out.logprob == pytest.approx(rescore(tiny.model, parsed.tasks[0].prompt, out.token_ids), abs=1e-3)
+    assert len(scored) == len(out.token_ids) if company else len(scored) < len(out.token_ids) / 2
+    assert_empty(engine)

@@ -20,12 +20,14 @@ from ..constraints.arena import ConstraintArena
 from ..errors import LimitError, bad_logits
 from ..runtime.cuda import Read
 from ..runtime.kv_pool import Held
+from ..runtime.rows import Rows
 from ..runtime.runner import ModelRunner
 from ..search.settings import Layout, layout_of, unusable_tokens
 from ..search.state import State
 from ..search.task import Task
 from . import ahead, prefill
 from .ahead import Ahead, RunAhead
+from .early_scores import EarlyScores
 from .hypotheses import searched
 from .memory import out_of_memory
 from .prefill import Prefill
@@ -51,6 +53,7 @@ class Engine:
         self.waiting: dict[RequestSlot, Prefill] = {}  # for their prompts
         self.tables: list[Table] = []
         self.texts: dict[RequestSlot, Texts | Ahead] = {}  # of the calls that choose their own tokens
+        self._scores: EarlyScores | None = None  # it is outside the budget, so it goes when another request comes
         self._wrap = functools.partial(with_repairs, unusable=self._unusable, meter=runner.meter)
         self._retained: object = None  # the slots and prompts for which the arena and the pool were last swept
         self._handles: dict[int, RequestHandle] = {}  # those without an outcome, in the order of their coming
@@ -177,6 +180,9 @@ class Engine:
             self.texts = {slot: texts for slot, texts in self.texts.items() if stays(slot)}
             slots = self._slots()
         numbers = {slot.prompt for slot in slots}.union(*(run.prompts for run in self._runs()))
+        if self._scores and self._runs() != [self._scores.run]:
+            self._scores = None
+        numbers |= {self._scores.number} if self._scores else set()
         if not slots or (slots, numbers) != self._retained or len(numbers) != len(pool.placement.numbers):
             self.arena.retain([task.program for table in self.tables for task in table.tasks])
             pool.retain_prompts(numbers)
@@ -223,6 +229,8 @@ class Engine:
             runner.place({slot.prompt: one.prompt for slot, one in new.items()}, footprint.slots, depth, self._held())
             runner.limit_cache(self.scheduler.spare(footprint))  # the pool may have grown in advance
             for slot, one in new.items():
+                if self._scores and self._scores.run is slot.call.run:
+                    self._scores.hand_over(slot, one, runner)
                 runner.pool.copy_start(one.prompt, slot.call.run.prompts)
             self.waiting = self.waiting | new
             for slot in slots:
@@ -261,6 +269,7 @@ class Engine:
 
     def _advance(self, slots: list[RequestSlot]) -> None:
         chosen, pool = set(slots), self.runner.pool
+        to_score, score_rows = self._to_score(slots[0])
         pool.retain(*self._held())
         everyone = len(chosen) == len(self._running())
         own = {slot: self.texts[slot] for slot in slots if slot.call.extend}
@@ -272,7 +281,10 @@ class Engine:
         }
         lengths = [len(slot.task.prompt) + len(texts.texts[0]) for slot, texts in own.items()]
         tables = self.tables if everyone else _narrowed(self.tables, chosen.__contains__)
-        stepped, errors, logits = self.stepper.step(tables, [rows for _, rows in grown.values()] + early.rows, lengths)
+        extras = [rows for _, rows in grown.values()] + early.rows + score_rows
+        stepped, errors, logits = self.stepper.step(tables, extras, lengths)
+        if self._scores and to_score:
+            self._scores = self._scores.scored(to_score, logits.pop(), self.runner.backend)
         guessed, answers = early.finished(logits[len(grown) :])
         for slot, error in errors.items():
             self._end(slot.handle, error)
@@ -284,6 +296,19 @@ class Engine:
             slot.call.answer = answer
         for slot, answer in answers.items():
             slot.call.answer = answer
+
+    def _to_score(self, slot: RequestSlot) -> tuple[tuple[int, ...], list[Rows]]:
+        """See ``EarlyScores``."""
+        runner, task = self.runner, slot.task
+        if not (task.unhinted and slot.call.extend and runner.mixes_rows) or task.respell or len(self._runs()) != 1:
+            return (), []
+        if not self._scores:
+            spare = self.scheduler.spare(self.scheduler.footprint([slot]))
+            self._scores = EarlyScores.of(slot, runner, spare, self._held())
+        if not self._scores:
+            return (), []
+        self._scores, new, rows = self._scores.next_rows(slot, runner)
+        return new, rows
 
     def _collect(self, tables: list[Table], read: Read[Any], late: bool) -> None:
         """Learn from ``tables``, which have the slots of ``self.tables``, who has new text and who has ended."""

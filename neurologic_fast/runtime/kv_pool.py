@@ -102,8 +102,13 @@ class KVPool:
             return min(same, self.stored[other]) if other.source == prompt.source else 0
 
         best = max((self.placement.numbers[number] for number in others), key=shared, default=None)
-        if best and (n := shared(best)) > self.stored[prompt]:
-            old, new = self.first_slot(best), self.first_slot(prompt)
+        if best:
+            self.copy(prompt, best, shared(best))
+
+    def copy(self, prompt: Prompt, other: Prompt, n: int) -> None:
+        """The first ``n`` tokens, which the two have in common."""
+        if n > self.stored[prompt]:
+            old, new = self.first_slot(other), self.first_slot(prompt)
             for layer, pool in self.storage.layers.items():
                 if not layer.reads_source:
                     pool[new : new + n] = pool[old : old + n]

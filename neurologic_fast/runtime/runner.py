@@ -216,6 +216,16 @@ class ModelRunner:
         self._filled(prompt, positions.stop)
         return [[*row, *zip(*best, strict=True)] for row, *best in zip(picked, *top, strict=True)]
 
+    @property
+    def mixes_rows(self) -> bool:
+        """Whether the rows of a prompt, which see each other, may share a pass with any others."""
+        return self._native is not None
+
+    def prompt_rows(self, prompt: Prompt, start: int, tokens: Sequence[int]) -> Rows:
+        """For ``tokens`` in place of a causal model's prompt's own, from ``start`` on."""
+        first = self.pool.first_slot(prompt)
+        return self._prefill_rows([(first, at, 0, 0, token) for at, token in enumerate(tokens, start)])
+
     def _store_sources(self, sources: Mapping[tuple[int, ...], range]) -> None:
         if not sources:
             return

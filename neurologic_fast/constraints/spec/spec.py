@@ -198,7 +198,10 @@ class Spec:
         key = reading.nodes, reading.sure, reading.carry, reading.place, reading.opens, data
         if (read := self._read.get(key, False)) is False:
             read = _remember(self._read, key, self._counted(reading, data))
-        return read and (Reading(*read[:3], state, *read[3:5]), read[5])
+        if read is None:
+            return None
+        nodes, sure, carry, place, opens, seen = read
+        return Reading(nodes, sure, carry, state, place, opens), seen
 
     def _counted(self, reading: Reading, data: bytes) -> Any:
         """The fields of the next reading but for the format's, and the text that phrases see."""

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
@@ -76,12 +76,14 @@ def spec_pass(task: Task, blocked: Tensor, backend: str) -> Strategy:
 class _Ranker(Ranker):
     def _alike(self, tokens: Sequence[int]) -> str:
         """A model that is kept from repeating a word turns to its other cases, which may be written alike."""
-        words = (self._pieces[token].lower().strip() or self._pieces[token] for token in tokens)
-        return "".join(chr(self._numbers.setdefault(word, len(self._numbers))) for word in words)
+        return "".join(map(self._letter, tokens))
 
     @functools.cached_property
-    def _numbers(self) -> dict[bytes, int]:
-        return {}
+    def _letter(self) -> Callable[[int], str]:
+        pieces, numbers = self._pieces, dict[bytes, int]()
+        return functools.cache(
+            lambda token: chr(numbers.setdefault(pieces[token].lower().strip() or pieces[token], len(numbers)))
+        )
 
     def ranked(self, text: Text, logits: Tensor) -> tuple[Text, int, list[Choice]]:
         """The best has a plan. The others may have none."""
