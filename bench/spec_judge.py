@@ -49,6 +49,10 @@ def occurrences(phrase: Any, texts: list[str], before: str, ban: bool = False) -
     return sum(judge.count([phrase], text, before, ban=ban) for text in texts)
 
 
+def _caseless(word: str) -> str:
+    return word.casefold().replace("ı", "i").replace("’", "'")
+
+
 def broken(request: Mapping[str, Any], text: str, before: str = "") -> list[str]:
     """The names of the fields of ``request`` that ``text`` does not keep."""
     texts, faults = [text], []
@@ -69,7 +73,7 @@ def broken(request: Mapping[str, Any], text: str, before: str = "") -> list[str]
         return any(map(holds, clause)) if isinstance(clause, list) else occurrences(clause, texts, before) > 0
 
     counts = {unit.__name__: sum(len(unit(one)) for one in texts) for unit in (words, sentences)}
-    listed = {word.lower() for word in getattr(request.get("only_words"), "words", ())}
+    listed = {_caseless(word) for word in getattr(request.get("only_words"), "words", ())}
     tests = {
         "include": lambda clauses: all(map(holds, clauses)),
         "clauses": lambda clauses: all(map(holds, clauses)),
@@ -78,7 +82,7 @@ def broken(request: Mapping[str, Any], text: str, before: str = "") -> list[str]
         "starts_with": text.startswith,
         "ends_with": text.endswith,
         "only_words": lambda _: all(
-            re.sub(r"^[\W_]+|[\W_]+$", "", word).lower() in listed
+            _caseless(re.sub(r"^[\W_]+|[\W_]+$", "", word)) in listed
             for one in texts
             for word in words(unicodedata.normalize("NFC", one))
         ),

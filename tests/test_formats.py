@@ -209,6 +209,8 @@ def test_a_word_list_of_any_size_with_inflections(wordy, bpe):
     for text, kept in (("Cats ran!", True), ("cat-run", False), ("cat 2", False), ("ca", False)):
         assert accepts(bpe, text, only_words=WordList(["cat", "run"]), inflect=True) == kept
     assert accepts(bpe, "東京京都。", only_words=["東京", "京都"]) and accepts(bpe, "Don’t", only_words=["don't"])
+    for text, kept in (("CAFE\u0301 12", True), ("\uff112", False), ("ca\xadfé", False)):
+        assert accepts(bpe, text, only_words=["café", "12"]) == kept
 
 
 def test_the_hint_says_what_can_be_said_simply(bpe):
@@ -323,6 +325,7 @@ def test_a_reply_in_one_case_is_still_the_reply(smol, case):
         {"include": [Regex(r"\bc\w+"), "red"], "ends_with": "cat. red!", "max_words": 2},
         {"prompt": "{x} %s", "keep": True, "json_schema": {"type": "string"}, "only_words": ["x", "s"]},
         {"prompt": "<i><b>cat</b></i>", "keep": True, "max_words": 1},
+        {"regex": r"\([^()]*\) \d{2}", "only_words": ["7kg", "man", "12"]},
         {"starts_with": "wi", "include": "wine", "max_words": 1},
     ],
     ids=str,

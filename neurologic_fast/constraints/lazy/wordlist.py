@@ -36,6 +36,10 @@ class WordList:
         self._sorted = functools.cache(functools.partial(_sorted, self.words))
         self._sorted(inflect)
 
+    @functools.cached_property
+    def by_initial(self) -> dict[str, list[str]]:
+        return {first: list(own) for first, own in itertools.groupby(sorted(self.words), lambda word: word[0])}
+
     def __len__(self) -> int:
         return len(self.words)
 
@@ -93,7 +97,11 @@ def _bare(word: str) -> str:
 
 
 def _folded(text: str) -> str:
-    return text.lower() if text.isascii() else "".join(caseless(part) for char in text for part in plain(char))
+    """Stricter than for a phrase: a word with a wide digit or an invisible character in it is not the listed one."""
+    if text.isascii():
+        return text.lower()
+    parts = (char if _is_letter(char) else plain(char) or char for char in text)
+    return "".join(map(caseless, unicodedata.normalize("NFD", "".join(parts))))
 
 
 def _sorted(words: tuple[str, ...], inflect: bool) -> list[str]:

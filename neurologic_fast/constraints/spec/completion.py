@@ -204,12 +204,25 @@ class Completer:
         """A count's moves from ``node``, where they lead, and their matches. They are not to be glued to ``apart``."""
         key, count = (at, node, apart and apart.reading.opens), self._spec.counts[at]
         if key not in self._known_ways:
-            texts = list(count.automaton.moves(node))
+            texts = [*count.automaton.moves(node), *self._listed_ways(at, node)]
             if apart:  # a match that begins with a letter would join the word before it, and undo a phrase there
                 spaced = [" " + text for text in texts if text[:1].isalnum()]
                 texts = [text.decode() for text in self._apart(apart, [text.encode() for text in spaced + texts])]
             self._known_ways[key] = [(self._written(one, count.raw), *count.automaton.walk(node, one)) for one in texts]
         return self._known_ways[key]
+
+    def _listed_ways(self, at: int, node: Node) -> list[str]:
+        """A few words of the word list that get further with a whole output's regex."""
+        words, walk = self._spec.shape.only_words, self._spec.counts[at].automaton.walk
+        if not words or at != self._spec.named.get("regex"):
+            return []
+
+        def nearer(text: str) -> bool:
+            after = walk(node, text)[0]
+            return bool(after.at_end) or after.distance < node.distance
+
+        hopeful = (word for first, own in words.by_initial.items() if nearer(first) for word in own)
+        return list(itertools.islice(filter(nearer, hopeful), _LISTED))
 
     def _match(self, state: State, at: int) -> Move | None:
         """Best first, by the automaton's own distance. Other rules are asked only about the step that is taken."""
