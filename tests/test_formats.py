@@ -84,6 +84,7 @@ def test_a_regex_counts_what_re_finds(expression):
         ('"Go!" he said... Why?\n', 3),
         ("好。对", 2),
         ("e.g. this", 1),
+        ("B. dog. .B. dog", 3),
         ("P.S. The U.S. and J. Lee. So do I. Go", 3),
     ],
 )

@@ -53,7 +53,9 @@ class Sentences(LazyAutomaton):
             word = ""
         if char.isalnum():
             return (_INSIDE, word), place == _BETWEEN
-        if place == _BETWEEN or char in _FULL_WIDTH_MARKS or (place == _MARKED and char.isspace()):
+        if place == _BETWEEN:
+            return (_BETWEEN, word), 0
+        if char in _FULL_WIDTH_MARKS or (place == _MARKED and char.isspace()):
             return (_BETWEEN, ""), 0
         marked = (char in _MARKS and word not in ABBREVIATIONS) or (place == _MARKED and char in CLOSERS)
         return (_MARKED if marked else _INSIDE, word), 0

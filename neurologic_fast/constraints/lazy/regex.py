@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
-from .base import LazyAutomaton, Node
+from .base import BREAK, LazyAutomaton, Node
 from .nfa import ASSERT, CHAR, MATCH, SKIP, SPLIT, Nfa
 
 Threads = tuple[tuple[int, int], ...]  # an op, and the matches before it; the one that re would try first comes first
@@ -33,8 +33,12 @@ class RegexAutomaton(LazyAutomaton):
         examples = (char for at, _ in threads if ops[at].code == CHAR for char in sets[ops[at].other].examples)
         return dict.fromkeys([*examples, " ", "\n"])
 
+    def _edge(self, node: Node, char: str) -> tuple[Node, int]:
+        like = char if char in ("\n", BREAK) else self._like.setdefault(self.kind(char), char)
+        return super()._edge(node, char) if like == char else node.edges.setdefault(char, self.walk(node, like))
+
     def _step(self, key: _Key, char: str) -> tuple[Hashable, int]:
-        before = self._like.setdefault(self.kind(char), char) if self._nfa.asserts else ""
+        before = char if self._nfa.asserts else ""
         threads = self._read(key, char, last=False)
         # `$` also matches before a line break that ends the text.
         ending = self._read(key, char, last=True) if char == "\n" else threads

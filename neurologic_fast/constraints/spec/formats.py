@@ -69,12 +69,13 @@ class Format:
                 raise ConstraintError(f"json_schema cannot be used: {error}") from None
             self._keys = list(map(_json, schemas.required_keys(self.schema)))
             self._literals = sorted(map(_json, [0, "", None, True, *schemas.constants(self.schema)]), key=len)
+        self._first = _matcher(_byte_tokenizer(), self._grammar)  # it is only ever copied, so threads may share it
         (first := self.start().parser).compute_bitmask()
         if first.is_error():
             raise ConstraintError(f"{self.name} cannot be used: {first.get_error().strip():.500}")
 
     def start(self) -> FormatState:
-        parser = _matcher(_byte_tokenizer(), self._grammar)
+        parser = self._first.deep_copy()
         return FormatState(parser, b"", parser.is_accepting())
 
     def read(self, state: FormatState, data: bytes) -> FormatState | None:

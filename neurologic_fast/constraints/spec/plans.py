@@ -56,9 +56,13 @@ class Plans:
         # A style that suits the rules needs few retreats, so each has a short try before any has a long one.
         rounds = [_SHORT_RETREATS] * bool(other and spec.format) + [_FIRST_RETREATS]
         attempts = [(Aim.ALL, style, retreats) for retreats in rounds for style in [Style(), *other]]
+        found = set[tuple[Aim, Style]]()  # a longer try would find the same
         for aim, completer.style, retreats in attempts + [(Aim.FORMAT, Style(), _FIRST_RETREATS)] * bool(spec.format):
-            if (path := completer.search(state, aim, retreats, _FIRST_TRIES)) is None:
+            if (aim, completer.style) in found or (
+                path := completer.search(state, aim, retreats, _FIRST_TRIES)
+            ) is None:
                 continue
+            found.add((aim, completer.style))
             # A later text needs about as much, and a search that takes far longer is going to fail.
             self._tries = _TRIES + 2 * min(_FIRST_TRIES - completer.tries, sum(map(len, path)))
             data = b"".join(path)
