@@ -50,7 +50,7 @@ def occurrences(phrase: Any, texts: list[str], before: str, ban: bool = False) -
 
 
 def _caseless(word: str) -> str:
-    return word.casefold().replace("ı", "i").replace("’", "'")
+    return re.sub("[‘’‚‛ʼ´‹›]", "'", word.casefold().replace("ı", "i"))
 
 
 def broken(request: Mapping[str, Any], text: str, before: str = "") -> list[str]:

@@ -100,7 +100,7 @@ def _folded(text: str) -> str:
     """Stricter than for a phrase: a word with a wide digit or an invisible character in it is not the listed one."""
     if text.isascii():
         return text.lower()
-    parts = (char if _is_letter(char) else plain(char) or char for char in text)
+    parts = (own if (own := plain(char)) and not _is_letter(own[0]) else char for char in text)
     return "".join(map(caseless, unicodedata.normalize("NFD", "".join(parts))))
 
 
