@@ -221,6 +221,7 @@ def test_the_hint_says_what_can_be_said_simply(bpe):
     assert hint(max_words=40, min_sentences=2, max_sentences=2) == "Answer in exactly 2 sentences and at most 40 words."
     assert hint(json_schema=PET) == f"Answer as JSON with this schema: {json.dumps(PET)}"
     assert hint(include=[Regex(r"\d+ ?kg")]) == "In your answer, use the word kg."
+    assert hint(regex=r"\d{4}-\d\d").endswith(r": \d{4}-\d\d") and hint(regex=r"(?:\w[^\n]*\n\n)" * 6) == ""
     assert "in lower case" in hint(exclude=[Regex("[A-Z]")]) and hint(exclude=[Regex("[A-M]")]) == ""
 
 

@@ -17,7 +17,8 @@ _ENGLISH = re.compile(
     re.IGNORECASE,
 )
 _CONTENT = re.compile(r'"(properties|description|title|examples|enum|const|format|pattern)": ')
-_MOST_PHRASES, _MOST_LISTED, _LONGEST_REGEX = 32, 200, 200
+_MOST_PHRASES, _MOST_LISTED = 32, 200
+_LONGEST_REGEX = 64  # characters. A model cannot follow a longer one, and may recite it.
 
 
 def context(start: str, program: Program) -> str | None:
