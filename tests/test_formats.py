@@ -323,11 +323,13 @@ def test_a_reply_in_one_case_is_still_the_reply(smol, case):
     [
         {"grammar": 'start: "(" start ")" | /[^()]+/', "ends_with": "dog)", "include": "cat"},
         {"json_schema": {"type": "object"}, "ends_with": 'runs"}'},
+        {"regex": r"\([^()]*\) \d{2}", "ends_with": "12", "max_words": 3},
         {"prompt": "<b>dog</b> {name}", "keep": True, "ends_with": "{name}."},
         {"include": [Regex(r"\bc\w+"), "red"], "ends_with": "cat. red!", "max_words": 2},
         {"prompt": "{x} %s", "keep": True, "json_schema": {"type": "string"}, "only_words": ["x", "s"]},
         {"prompt": "<i><b>cat</b></i>", "keep": True, "max_words": 1},
         {"regex": r"\([^()]*\) \d{2}", "only_words": ["7kg", "man", "12"]},
+        {"include": [Pattern("*n")], "only_words": ["cat", "cartman"]},
         {"starts_with": "wi", "include": "wine", "max_words": 1},
     ],
     ids=str,

@@ -4,12 +4,14 @@ It goes depth first: place what is missing, where the format allows it, and else
 """
 
 import enum
+import fnmatch
 import heapq
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from ..formula import Pattern
 from ..lazy.base import Node
 from .json_values import escaped
 from .states import Reader, State
@@ -44,6 +46,11 @@ class Completer:
         self.tries, self._listed_words = 0, dict[int, list[str]]()
         self._known_ways: dict[tuple[int, Node, bool | None], list[tuple[bytes, Node, int]]] = {}
         texts: list[list[bytes]] = [[] for _ in program.goals]  # for each goal, the shortest first
+        if words := self._spec.shape.only_words:  # a pattern's own spellings are seldom listed words
+            for own, (clause, _) in zip(texts, program.goals, strict=True):
+                patterns = (one.text for one in program.clauses[clause] if isinstance(one, Pattern))
+                matching = [word for one in patterns for word in fnmatch.filter(words.words, one)[:_LISTED]]
+                own += (self._written(space + word) for word in matching for space in (" ", ""))
         for one in sorted(program.spellings, key=lambda one: (one.opening, len(one.tokens))):
             if one.clause < len(texts):
                 text = program.vocabulary.decode(list(one.tokens))
@@ -103,6 +110,8 @@ class Completer:
                 yield from self._tried(state, map(self._written, counts[at].automaton.moves(reading.nodes[at])))
         unmet, goals = self.missing(state) if aim is Aim.ALL else ([], [])
         lacks = self._lacks(unmet, goals)
+        if self.style.seeks and not lacks and "regex" in spec.named:
+            yield from self._spliced(state)
         if (last := spec.named.get("ends_with")) in unmet and (lacks or self.style.seeks):
             if ending := self._match(state, last):
                 # What it brings must not be written before it too: that could be once too often, or too long.
@@ -128,6 +137,13 @@ class Completer:
         if lacks and spec.shape.only_words and reading.in_prose and not reading.opens:
             yield from self._tried(state, [b" "])
         yield from self._steps(state, used, closing=not lacks)
+
+    def _spliced(self, state: State) -> Iterator[Move]:
+        """The regex's own way to its end, with ``ends_with`` in place of the last of it."""
+        form, ending = self._spec.format, self._written(self._spec.shape.ends_with or "")
+        if form and (move := self._match(state, self._spec.named["regex"])):
+            texts = (move[1][:cut] + ending for cut in range(len(move[1]) + 1))
+            yield from self._tried(state, (text for text in texts if form.closes(state.reading.format, text)))
 
     def _steps(self, state: State, used: Used, closing: bool) -> Iterator[Move]:
         assert self._spec.format
