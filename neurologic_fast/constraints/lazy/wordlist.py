@@ -36,10 +36,6 @@ class WordList:
         self._sorted = functools.cache(functools.partial(_sorted, self.words))
         self._sorted(inflect)
 
-    @functools.cached_property
-    def by_initial(self) -> dict[str, list[str]]:
-        return {first: list(own) for first, own in itertools.groupby(sorted(self.words), lambda word: word[0])}
-
     def __len__(self) -> int:
         return len(self.words)
 

@@ -5,6 +5,7 @@ It goes depth first: place what is missing, where the format allows it, and else
 
 import enum
 import fnmatch
+import functools
 import heapq
 import itertools
 from collections import Counter, defaultdict
@@ -237,8 +238,13 @@ class Completer:
             after = walk(node, text)[0]
             return bool(after.at_end) or after.distance < node.distance
 
-        hopeful = (word for first, own in words.by_initial.items() if nearer(first) for word in own)
+        hopeful = (word for first, own in self._by_initial.items() if nearer(first) for word in own)
         return list(itertools.islice(filter(nearer, hopeful), _LISTED))
+
+    @functools.cached_property
+    def _by_initial(self) -> dict[str, list[str]]:
+        words = sorted(getattr(self._spec.shape.only_words, "words", ()))
+        return {first: list(own) for first, own in itertools.groupby(words, lambda word: word[0])}
 
     def _match(self, state: State, at: int) -> Move | None:
         """Best first, by the automaton's own distance. Other rules are asked only about the step that is taken."""
