@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 
-def write_random_arpa(path: Path, words: Sequence[str], order: int, seed: int = 0, most: int = 20_000) -> Path:
-    """About half of the n-grams that could be listed are, up to ``most`` of each order; the others back off."""
+def write_random_arpa(path: Path, words: Sequence[str], order: int, seed: int = 0, maximum: int = 20_000) -> Path:
+    """About half of the n-grams that could be listed are, up to ``maximum`` of each order; the others back off."""
     chance = random.Random(seed)
     levels: list[list[tuple[str, ...]]] = [[(word,) for word in ("<unk>", "<s>", "</s>", *words)]]
     for _ in range(order - 1):
@@ -16,7 +16,7 @@ def write_random_arpa(path: Path, words: Sequence[str], order: int, seed: int = 
         longer = [
             (*head, word) for head, word in itertools.product(heads, (*words, "</s>")) if (*head[1:], word) in known
         ]
-        levels.append(chance.sample(longer, min(most, (len(longer) + 1) // 2)))
+        levels.append(chance.sample(longer, min(maximum, (len(longer) + 1) // 2)))
     text = ["\\data\\", *(f"ngram {n}={len(grams)}" for n, grams in enumerate(levels, 1))]
     for n, grams in enumerate(levels, 1):
         text += ["", f"\\{n}-grams:"]

@@ -27,7 +27,7 @@ from neurologic_fast.forest.order import children_first
 
 WORDS = [f"w{number}" for number in range(120)]
 Lattice = dict[int, dict[str, int]]  # each state's arcs; the start comes first, and every arc leads to a later state
-_MOST_LISTED = 2_000_000
+_MAX_LISTED = 2_000_000
 
 
 def sentence(clauses: int) -> Forest:
@@ -95,7 +95,7 @@ def compare(forest: Forest, model: Any) -> list[dict[str, Any]]:
     arcs, paths = lattice(forest), forest.count()
     searches = {"forest": lambda: forest.rank(model)[0].score, "lattice, Viterbi": lambda: viterbi(arcs, model)}
     searches["forest, 10 best"] = lambda: forest.rank(model, 10)[0].score
-    if paths <= _MOST_LISTED:
+    if paths <= _MAX_LISTED:
         searches["lattice, exhaustive"] = lambda: exhaustive(arcs, model)
     rows = [{"order": model.order, "sentences": f"{paths:.1e}", "search": n, **measure(s)} for n, s in searches.items()]
     if any(abs(row["score"] - rows[0]["score"]) > 1e-3 for row in rows):

@@ -11,7 +11,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import torch
 
-from bench import spec_judge
+from bench import format_judge
 from bench.data import lines
 from bench.measure import environment, table
 from bench.schemas import SCHEMAS
@@ -34,7 +34,7 @@ def schemas(model: str | None, texts: list[Row]) -> list[Row]:
     decoder, requests, rows = Decoder.from_pretrained(model or _CHAT), _requests(), []
     for limit in _LIMITS:
         outs = [out for how in (False, True) for out in decoder.generate_batch(requests, **_options(limit, how))]
-        broken = [spec_judge.broken(request, out.text) for request, out in zip(requests * 2, outs, strict=True)]
+        broken = [format_judge.broken(request, out.text) for request, out in zip(requests * 2, outs, strict=True)]
         texts += [{"limit": limit, "text": out.text, "broken": own} for out, own in zip(outs, broken, strict=True)]
         rows.append(
             {"max_new_tokens": limit, "outputs": len(outs), "valid": sum("json_schema" not in own for own in broken)}
@@ -74,7 +74,7 @@ def keep(model: str | None, texts: list[Row]) -> list[Row]:
     plain, kept = ([out.text for out in decoder.generate_batch(requests, keep=on)] for on in (False, True))
     texts += [{"source": s, "plain": p, "keep": k} for s, p, k in zip(sources, plain, kept, strict=True)]
     return [
-        {"keep": on, "strings": len(sources), "with every span": sum(map(spec_judge.keeps_spans, sources, outs))}
+        {"keep": on, "strings": len(sources), "with every span": sum(map(format_judge.keeps_spans, sources, outs))}
         for on, outs in ((False, plain), (True, kept))
     ]
 

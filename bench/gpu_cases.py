@@ -14,7 +14,7 @@ import torch
 from neurologic_fast import ConstraintProcessor, Constraints, Decoder, Forest, Result, custom_generate
 from neurologic_fast.api.decoder import session_of
 from neurologic_fast.runtime.experts import has_grouped_kernel
-from neurologic_fast.runtime.products import lay_out
+from neurologic_fast.runtime.matmuls import lay_out
 
 from . import judge
 from .fused_cases import CASES, compare_guess, compare_pool, compare_step
@@ -35,7 +35,7 @@ class Cases:
         }
 
     def strategies(self) -> None:
-        """One decode of each. No draft can settle a bias, so each runs to its end."""
+        """One decode of each. No baseline can settle a bias, so each runs to its end."""
         common: dict[str, Any] = {
             "prompt": "the man",
             "bias": {"red wine": 5.0},

@@ -7,12 +7,12 @@ import torch
 
 from neurologic_fast import Decoder
 from neurologic_fast.api.decoder import session_of
-from neurologic_fast.runtime.products import lay_out
+from neurologic_fast.runtime.matmuls import lay_out
 
 from . import judge
 from .data import PROMPT, Item
 from .measure import measured
-from .peers import products_floor
+from .peers import matmuls_floor
 from .quality import speed
 from .synthetic import byte_level_tokenizer, random_model, tiny_sizes
 from .systems import System, ours, plain, profiled
@@ -73,8 +73,8 @@ class LongText:
         return {"seconds": figures["seconds"], "graphs": len(graphs.captured), **sizes}
 
     def _row(self, decoder: Decoder, run: dict[str, Any], count: int) -> dict[str, Any]:
-        """The floor has one row for each token, so rivals and wrong guesses count against us."""
-        floor = products_floor(decoder, [count] * self._tokens)
+        """The floor has one row for each token, so branches and wrong guesses count against us."""
+        floor = matmuls_floor(decoder, [count] * self._tokens)
         return {
             "ms a step": 1e3 * run["seconds"] / run["steps"],
             "steps a token": run["steps"] / self._tokens,
@@ -108,5 +108,5 @@ class Sentences:
             return row
         assert all(judge.covered(item.include, runs[0]["text"], PROMPT)), runs[0]
         base, steps = self._baselines.get(item.name), runs[-1]["steps"]
-        floor = products_floor(self._decoder, [runs[-1]["rows"] // steps] * steps)
+        floor = matmuls_floor(self._decoder, [runs[-1]["rows"] // steps] * steps)
         return row | {"x plain": base and seconds / base, "x products": seconds / floor}

@@ -20,7 +20,7 @@ from bench.synthetic import WORDS, byte_level_tokenizer, tiny_model
 
 
 def peak(folder: Path, requests: int, flags: list[str]) -> int:
-    source, rng, most = folder / "in.jsonl", random.Random(0), 0
+    source, rng, maximum = folder / "in.jsonl", random.Random(0), 0
     with source.open("w") as file:
         for _ in range(requests):
             prompt = " ".join(rng.choices(WORDS, k=rng.randint(1, 12)))
@@ -29,11 +29,11 @@ def peak(folder: Path, requests: int, flags: list[str]) -> int:
     with subprocess.Popen([sys.executable, "-m", "neurologic_fast", "generate", *flags]) as job:
         while job.poll() is None:
             with contextlib.suppress(IndexError):  # it has just ended
-                most = resident("VmHWM", job.pid)
+                maximum = resident("VmHWM", job.pid)
             time.sleep(0.05)
     if job.returncode:
         raise SystemExit(job.returncode)
-    return most
+    return maximum
 
 
 def main() -> None:

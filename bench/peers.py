@@ -10,7 +10,7 @@ import torch
 
 from neurologic_fast import Decoder
 from neurologic_fast.api.decoder import session_of
-from neurologic_fast.runtime.products import weight_of
+from neurologic_fast.runtime.matmuls import weight_of
 
 from .data import PROMPT, Item
 from .judge import covered
@@ -67,7 +67,7 @@ def _translate(source: list[str], **settings: Any) -> tuple[dict[str, Any], list
     return figures, out.hypotheses[0]
 
 
-def products_floor(decoder: Decoder, rows: Sequence[int]) -> float:
+def matmuls_floor(decoder: Decoder, rows: Sequence[int]) -> float:
     """Seconds for the linear layers alone, as the decoder runs them, in passes of so many rows. On a GPU, as graphs."""
     family, seconds = session_of(decoder).model, {}
     layers = [*family.body.modules(), family.module.get_output_embeddings()]
@@ -78,18 +78,18 @@ def products_floor(decoder: Decoder, rows: Sequence[int]) -> float:
         calls = [(layer.forward, inputs[weight_of(layer).shape[1]]) for layer in layers]
 
         @torch.inference_mode()
-        def products(calls: Any = calls) -> None:
+        def matmuls(calls: Any = calls) -> None:
             for forward, x in calls:
                 forward(x)
 
-        products()
+        matmuls()
         if family.device.type == "cuda":
             with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-                products()
+                matmuls()
         times = []
         for _ in range(3):
             with measured(family.device) as figures:
-                graph.replay() if family.device.type == "cuda" else products()
+                graph.replay() if family.device.type == "cuda" else matmuls()
             times.append(figures["seconds"])
         seconds[count] = statistics.median(times)
     return sum(seconds[count] for count in rows)

@@ -26,18 +26,18 @@ def peaks() -> tuple[float, float]:
     """GB/s and float32 GFLOP/s, each the better of torch's and ours on a task that has no other limit."""
     large, square = torch.ones(1 << 17, 1024), torch.randn(960, 960)
     reads = _fastest(large.sum), _fastest(lambda: linear(large[:1], FloatWeights((large,), (None,))))
-    products = _fastest(lambda: square @ square), _fastest(lambda: linear(square, FloatWeights((square,), (None,))))
-    return large.nbytes / min(reads) / 1e9, 2 * 960**3 / min(products) / 1e9
+    matmuls = _fastest(lambda: square @ square), _fastest(lambda: linear(square, FloatWeights((square,), (None,))))
+    return large.nbytes / min(reads) / 1e9, 2 * 960**3 / min(matmuls) / 1e9
 
 
 def rates(decoder: Decoder, records: list[dict[str, Any]]) -> dict[str, str]:
     """Over the time inside the model, with the weights read once in each step. int8 can pass the float32 peak."""
     family = session_of(decoder).model
     size = count = 0
-    for layer in {*family.body.modules(), family.head} & family.products.keys():
-        product = family.products[layer]
-        weights = product.weights if isinstance(product, FloatWeights) else (product.packed,)
-        size += sum(weight.nbytes for weight in weights) + getattr(product, "scales", torch.empty(0)).nbytes
+    for layer in {*family.body.modules(), family.head} & family.matmuls.keys():
+        matmul = family.matmuls[layer]
+        weights = matmul.weights if isinstance(matmul, FloatWeights) else (matmul.packed,)
+        size += sum(weight.nbytes for weight in weights) + getattr(matmul, "scales", torch.empty(0)).nbytes
         count += sum(weight.numel() for weight in weights)
     seconds = sum(record["phases"]["forward"] for record in records)
     steps, rows = (sum(record[name] for record in records) for name in ("steps", "rows"))

@@ -15,7 +15,7 @@ from bench.arrivals import serve
 from bench.data import PROMPT
 from bench.launches import launches_by_step
 from bench.measure import table
-from bench.peers import ctranslate2, products_floor
+from bench.peers import ctranslate2, matmuls_floor
 from bench.quality import Quality, phases, speed
 from bench.roofline import rates
 from bench.systems import COMMON, STOP, Bench, System, add_arguments, ours, plain
@@ -130,7 +130,7 @@ def _keywords(bench: Bench, arguments: argparse.Namespace) -> None:
         rows[-1]["x CTranslate2"] = seconds[name] / seconds[peer]
     if arguments.floor:  # at each request's mean rows a step
         passes = [round(record["rows"] / record["steps"]) for record in results[name] for _ in range(record["steps"])]
-        rows[-1]["x products"] = seconds[name] / products_floor(decoder, passes)
+        rows[-1]["x products"] = seconds[name] / matmuls_floor(decoder, passes)
         rows[-1]["launches/step"] = launches_by_step(decoder, requests[0], 3)[-1]
     rows[-1] |= _inside(decoder, results[name])
     prompt = decoder.tokenizer(PROMPT)["input_ids"]

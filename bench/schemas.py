@@ -10,15 +10,15 @@ def record(*optional: str, **properties: Any) -> dict[str, Any]:
     return {"type": "object", "properties": properties, "required": required}
 
 
-def several(items: Any, least: int = 0, most: int = 4) -> dict[str, Any]:
-    return {"type": "array", "items": items, "minItems": least, "maxItems": most}
+def several(items: Any, minimum: int = 0, maximum: int = 4) -> dict[str, Any]:
+    return {"type": "array", "items": items, "minItems": minimum, "maxItems": maximum}
 
 
 def text(**keywords: Any) -> dict[str, Any]:
     return TEXT | keywords
 
 
-_NODE = record("children", title=TEXT, children=several({"$ref": "#/$defs/node"}, most=2))
+_NODE = record("children", title=TEXT, children=several({"$ref": "#/$defs/node"}, maximum=2))
 _PAYMENTS = [record(kind={"const": "card"}, note=TEXT), record(kind={"const": "cash"}, change=WHOLE, note=TEXT)]
 
 SCHEMAS: list[tuple[str, str, str, dict[str, Any]]] = [

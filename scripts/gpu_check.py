@@ -58,7 +58,7 @@ class Plan:
         return {
             "first: each strategy": self._of(Cases, "gpt2")("strategies"),
             "first: time the default, Llama-3-8B": self._of(LongText)("alone"),
-            "first: the step's kernels": self._of(Cases, "gpt2")("phases", ["soft", "sampled near a draft"]),
+            "first: the step's kernels": self._of(Cases, "gpt2")("phases", ["soft", "sampled near a baseline"]),
             "first: the other kernels": functools.partial(self._kernels, TOY if self._tiny else Sizes(), DTYPES[2]),
         }
 

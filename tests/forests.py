@@ -3,7 +3,7 @@
 import itertools
 
 
-def random_rules(rng, words, nodes=6, most=3000):
+def random_rules(rng, words, nodes=6, maximum=3000):
     """Returns the text and every path's sentence. Nodes are shared, may be empty, and may be ambiguous."""
     while True:
         lines, paths = [], {}
@@ -17,7 +17,7 @@ def random_rules(rng, words, nodes=6, most=3000):
                 right = " ".join(f'"{part}"' if isinstance(part, str) else f"N{part}" for part in parts)
                 lines.insert(0, f"N{node} -> " + (right or '""'))
                 choices = [[part] if isinstance(part, str) else paths[part] for part in parts]
-                ways = itertools.islice(itertools.product(*choices), most + 1)
+                ways = itertools.islice(itertools.product(*choices), maximum + 1)
                 paths[node] += [" ".join(" ".join(way).split()) for way in ways]
-        if len(set(paths[0])) >= 4 and max(map(len, paths.values())) <= most:
+        if len(set(paths[0])) >= 4 and max(map(len, paths.values())) <= maximum:
             return "\n".join(lines), paths[0]

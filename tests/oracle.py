@@ -17,8 +17,8 @@ from neurologic_fast.search.noise import gumbel, hash_combine
 BYTE_OF = {char: byte for byte, char in bytes_to_unicode().items()}
 
 
-def near_draft(objective, draft, written, options, end):
-    """The objective NearDraft: what each of ``options``, a token and its log-probability, adds after ``written``."""
+def near_baseline(objective, baseline, written, options, end):
+    """The objective NearBaseline: what each of ``options``, a token and its log-probability, adds after ``written``."""
 
     def run(token, text):
         """The most tokens before it, up to 8, that also stand before a use of it in ``text``."""
@@ -32,9 +32,9 @@ def near_draft(objective, draft, written, options, end):
     for token, score in options:
         if token == end:
             score += 16 * max(0, len(written) - objective.expected_length) / objective.overrun
-            score -= objective.brevity_penalty * max(0, objective.draft_length - 1 - len(written))
+            score -= objective.brevity_penalty * max(0, objective.baseline_length - 1 - len(written))
         score -= objective.repeat_penalty * max(0, run(token, written) - 2)
-        scores.append(min(0, score - objective.stray_penalty * (1 - min(2, run(token, draft)) / 2)))
+        scores.append(min(0, score - objective.stray_penalty * (1 - min(2, run(token, baseline)) / 2)))
     return scores
 
 
@@ -281,8 +281,8 @@ class Oracle:
             for one in candidates:
                 one.rank = self.rank(one)
             candidates.sort(key=lambda one: -one.rank)
-            rivals = [one for one in candidates if all(one.met) or len(one.tokens) == self.max_new_tokens]
-            finished += [one for one in rivals[: self.num_beams] if one.ends]
+            contenders = [one for one in candidates if all(one.met) or len(one.tokens) == self.max_new_tokens]
+            finished += [one for one in contenders[: self.num_beams] if one.ends]
             finished = sorted(finished, key=lambda one: (-sum(one.met), -self.score(one)))[: self.num_beams]
             beams = self.select([one for one in candidates if not one.ends])
             full = len(finished) == self.num_beams

@@ -44,7 +44,7 @@ def test_the_models_generation_settings_count_as_in_transformers(bpe, kind, sett
 
 
 @pytest.mark.parametrize("options", [{}, {"do_sample": True, "seed": 3}, {"num_beams": 3}], ids=str)
-def test_constraints_that_the_draft_obeys_cost_and_change_nothing(bpe, options):
+def test_constraints_that_the_baseline_obeys_cost_and_change_nothing(bpe, options):
     decoder, options = Decoder(wordy_model("gpt2", bpe, 0), bpe), options | {"min_new_tokens": 12}
     with decoder.profile() as alone:
         own = decoder.generate("the man", **options)
@@ -57,7 +57,7 @@ def test_constraints_that_the_draft_obeys_cost_and_change_nothing(bpe, options):
 @pytest.mark.parametrize("options", [{}, {"do_sample": True, "seed": 0}], ids=str)
 @pytest.mark.parametrize("kind", ["gpt2", "t5"])
 @pytest.mark.thin(options={})
-def test_the_search_after_a_draft_is_the_same_alone_in_a_batch_and_in_a_stream(bpe, kind, options):
+def test_the_search_after_a_baseline_is_the_same_alone_in_a_batch_and_in_a_stream(bpe, kind, options):
     model, options = wordy_model(kind, bpe, 0), options | {"max_new_tokens": 56}
     decoder = Decoder(model, bpe)
     requests = [{"prompt": "the man", "include": ["red wine", "🦊"]}, {"prompt": "a", "exclude": ["the", "a", "man"]}]
@@ -69,7 +69,7 @@ def test_the_search_after_a_draft_is_the_same_alone_in_a_batch_and_in_a_stream(b
         )
 
 
-def test_the_search_after_a_draft_runs_on_the_kernels(bpe, device):
+def test_the_search_after_a_baseline_runs_on_the_kernels(bpe, device):
     model = wordy_model("t5", bpe, 0).to(device)
     request = {"prompt": "the man", "include": "red wine", "max_new_tokens": 6, "num_beams": 2}
     ours, theirs = (Decoder(model, bpe, backend).generate(**request) for backend in ("triton", "torch"))
@@ -115,7 +115,7 @@ def test_a_reply_is_whole(smol):
 
 
 @pytest.mark.parametrize("obeyed", [False, True])
-def test_a_search_that_runs_beside_its_draft_saves_steps_and_changes_nothing(gpt2, obeyed, monkeypatch):
+def test_a_search_that_runs_beside_its_baseline_saves_steps_and_changes_nothing(gpt2, obeyed, monkeypatch):
     decoder, options = gpt2, {"max_new_tokens": 6, "num_beams": 1}
     own = decoder.generate("The old", **options).text
     include = own.split()[:3] if obeyed else ["kite", "sea", "wind"]
@@ -149,8 +149,8 @@ def test_a_stop_that_comes_too_early_gives_a_longer_sentence(gpt2):
 
 
 @pytest.mark.parametrize(("count", "passes"), [("two", 1.5), ("{count}", 2.5)])
-def test_a_term_takes_the_place_of_the_drafts_word(t5, count, passes):
-    """A draft with <unk> for a brace is searched again."""
+def test_a_term_takes_the_place_of_the_baselines_word(t5, count, passes):
+    """A baseline with <unk> for a brace is searched again."""
     prompt, glossary = f"translate English to German: Move the {count} files to the trash?", {"trash": "Papierkorb"}
     with t5.profile() as alone:
         assert has("Müll", t5.generate(prompt).text)

@@ -65,7 +65,7 @@ def same(result, alone):
 )
 def test_requests_that_join_and_are_aborted_at_random(bpe, kind, late, memory):
     rng, decoder = random.Random(kind), decoder_for(kind, bpe, late, max_memory=memory)
-    session, calls, aborted, most = session_of(decoder), {}, set(), 0
+    session, calls, aborted, maximum = session_of(decoder), {}, set(), 0
     engine = session.engine
     while len(calls) < 30 or not engine.idle:
         for _ in range(rng.choice([0, 0, 1, 3]) * (len(calls) < 30)):
@@ -75,9 +75,9 @@ def test_requests_that_join_and_are_aborted_at_random(bpe, kind, late, memory):
             engine.abort(handle.id)
             aborted.add(handle)
         assert all(handle.outcome and handle not in aborted for handle in engine.step())
-        most = max(most, sum(len(table.slots) for table in engine.tables))
+        maximum = max(maximum, sum(len(table.slots) for table in engine.tables))
     assert_empty(engine)
-    assert most > 3 and 2 < len(aborted) < 20
+    assert maximum > 3 and 2 < len(aborted) < 20
     alone = decoder_for(kind, bpe)
     for handle, (request, options) in calls.items():
         if handle not in aborted:

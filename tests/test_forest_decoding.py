@@ -36,7 +36,7 @@ def check(out, expected):
 def test_a_wide_beam_equals_exhaustive_scoring(tokenizer, kind):
     decoder = Decoder(tiny_model(kind, len(tokenizer)), tokenizer)
     for seed in range(8):
-        text, sentences = random_rules(random.Random(seed), WORDS, 4, most=40)
+        text, sentences = random_rules(random.Random(seed), WORDS, 4, maximum=40)
         penalty = seed % 3 / 2
         options = {"num_beams": 41, "num_return_sequences": 3, "length_penalty": penalty}
         out = decoder.generate("the man", forest=Forest.parse(text), **options)
@@ -47,7 +47,7 @@ def test_include_and_exclude_hold_at_any_width(tiny):
     outcomes = set()
     for seed in range(60):
         rng = random.Random(seed)
-        text, sentences = random_rules(rng, WORDS, 4, most=40)
+        text, sentences = random_rules(rng, WORDS, 4, maximum=40)
         phrases = rng.sample([*WORDS, "wall", "cat old", "wall cat"], 3)
         rules = {"include": phrases[: rng.randint(0, 2)], "exclude": phrases[2:], "ordered": seed % 4 == 0}
         places = {s: [find(phrase, s) for phrase in rules["include"]] for s in sentences if not has(phrases[2], s)}

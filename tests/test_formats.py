@@ -11,7 +11,7 @@ import pytest
 import torch
 from samples import wordy_model
 
-from bench import spec_judge
+from bench import format_judge
 from bench.judge import has
 from bench.synthetic import tiny_model
 from neurologic_fast import (
@@ -89,7 +89,7 @@ def test_a_regex_counts_what_re_finds(expression):
     ],
 )
 def test_sentences(text, n):
-    assert Sentences(()).count(text) == len(spec_judge.sentences(text)) == n
+    assert Sentences(()).count(text) == len(format_judge.sentences(text)) == n
 
 
 @pytest.mark.parametrize(
@@ -159,9 +159,9 @@ def test_a_regex_stands_wherever_a_phrase_may(wordy, way):
     include = ["wine", Regex(r"\d+ ?kg"), "dog", AtMost(0, Regex("[A-Z]"))]
     request = {"include": include, "clauses": [[Not(Regex("kg")), "river"]], "ordered": True, "stop": "."}
     out = wordy.generate("the", **request, bias={Regex("q"): -9.0}, max_new_tokens=24, **way)
-    assert out.satisfied and not spec_judge.broken(request, out.text, "the")
-    wine, weight, dog, most, _ = out.matches
-    assert wine[1] < weight[1] < dog[1] and most is None and re.fullmatch(r"\d+ ?kg", out.text[slice(*weight)])
+    assert out.satisfied and not format_judge.broken(request, out.text, "the")
+    wine, weight, dog, maximum, _ = out.matches
+    assert wine[1] < weight[1] < dog[1] and maximum is None and re.fullmatch(r"\d+ ?kg", out.text[slice(*weight)])
 
 
 def test_phrases_are_matched_in_the_values_of_json(bpe):
@@ -206,7 +206,7 @@ def test_a_word_list_of_any_size_with_inflections(wordy, bpe):
     rng = random.Random(0)
     words = WordList(["".join(rng.choices("acdeghmnorst", k=rng.randint(2, 8))) for _ in range(50_000)])
     out = wordy.generate("the", only_words=words, min_words=5, max_new_tokens=20, do_sample=True, seed=0)
-    assert out.satisfied and not spec_judge.broken({"only_words": words, "min_words": 5}, out.text)
+    assert out.satisfied and not format_judge.broken({"only_words": words, "min_words": 5}, out.text)
     for text, kept in (("Cats ran!", True), ("cat-run", False), ("cat 2", False), ("ca", False)):
         assert accepts(bpe, text, only_words=WordList(["cat", "run"]), inflect=True) == kept
     assert accepts(bpe, "東京京都。", only_words=["東京", "京都"]) and accepts(bpe, "Don’t", only_words=["don't"])
@@ -244,7 +244,7 @@ def test_the_adapters_keep_a_spec(wordy, constraints):
         tokens.append(int(logits.argmax()))
         assert matcher.accept_token(tokens[-1])
     for text in tokenizer.batch_decode([*texts, tokens], skip_special_tokens=True):
-        assert not spec_judge.broken(constraints, text), text
+        assert not format_judge.broken(constraints, text), text
     with pytest.raises(ConstraintError, match="only tensors"):
         Matcher(compiled)
 
@@ -256,7 +256,7 @@ def test_flags_and_request_files(tiny_folder, tmp_path, capsys):
     flags += ["--include-regex", "d.g", "--json", "--max-new-tokens", "40"]
     assert not main(["generate", "--model", tiny_folder, "--prompt", "a", *flags])
     wanted = {"json_schema": PET, "only_words": WordList(["cat", "dog", "the"]), "include": [Regex("d.g")]}
-    assert not spec_judge.broken(wanted, json.loads(capsys.readouterr().out)["text"])
+    assert not format_judge.broken(wanted, json.loads(capsys.readouterr().out)["text"])
 
     (requests := tmp_path / "in.csv").write_text(
         'prompt,include,max words,ends_with,keep\n"a {x}","regex:\\d{2,3}",5,End.,yes\n'
@@ -265,7 +265,7 @@ def test_flags_and_request_files(tiny_folder, tmp_path, capsys):
         ["generate", "--model", tiny_folder, "--input", str(requests), "--output", str(out := tmp_path / "out")]
     )
     wanted = {"prompt": "{x}", "include": [Regex(r"\d{2,3}")], "max_words": 5, "ends_with": "End.", "keep": True}
-    assert not spec_judge.broken(wanted, json.loads(out.read_text())["text"])
+    assert not format_judge.broken(wanted, json.loads(out.read_text())["text"])
 
 
 def test_translations_keep_their_spans(t5):
@@ -275,7 +275,9 @@ def test_translations_keep_their_spans(t5):
         "Open Smart Home now.",
     ]
     outs = t5.generate_batch([{"prompt": GERMAN + one} for one in sources], keep=["Smart Home"])
-    assert all(out.satisfied and spec_judge.keeps_spans(one, out.text) for one, out in zip(sources, outs, strict=True))
+    assert all(
+        out.satisfied and format_judge.keeps_spans(one, out.text) for one, out in zip(sources, outs, strict=True)
+    )
     assert re.search(r'<a href="/terms">\w.*\w</a>', outs[0].text) and outs[2].text.count("Smart Home") == 1
     assert "".join(t5.stream(GERMAN + sources[0], keep=True)) == outs[0].text
     with pytest.raises(LimitError, match="spans to keep"):

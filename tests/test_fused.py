@@ -9,10 +9,10 @@ from bench import fused_cases
 from bench.launches import launches_by_step
 from neurologic_fast import Decoder
 from neurologic_fast.api.decoder import session_of
-from neurologic_fast.search.objectives import NearDraft
+from neurologic_fast.search.objectives import NearBaseline
 
 REQUEST = {"prompt": "the man", "include": ["red wine", "dog"], "exclude": "cat", "stop": "."}
-SLOW = {"patterns", "sampled", "near a draft", "greedy", "free lookahead"}
+SLOW = {"patterns", "sampled", "near a baseline", "greedy", "free lookahead"}
 
 
 @pytest.mark.parametrize(
@@ -25,7 +25,7 @@ def test_each_phase_equals_its_reference(bpe, device, name):
 def test_the_phases_with_a_forced_end(bpe, device):
     model = wordy_model("bart", bpe, 0).to(device)
     model.generation_config.forced_eos_token_id = 0
-    fused_cases.compare_step(model, bpe, "near a draft", prompt="a dog", do_sample=True, top_k=4)
+    fused_cases.compare_step(model, bpe, "near a baseline", prompt="a dog", do_sample=True, top_k=4)
 
 
 def test_the_pool_kernels_equal_their_references(bpe, device):
@@ -49,23 +49,23 @@ def test_a_step_makes_at_most_24_launches(bpe, device, graphs):
     assert 10 <= counts[-1] <= 24
 
 
-def near_a_draft(decoder, **options):
-    """One search, with a draft that is longer than a block of the kernel and likes to repeat itself."""
+def near_a_baseline(decoder, **options):
+    """One search, with a baseline that is longer than a block of the kernel and likes to repeat itself."""
     request = session_of(decoder).parse(
         {}, REQUEST | {"preset": "fast", "num_beams": 3, "tokens_per_beam": 6, "seed": 1} | options
     )
-    draft = decoder.tokenizer(" the dog" * 70 + " red wine runs")["input_ids"]
-    task = request.tasks[0]._replace(objective=NearDraft(2, 3, 0.5, 4.0, 0.1, len(draft)), draft=draft)
+    baseline = decoder.tokenizer(" the dog" * 70 + " red wine runs")["input_ids"]
+    task = request.tasks[0]._replace(objective=NearBaseline(2, 3, 0.5, 4.0, 0.1, len(baseline)), baseline=baseline)
     return request._replace(tasks=[task])
 
 
-def test_repeats_and_overruns_near_a_draft_equal_the_reference(bpe, device):
+def test_repeats_and_overruns_near_a_baseline_equal_the_reference(bpe, device):
     decoder = Decoder(wordy_model("gpt2", bpe, 0).to(device), bpe, "torch")
     session, bias = session_of(decoder), {"the dog": 1.0}
     session.engine.stepper.search_class = fused_cases.Compared
     (out,) = session.run(
         [
-            near_a_draft(
+            near_a_baseline(
                 decoder, max_new_tokens=9, min_new_tokens=8, no_repeat_ngram_size=0, bias=bias, num_beams=2, include=[]
             )
         ]
@@ -74,10 +74,10 @@ def test_repeats_and_overruns_near_a_draft_equal_the_reference(bpe, device):
     assert len(set(fours)) < len(fours)  # so a repeat has grown long enough to cost
 
 
-def test_a_step_near_a_draft_makes_at_most_30_launches(bpe, device):
+def test_a_step_near_a_baseline_makes_at_most_30_launches(bpe, device):
     options = {"repetition_penalty": 1.2, "do_sample": True, "top_k": 5}  # each adds launches
     decoder = queued(Decoder(wordy_model("gpt2", bpe, 0).to(device), bpe, "triton"), Queue())
-    assert 10 <= launches_by_step(decoder, near_a_draft(decoder, max_new_tokens=8, **options), steps=3)[-1] <= 30
+    assert 10 <= launches_by_step(decoder, near_a_baseline(decoder, max_new_tokens=8, **options), steps=3)[-1] <= 30
 
 
 @pytest.mark.parametrize("lookahead", ["greedy", "soft"])

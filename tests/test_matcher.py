@@ -31,8 +31,8 @@ PARTS = [
 GLUE = ["", "", " ", " ", " ", "-", "\n", "—", "  ", "\xa0", " \t", "\u200b"]
 
 
-def random_text(rng, most):
-    return "".join(rng.choice(PARTS) + rng.choice(GLUE) for _ in range(rng.randint(1, most)))
+def random_text(rng, maximum):
+    return "".join(rng.choice(PARTS) + rng.choice(GLUE) for _ in range(rng.randint(1, maximum)))
 
 
 def random_phrase(rng, text):

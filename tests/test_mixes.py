@@ -12,7 +12,7 @@ import re
 import pytest
 from samples import wordy_model
 
-from bench import spec_judge
+from bench import format_judge
 from bench.judge import rescore
 from neurologic_fast import AtLeast, AtMost, Decoder, Not, Pattern, Regex, WordList
 from neurologic_fast.api.decoder import session_of
@@ -79,11 +79,11 @@ def random_request(rng):
         whole = text = f"({text})"
 
     def count(phrase, ban=False):
-        return spec_judge.occurrences(phrase, [text], "", ban)
+        return format_judge.occurrences(phrase, [text], "", ban)
 
     has, lacks = [one for one in PHRASES if count(one)], [one for one in PHRASES if not count(one, ban=True)]
     counted, limited = rng.choice(has), rng.choice(PHRASES)
-    n = {unit: len(getattr(spec_judge, unit)(text)) for unit in ("words", "sentences")}
+    n = {unit: len(getattr(format_judge, unit)(text)) for unit in ("words", "sentences")}
     counts = AtLeast(count(counted), [counted]), AtMost(count(limited, True), [limited])
     offers = {
         "include": [[one, rng.choice(PHRASES)][: rng.randint(1, 2)] for one in rng.sample(has, min(len(has), 2))],
@@ -114,14 +114,14 @@ def test_random_mixes_keep_every_rule(tokenizer, one_pass, monkeypatch):
         for _ in range(BATCH):
             request, hidden = random_request(rng)
             balanced, size = request.pop("judged", False), len(tokenizer(hidden)["input_ids"])
-            assert not spec_judge.broken(request, hidden)
+            assert not format_judge.broken(request, hidden)
             limit = rng.choice([size + 6, size + 6, rng.randint(1, size)])
             parsed = session.parse(request, options | {"max_new_tokens": limit})
             cases.append((request, parsed, limit, limit > size, balanced))
         for (request, parsed, limit, fits, balanced), out in zip(
             cases, session.run([one[1] for one in cases]), strict=True
         ):
-            broken = spec_judge.broken(request, out.text)
+            broken = format_judge.broken(request, out.text)
             if balanced and not (
                 (found := re.fullmatch(r"(\(*)[^()]+(\)*)", out.text)) and len(found[1]) == len(found[2])
             ):

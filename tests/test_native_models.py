@@ -107,8 +107,8 @@ def test_from_pretrained_holds_one_copy_as_stored_and_its_model_computes_in_floa
     bpe.save_pretrained(tmp_path)
     decoder, wide = (Decoder.from_pretrained(tmp_path, device="cpu", dtype=dtype) for dtype in (None, "float32"))
     own = {weight.data_ptr() for weight in decoder.model.parameters()}
-    products = session_of(decoder).model.products.values()
-    assert all(isinstance(one, FloatWeights) and {w.data_ptr() for w in one.weights} <= own for one in products)
+    matmuls = session_of(decoder).model.matmuls.values()
+    assert all(isinstance(one, FloatWeights) and {w.data_ptr() for w in one.weights} <= own for one in matmuls)
     assert decoder.model.get_output_embeddings().weight.dtype == torch.bfloat16
 
     ids = torch.tensor([[5, 6, 7]])
@@ -153,7 +153,7 @@ def test_lora_keeps_transformers_layers_with_native_products(bpe, dtype):
     model = peft.get_peft_model(tiny_model("llama", len(bpe)), config).eval().to(dtype)
     decoder = Decoder(model, bpe)
     out = decoder.generate(**REQUEST)
-    assert decoder.backend == "native" and not native_pass(decoder) and len(session_of(decoder).model.products) > 20
+    assert decoder.backend == "native" and not native_pass(decoder) and len(session_of(decoder).model.matmuls) > 20
     exact = rescore(model.float(), bpe(REQUEST["prompt"])["input_ids"], out.token_ids)
     assert out.logprob == pytest.approx(exact, abs=1e-3)
 

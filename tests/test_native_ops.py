@@ -74,16 +74,16 @@ def test_every_half_precision_number_is_widened_exactly(dtype):
 def test_a_row_does_not_depend_on_its_batch():
     x, floats = torch.randn(23, 1100), FloatWeights((torch.randn(50, 1100).bfloat16(),), (torch.randn(50),))
     x[3, 7], x[5, 9] = torch.nan, torch.inf
-    for product in (floats, quantized(floats, torch.zeros(1100), torch.ones(1100))):
-        whole, alone = linear(x, product), torch.cat([linear(row[None], product) for row in x])
+    for matmul in (floats, quantized(floats, torch.zeros(1100), torch.ones(1100))):
+        whole, alone = linear(x, matmul), torch.cat([linear(row[None], matmul) for row in x])
         torch.testing.assert_close(whole, alone, atol=0, rtol=0, equal_nan=True)
         assert (~whole.isfinite()).any(1).nonzero().flatten().tolist() == [3, 5]
 
 
 def test_int8_sums_do_not_overflow_and_stay_near_the_exact_product():
     signs = torch.tensor([[1.0], [-1.0]]).expand(2, 128)
-    product = quantized(FloatWeights((signs,), (None,)), torch.zeros(128), torch.ones(128))
-    torch.testing.assert_close(linear(signs, product), signs @ signs.T, atol=0, rtol=0.01)
+    matmul = quantized(FloatWeights((signs,), (None,)), torch.zeros(128), torch.ones(128))
+    torch.testing.assert_close(linear(signs, matmul), signs @ signs.T, atol=0, rtol=0.01)
 
 
 def test_bad_shapes_and_indices_are_refused_by_name():
@@ -126,11 +126,11 @@ def test_bad_shapes_and_indices_are_refused_by_name():
 
 def test_python_runs_while_a_kernel_does():
     """With so long a switch interval, this thread gets the GIL back only if the other gives it up."""
-    x, product, calls, seen = torch.ones(64, 512), FloatWeights((torch.ones(512, 512),), (None,)), [], []
+    x, matmul, calls, seen = torch.ones(64, 512), FloatWeights((torch.ones(512, 512),), (None,)), [], []
 
     def work():
         while not seen and len(calls) < 2000:
-            calls.append(native.kernels().linear(x, product).shape)
+            calls.append(native.kernels().linear(x, matmul).shape)
 
     interval, worker = sys.getswitchinterval(), threading.Thread(target=work)
     try:

@@ -23,7 +23,7 @@ def test_each_phase_equals_its_reference(bpe, name):
 def test_the_phases_with_a_forced_end(bpe):
     model = wordy_model("bart", bpe, 0)
     model.generation_config.forced_eos_token_id = 0
-    fused_cases.compare_step(model, bpe, "near a draft", "native", prompt="a dog", do_sample=True, top_k=4)
+    fused_cases.compare_step(model, bpe, "near a baseline", "native", prompt="a dog", do_sample=True, top_k=4)
 
 
 def test_the_pool_equals_its_reference(bpe):

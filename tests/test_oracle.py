@@ -5,12 +5,12 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from oracle import Oracle, near_draft
+from oracle import Oracle, near_baseline
 from samples import random_request, wordy_model
 from tape import Queue, queued
 
 from neurologic_fast import Decoder
-from neurologic_fast.search.objectives import NearDraft
+from neurologic_fast.search.objectives import NearBaseline
 
 KINDS = ["gpt2", "llama", "t5", "gemma2", "bart"]
 
@@ -76,15 +76,15 @@ def test_unconstrained_search_equals_the_oracle(bpe, lookahead, seed):
     )
 
 
-def test_the_objective_near_a_draft_equals_the_oracles():
-    rng, objective, tokens = random.Random(0), NearDraft(9, 5, 1.0, 1.5, 2.0, 12), torch.arange(3)[None, None]
+def test_the_objective_near_a_baseline_equals_the_oracles():
+    rng, objective, tokens = random.Random(0), NearBaseline(9, 5, 1.0, 1.5, 2.0, 12), torch.arange(3)[None, None]
     for length in [*range(20)] * 3:
-        draft, written = (rng.choices([1, 2], k=n) for n in (12, length))
+        baseline, written = (rng.choices([1, 2], k=n) for n in (12, length))
         logprobs = -20 * torch.tensor([[[rng.random() for _ in range(3)]]])
         values = {name: torch.tensor([[value]]) for name, value in vars(objective).items()}
         beams = SimpleNamespace(tokens=torch.tensor([[written + [-1] * (24 - length)]]))
-        settings = SimpleNamespace(**values, draft=torch.tensor([draft]))
+        settings = SimpleNamespace(**values, baseline=torch.tensor([baseline]))
         state = SimpleNamespace(beams=beams, length=torch.tensor([[length]]))
-        ours = NearDraft.scores(settings, state, tokens, tokens == 0, logprobs, None)
-        expected = near_draft(objective, draft, written, enumerate(logprobs.flatten().tolist()), end=0)
+        ours = NearBaseline.scores(settings, state, tokens, tokens == 0, logprobs, None)
+        expected = near_baseline(objective, baseline, written, enumerate(logprobs.flatten().tolist()), end=0)
         assert ours.flatten().tolist() == pytest.approx(expected, abs=1e-4)

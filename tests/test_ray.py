@@ -13,9 +13,9 @@ import pytest
 from test_cli import job, read, run, write_requests  # noqa: F401
 
 from neurologic_fast import InputError
-from neurologic_fast.api.files.requests import Entry
+from neurologic_fast.api.files.requests import FileEntry
 from neurologic_fast.integrations.jobs import cluster, runners
-from neurologic_fast.integrations.jobs.worker import Settings, Worker
+from neurologic_fast.integrations.jobs.worker import Worker, WorkerSettings
 
 # ruff: noqa: F811
 
@@ -77,12 +77,12 @@ def test_a_cluster_without_workers_is_waited_for_and_few_windows_are_held(ray, t
         nodes.add_node(num_cpus=1)  # by now the job has asked for its worker
         for number in range(12):
             taken.append(number)
-            yield [Entry(number, number, number, {"prompt": "a", "include": ["dog"]}, None)]
+            yield [FileEntry(number, number, number, {"prompt": "a", "include": ["dog"]}, None)]
 
     with cluster.without_api_server(ray):
         nodes = Cluster(initialize_head=True, head_node_args={"num_cpus": 0, "include_dashboard": False})
     try:
-        settings = Settings({"name": tiny_folder}, {"max_new_tokens": 4})
+        settings = WorkerSettings({"name": tiny_folder}, {"max_new_tokens": 4})
         with pytest.warns(UserWarning, match="Ray has 0. The job is waiting"):
             for (record,) in runners.on_ray(settings, 1, nodes.address, windows(), int):
                 held.append(len(taken) - record["id"])
@@ -93,10 +93,10 @@ def test_a_cluster_without_workers_is_waited_for_and_few_windows_are_held(ray, t
 
 
 def test_a_worker_stays_full_between_calls(tiny_folder, monkeypatch):
-    worker, sizes = Worker(Settings({"name": tiny_folder}, {"preset": "fast", "num_beams": 2}, batch_size=4)), []
+    worker, sizes = Worker(WorkerSettings({"name": tiny_folder}, {"preset": "fast", "num_beams": 2}, batch_size=4)), []
     step = worker.session.engine.step
     monkeypatch.setattr(worker.session.engine, "step", lambda: sizes.append(len(worker._running)) or step())
-    entries = [Entry(n, n, n, {"prompt": "a", "options": {"max_new_tokens": 2 + n % 7}}, None) for n in range(20)]
+    entries = [FileEntry(n, n, n, {"prompt": "a", "options": {"max_new_tokens": 2 + n % 7}}, None) for n in range(20)]
     done = [worker.exchange(entries[at : at + 4]) for at in range(0, 20, 4)]
     assert set(sizes) == {4} and sum(map(len, done)) > 16
 

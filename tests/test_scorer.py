@@ -96,12 +96,12 @@ def test_with_a_forest_the_best_mixed_score_wins(tiny, alpha):
 def test_a_margin_judges_only_the_close_rivals(tiny):
     request = {"prompt": "the", "forest": Forest(*[Forest.either("cat", "dog", "old stone", "")] * 2)}
     ranked = tiny.generate(**request, num_return_sequences=20).nbest
-    for rivals in (1, 2, 5):
-        margin, scorer = ranked[0].score - (ranked[rivals - 1].score + ranked[rivals].score) / 2, Recorded()
+    for contenders in (1, 2, 5):
+        margin, scorer = ranked[0].score - (ranked[contenders - 1].score + ranked[contenders].score) / 2, Recorded()
         out = tiny.generate(**request, scorer=scorer, alpha=0.1, scorer_every=0, scorer_margin=margin)
-        best = max(ranked[:rivals], key=lambda one: 0.1 * one.logprob + 0.9 * erratic(one.text, True))
-        assert out.text == best.text and (out.verdict is None) == (rivals == 1)
-        assert scorer.calls == [[(one.text, True) for one in ranked[:rivals]]] * (rivals > 1)
+        best = max(ranked[:contenders], key=lambda one: 0.1 * one.logprob + 0.9 * erratic(one.text, True))
+        assert out.text == best.text and (out.verdict is None) == (contenders == 1)
+        assert scorer.calls == [[(one.text, True) for one in ranked[:contenders]]] * (contenders > 1)
 
 
 def test_pruned_lookahead_changes_nothing(tiny, monkeypatch):

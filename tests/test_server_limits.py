@@ -17,7 +17,7 @@ from bench.http_client import CHAT, TEXT, ask, metric, posted
 from bench.soak import save_tiny_chat_model, soak
 from neurologic_fast import Decoder
 from neurologic_fast.api.decoder import session_of
-from neurologic_fast.integrations.server.app import Settings, create_app
+from neurologic_fast.integrations.server.app import ServerSettings, create_app
 from neurologic_fast.integrations.server.bodies import ChatBody
 
 ASKED = {"messages": [{"role": "user", "content": "a dog"}], "max_tokens": 4}
@@ -33,7 +33,7 @@ def decoder(tmp_path_factory):
 
 @contextlib.contextmanager
 def serving(decoder, max_queue=64, max_compile_seconds=30):
-    app = create_app(decoder, Settings("tiny", 1 << 20, max_queue, max_compile_seconds, 256))
+    app = create_app(decoder, ServerSettings("tiny", 1 << 20, max_queue, max_compile_seconds, 256))
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none"))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from neurologic_fast.constraints.matching import BatchMatcher, Match, MatchState, NextTokens
+from neurologic_fast.constraints.matching import BatchMatcher, BatchState, Match, NextTokens
 from neurologic_fast.search.state import Candidates
 from neurologic_fast.search.step import SearchStep
 from neurologic_kernels import grouped_topk
@@ -68,7 +68,7 @@ class DynamicBeamAllocation(SearchStep):
 class AuxiliaryEarly(BatchMatcher):
     """The first clause, which lists the auxiliaries, is met first or second."""
 
-    def advance(self, state: MatchState, tokens: Tensor, following: NextTokens | None = None, **options: Any) -> Match:
+    def advance(self, state: BatchState, tokens: Tensor, following: NextTokens | None = None, **options: Any) -> Match:
         match = super().advance(state, tokens, following, **options)
         met = match.state.met & ~self.tables.padding[:, None]
         return match._replace(allowed=match.allowed & (met[..., 0] | (met.sum(2) <= 1)))

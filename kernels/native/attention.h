@@ -128,10 +128,10 @@ class Attention {
         std::copy_n(value[at], key.width, std::copy_n(key[at], key.width, slot));
       }
     }
-    const i64 most = Context::BLOCK_ROWS * group, blocks = context.blocks.size() - 1;
+    const i64 maximum = Context::BLOCK_ROWS * group, blocks = context.blocks.size() - 1;
     float* own = scratch + omp_get_thread_num() * scratch_size();
-    const Block block{reinterpret_cast<Query*>(own + (2 * most + 2 * KEYS) * padded), own, own + most * padded,
-                      own + 2 * most * padded};
+    const Block block{reinterpret_cast<Query*>(own + (2 * maximum + 2 * KEYS) * padded), own, own + maximum * padded,
+                      own + 2 * maximum * padded};
 #pragma omp for schedule(dynamic)
     for (i64 at = 0; at < blocks * kv_heads; at++)
       attend(block, context.blocks[at % blocks], context.blocks[at % blocks + 1], at / blocks, query, out);

@@ -15,7 +15,7 @@ inline Arg rank_candidates(Arg args) {
   const i64 reserved = args[8].integer();
   const bool constrained = args[9].truth();
 
-  const auto written = by_task<i64>(args[2]["length"]), most = by_task<i64>(settings["max_new_tokens"]);
+  const auto written = by_task<i64>(args[2]["length"]), maximum = by_task<i64>(settings["max_new_tokens"]);
   const auto least = by_task<i64>(settings["min_new_tokens"]), behind = by_task<i64>(settings["max_clauses_behind"]);
   const auto alpha = by_task<float>(settings["alpha"]), reward = by_task<float>(settings["clause_reward"]),
              partial_weight = by_task<float>(settings["partial_weight"]);
@@ -32,7 +32,7 @@ inline Arg rank_candidates(Arg args) {
   const Spellings& spellings = matcher.spellings;
 
   parallel_for(R, 200.0 * n, [&](i64 r) {
-    const i64 length = written[r] + 1, remaining = most[r] - length;
+    const i64 length = written[r] + 1, remaining = maximum[r] - length;
     std::vector<i64> shortfall(n);
     i64 least_shortfall = INT64_MAX, fewest_unmet = matcher.clauses;
     for (i64 i = 0; i < n; i++) {

@@ -20,7 +20,7 @@ inline Arg empty_offer(Arg args) {
                full(false, R, 1));
 }
 
-// An offer's columns are the likeliest tokens, the required, a forced end id if there is one, and near a draft the
+// An offer's columns are the likeliest tokens, the required, a forced end id if there is one, and near a baseline the
 // model's first choice.
 struct Shortlist {
   const Matcher& matcher;
@@ -32,7 +32,7 @@ struct Shortlist {
   bool sampled = layout["do_sample"].truth(), constrained = !layout["unconstrained"].truth(),
        has_first_choice = layout["objective"]["changes_scores"].truth();
   Tensor<i64, 1> length = by_task<i64>(state["length"]), least = by_task<i64>(settings["min_new_tokens"]),
-                 most = by_task<i64>(settings["max_new_tokens"]);
+                 maximum = by_task<i64>(settings["max_new_tokens"]);
   Tensor<float, 1> temperature = by_task<float>(settings["temperature"]), top_p = by_task<float>(settings["top_p"]);
   Tensor<i64, 2> prompts = settings["history"];
   Tensor<i64, 1> eos_ids = special["eos_ids"];
@@ -78,7 +78,7 @@ struct Shortlist {
 
   // `changed` is the logits, or else scores that count as they are. Returns whether the model's row was sound.
   bool fill(i64 r, i64 h, Tensor<float, 1> logits, Tensor<float, 1> changed) const {
-    const bool raw = changed.data != logits.data, last = forced_end >= 0 && length[r] + 1 == most[r];
+    const bool raw = changed.data != logits.data, last = forced_end >= 0 && length[r] + 1 == maximum[r];
     Ranked ranked(changed.data, changed.size());
     const float own_lse = ranked.logsumexp(), lse = raw ? Ranked(logits.data, logits.size()).logsumexp() : own_lse;
     const auto own_scores = scores[r][h];

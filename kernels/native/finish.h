@@ -16,7 +16,7 @@ inline Arg finish(Arg args) {
   const Tensor<float, 2> rank = args[3].named("rank"), old_score = old["score"];
   const Tensor<i64, 2> old_unmet = old["unmet"], old_length = old["length"];
   const Tensor<bool, 3> old_met = old["met"], their_met = args[2]["match"]["state"]["met"];
-  const auto written = by_task<i64>(state["length"]), most = by_task<i64>(settings["max_new_tokens"]),
+  const auto written = by_task<i64>(state["length"]), maximum = by_task<i64>(settings["max_new_tokens"]),
              counted = by_task<i64>(settings["counted"]);
   const auto alpha = by_task<float>(settings["alpha"]), penalty = by_task<float>(settings["length_penalty"]);
   const i64 places = old_score.shape[1];
@@ -32,11 +32,11 @@ inline Arg finish(Arg args) {
   parallel_for(R, 200.0 * n, [&](i64 r) {
     std::vector<Output> outputs;
     for (i64 place = 0; place < places; place++) outputs.push_back({old_unmet[r][place], place, old_score[r][place]});
-    const auto rival = [&](i64 i) {
-      return valid[r][i] && (!candidates.unmet[r][i] || written[r] + 1 == most[r]) ? rank[r][i] : -INFINITY;
+    const auto contender = [&](i64 i) {
+      return valid[r][i] && (!candidates.unmet[r][i] || written[r] + 1 == maximum[r]) ? rank[r][i] : -INFINITY;
     };
     const float divisor = std::pow(float(written[r] + 1 + counted[r]), penalty[r]);
-    for (const auto& [round, i, value] : round_robin(n, places, rival, [](i64) { return 0; }))
+    for (const auto& [round, i, value] : round_robin(n, places, contender, [](i64) { return 0; }))
       if (ends[r][i])
         outputs.push_back(
             {candidates.unmet[r][i], ~i, mixed(alpha[r], candidates.total[r][i], candidates.verdict[r][i]) / divisor});

@@ -40,7 +40,7 @@ struct Stopping {
   Arg settings, finished;
   Tensor<float, 1> penalty = by_task<float>(settings["length_penalty"]),
                    margin = by_task<float>(settings["scorer_margin"]);
-  Tensor<i64, 1> most = by_task<i64>(settings["max_new_tokens"]), counted = by_task<i64>(settings["counted"]),
+  Tensor<i64, 1> maximum = by_task<i64>(settings["max_new_tokens"]), counted = by_task<i64>(settings["counted"]),
                  needed = by_task<i64>(settings["outputs_needed"]);
   Tensor<bool, 1> never_early = by_task<bool>(settings["never_stop_early"]),
                   only_fall = by_task<bool>(settings["scores_only_fall"]);
@@ -57,10 +57,10 @@ struct Stopping {
     const i64 last = score.shape[1] - 1;
     const bool full = unmet[r][last] < EMPTY;
     if (when_full[r]) return full;
-    if (full && over_length(r, best, never_early[r] && penalty[r] > 0 ? most[r] : length) <= score[r][last])
+    if (full && over_length(r, best, never_early[r] && penalty[r] > 0 ? maximum[r] : length) <= score[r][last])
       return true;
     return only_fall[r] &&
-           over_length(r, best, penalty[r] > 0 ? most[r] : length + 1) < score[r][needed[r] - 1] - margin[r];
+           over_length(r, best, penalty[r] > 0 ? maximum[r] : length + 1) < score[r][needed[r] - 1] - margin[r];
   }
 
   bool trails(i64 r, float hope, i64 length) const {

@@ -3,7 +3,7 @@
 #include "layers.h"
 #include "pool.h"
 
-inline bool is_int8(Arg product) { return PyObject_HasAttrString(product.object, "packed"); }
+inline bool is_int8(Arg matmul) { return PyObject_HasAttrString(matmul.object, "packed"); }
 
 struct OpList {
   std::vector<Op> ops;
@@ -24,7 +24,7 @@ struct OpList {
         ops.push_back(Attend(op, extent, attentions++));
       else if (kind.equals("Activate"))
         ops.push_back(Activate(op, extent));
-      else if (is_int8(op["product"]))
+      else if (is_int8(op["matmul"]))
         ops.push_back(Linear<Int8Linear>(op, extent));
       else
         ops.push_back(Linear<FloatLinear>(op, extent));
@@ -82,7 +82,7 @@ inline Arg run_ops(Arg args) {
                                          op.query.width, op.key.width);
             own_scratch = std::max(own_scratch, pass.attentions.back().scratch_size());
           } else if constexpr (std::is_same_v<Kind, Linear<FloatLinear>> || std::is_same_v<Kind, Linear<Int8Linear>>) {
-            shared_scratch = std::max(shared_scratch, op.product.scratch_size(rows));
+            shared_scratch = std::max(shared_scratch, op.matmul.scratch_size(rows));
             work += 1.0 * rows * op.x.width * op.out.width;
           }
         },
@@ -97,14 +97,14 @@ inline Arg run_ops(Arg args) {
   return output.source;
 }
 
-template <class Product>
-Arg multiply(Rows x, const Product& product) {
-  require(x.width == product.inputs, "the inputs do not fit the weights");
-  const auto out = empty<float>(x.count, product.outputs);
+template <class Matmul>
+Arg multiply(Rows x, const Matmul& matmul) {
+  require(x.width == matmul.inputs, "the inputs do not fit the weights");
+  const auto out = empty<float>(x.count, matmul.outputs);
   const Rows to = rows_of(out);
-  const Scratch scratch(product.scratch_size(x.count));
-  on_threads(threads_for(1.0 * x.count * product.inputs * product.outputs),
-             [&] { product.run(x, to, false, scratch.data()); });
+  const Scratch scratch(matmul.scratch_size(x.count));
+  on_threads(threads_for(1.0 * x.count * matmul.inputs * matmul.outputs),
+             [&] { matmul.run(x, to, false, scratch.data()); });
   return out.source;
 }
 

@@ -20,14 +20,14 @@ class Int8Linear {
  public:
   i64 inputs, outputs;
 
-  explicit Int8Linear(Arg product) {
-    inputs = Tensor<float, 1>(product["mean"]).size(), outputs = Tensor<float, 1>(product["bias"]).size();
-    require(inputs > 0 && outputs > 0 && product["shrink"].given(), "a linear layer needs weights");
+  explicit Int8Linear(Arg matmul) {
+    inputs = Tensor<float, 1>(matmul["mean"]).size(), outputs = Tensor<float, 1>(matmul["bias"]).size();
+    require(inputs > 0 && outputs > 0 && matmul["shrink"].given(), "a linear layer needs weights");
     groups = parts_of(inputs, GROUP), panels = parts_of(outputs, PANEL);
-    weights = Tensor<uint8_t, 5>(product["packed"].contiguous()).shaped({panels, groups, GROUP / 4, PANEL, 4}).data;
-    scales = Tensor<float, 3>(product["scales"].contiguous()).shaped({panels, groups, PANEL}).data;
-    bias = vector_of(product["bias"], outputs);
-    mean = vector_of(product["mean"], inputs), shrink = vector_of(product["shrink"], inputs);
+    weights = Tensor<uint8_t, 5>(matmul["packed"].contiguous()).shaped({panels, groups, GROUP / 4, PANEL, 4}).data;
+    scales = Tensor<float, 3>(matmul["scales"].contiguous()).shaped({panels, groups, PANEL}).data;
+    bias = vector_of(matmul["bias"], outputs);
+    mean = vector_of(matmul["mean"], inputs), shrink = vector_of(matmul["shrink"], inputs);
   }
 
   i64 scratch_size(i64 rows) const { return round_up(rows, INT8_ROWS) * groups * sizeof(Group) / sizeof(float); }

@@ -116,19 +116,19 @@ struct Norm {
   }
 };
 
-template <class Product>
+template <class Matmul>
 struct Linear {
   Columns x, out;
-  Product product;
+  Matmul matmul;
   bool add;
 
   Linear(Arg op, Extent& extent)
-      : x(op["x"], extent), out(op["out"], extent), product(op["product"]), add(op["add"].truth()) {
-    require(product.inputs == x.width && product.outputs == out.width, "a linear layer does not fit its columns");
+      : x(op["x"], extent), out(op["out"], extent), matmul(op["matmul"]), add(op["add"].truth()) {
+    require(matmul.inputs == x.width && matmul.outputs == out.width, "a linear layer does not fit its columns");
   }
 
   void check(const Pass&) const {}
-  void run(const Pass& pass) const { product.run(x.in(pass), out.in(pass), add, pass.scratch); }
+  void run(const Pass& pass) const { matmul.run(x.in(pass), out.in(pass), add, pass.scratch); }
 };
 
 struct Rotate {

@@ -19,8 +19,8 @@ class FloatLinear {
  public:
   i64 inputs = 0, outputs = 0;
 
-  explicit FloatLinear(Arg product) {
-    const Arg weights = product["weights"], biases = product["biases"];
+  explicit FloatLinear(Arg matmul) {
+    const Arg weights = matmul["weights"], biases = matmul["biases"];
     for (int at = 0; at < weights.size(); at++) {
       const Weights weight(weights[at]);
       parts.push_back({weight, vector_of(biases[at], weight.count), outputs});

@@ -58,10 +58,10 @@ struct Weights {
   }
 };
 
-// Calls `use` with `count`, from 1 to MOST, as a constant.
-template <int MOST, class Use>
+// Calls `use` with `count`, from 1 to MAX, as a constant.
+template <int MAX, class Use>
 [[gnu::always_inline]] inline void with_constant(i64 count, Use use) {
-  if constexpr (MOST > 1)
-    if (count < MOST) return with_constant<MOST - 1>(count, use);
-  use(std::integral_constant<int, MOST>{});
+  if constexpr (MAX > 1)
+    if (count < MAX) return with_constant<MAX - 1>(count, use);
+  use(std::integral_constant<int, MAX>{});
 }

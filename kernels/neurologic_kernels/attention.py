@@ -23,7 +23,7 @@ class _Block(NamedTuple):
     mask: Tensor  # [rows, slots]: 0 where it can, and -inf where it cannot
 
 
-class Options(NamedTuple):
+class AttentionOptions(NamedTuple):
     """As ``forked_attention`` takes them."""
 
     scale: float
@@ -134,7 +134,7 @@ def forked_attention(
     if use_native(backend, query.device) and plain:
         rows = (None if x is None else x.flatten(1).float() for x in (query, key, value))
         spans, bias = Spans(*(x.long() for x in context.spans())), None if bias is None else bias.float()
-        out = native.kernels().forked_attention(*rows, pool, spans, bias, Options(scale, window, softcap))
+        out = native.kernels().forked_attention(*rows, pool, spans, bias, AttentionOptions(scale, window, softcap))
         return out.view(query.shape).to(query.dtype)
     plan = _plans.get(context) or _plans.setdefault(context, _Plan(context))
     if key is not None and value is not None:

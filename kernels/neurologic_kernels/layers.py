@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .attention import Context, Options, forked_attention
-from .linear import Product
+from .attention import AttentionOptions, Context, forked_attention
+from .linear import Matmul
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": functional.relu,
@@ -73,11 +73,11 @@ class Norm(NamedTuple):
 class Linear(NamedTuple):
     x: slice
     out: slice
-    product: Product
+    matmul: Matmul
     add: bool = False
 
     def reference(self, on: Pass) -> None:
-        _write(on, self.out, self.product.reference(on.activations[:, self.x]), self.add)
+        _write(on, self.out, self.matmul.reference(on.activations[:, self.x]), self.add)
 
 
 class Rotate(NamedTuple):
@@ -102,7 +102,7 @@ class Attend(NamedTuple):
     value: slice | None
     out: slice
     pool: int  # in Pass.pools
-    options: Options
+    options: AttentionOptions
 
     def reference(self, on: Pass) -> None:
         pool = on.pools[self.pool]

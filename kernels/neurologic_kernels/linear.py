@@ -51,19 +51,19 @@ class Int8Weights(NamedTuple):
         return x.flatten(1) @ weight.permute(0, 3, 1, 2, 4).flatten(2).flatten(0, 1)[: self.outputs].T + self.bias
 
 
-Product = FloatWeights | Int8Weights
+Matmul = FloatWeights | Int8Weights
 
 
-def linear(x: Tensor, product: Product, *, backend: str = "auto") -> Tensor:
+def linear(x: Tensor, matmul: Matmul, *, backend: str = "auto") -> Tensor:
     """[rows, inputs] float32 -> [rows, outputs]. Natively, no row's result depends on the others."""
-    return native.kernels().linear(x, product) if use_native(backend, x.device) else product.reference(x)
+    return native.kernels().linear(x, matmul) if use_native(backend, x.device) else matmul.reference(x)
 
 
-def quantized(product: FloatWeights, mean: Tensor, shrink: Tensor) -> Int8Weights:
+def quantized(matmul: FloatWeights, mean: Tensor, shrink: Tensor) -> Int8Weights:
     """Packed for the native kernels in use. ``mean`` and ``shrink`` [inputs] bring the inputs to one size."""
     panel, inputs = 2 * native.kernels().LANES, len(mean)
-    whole = torch.cat(product.weights) if len(product.weights) > 1 else product.weights[0]
-    parts = zip(product.weights, product.biases, strict=True)
+    whole = torch.cat(matmul.weights) if len(matmul.weights) > 1 else matmul.weights[0]
+    parts = zip(matmul.weights, matmul.biases, strict=True)
     bias = torch.cat([torch.zeros(len(weight)) if own is None else own for weight, own in parts])
     scales = torch.empty(-(-len(whole) // panel), -(-inputs // GROUP), panel)
     packed = torch.empty(*scales.shape[:2], GROUP // 4, panel, 4, dtype=torch.uint8)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .attention import Options
+from .attention import AttentionOptions
 from .forward import OpList
 from .layers import ACTIVATIONS, Activate, Attend, Embed, Linear, Norm, Op, Rotate
 from .linear import FloatWeights, linear, quantized
@@ -56,12 +56,14 @@ def model_cases(sizes: ModelSizes, seed: int = 0) -> dict[str, Callable[..., Any
         Norm(key, key, normal(dim) / 4, None, 1e-3, centred=False, offset=1.0),
         Rotate(slice(query.start, key.stop), dim, 0),
     ]
-    for pool, options in enumerate((Options(dim**-0.5), Options(0.3, window=prompt // 2 + 1, softcap=2.0))):
+    for pool, options in enumerate(
+        (AttentionOptions(dim**-0.5), AttentionOptions(0.3, window=prompt // 2 + 1, softcap=2.0))
+    ):
         ops += [
             Attend(query, key, value, out, pool, options),
             Linear(out, own, weights(torch.float32, heads * dim, inputs), add=True),
         ]
-    ops += [Attend(query, None, None, out, 2, Options(0.2))]
+    ops += [Attend(query, None, None, out, 2, AttentionOptions(0.2))]
     for kind in ACTIVATIONS:
         ops += [
             Norm(own, normed, normal(inputs), None, 1e-5, centred=False),

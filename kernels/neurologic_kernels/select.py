@@ -5,7 +5,7 @@ from torch import Tensor
 
 from . import native
 from .backend import use_native, use_triton
-from .constants import MOST_CANDIDATES
+from .constants import MAX_CANDIDATES
 
 
 def grouped_topk(scores: Tensor, groups: Tensor, k: int, *, backend: str = "auto") -> tuple[Tensor, Tensor]:
@@ -18,7 +18,7 @@ def grouped_topk(scores: Tensor, groups: Tensor, k: int, *, backend: str = "auto
     if use_triton(backend, scores.device):
         from ._triton import select as kernels
 
-        if scores.shape[1] <= MOST_CANDIDATES:  # for more, the sorts below serve on a GPU too
+        if scores.shape[1] <= MAX_CANDIDATES:  # for more, the sorts below serve on a GPU too
             return kernels.grouped_topk(scores, groups, k)
     if use_native(backend, scores.device) and scores.dtype != torch.float64:
         return native.kernels().grouped_topk(scores.float(), groups.long(), k, None, None)

@@ -143,8 +143,8 @@ def _join(carry: Tensor, edges: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]
     value = (carry >> 4) << 6 * taken | bits >> 6 * (3 - taken)
     left = missing - taken
     whole = (missing > 0) & (left == 0)
-    least = torch.where(size == 1, 0x80, torch.where(size == 2, 0x800, 0x10000))
-    valid = whole & (value >= least) & (value <= 0x10FFFF) & (value >> 11 != 0x1B)  # the last: surrogates
+    minimum = torch.where(size == 1, 0x80, torch.where(size == 2, 0x800, 0x10000))
+    valid = whole & (value >= minimum) & (value <= 0x10FFFF) & (value >> 11 != 0x1B)  # the last: surrogates
     invalid = (whole & ~valid) | ((left > 0) & (tail >= 0))
     char = torch.where(valid, value, torch.where(invalid, REPLACEMENT, -1))
     waiting = torch.where(left > 0, value << 4 | size << 2 | left, 0)

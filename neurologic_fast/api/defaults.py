@@ -67,20 +67,20 @@ def lengths(
     config: Any, given: Mapping[str, Any], program: Program, prompt: int, source: int, chat: bool, context: int | None
 ) -> dict[str, int]:
     """The limits on new tokens after a ``prompt`` of so many, where ``source`` is 0 for a decoder-only model."""
-    most = given.get("max_new_tokens")
-    if most is None:
-        most = config.max_new_tokens or (config.max_length or 0) - prompt
+    maximum = given.get("max_new_tokens")
+    if maximum is None:
+        maximum = config.max_new_tokens or (config.max_length or 0) - prompt
         if one_sentence(program) and not source and not chat:
-            most = min(most, SENTENCE + program.tokens_needed) if most > 0 else 0
-        if most <= 0:
+            maximum = min(maximum, SENTENCE + program.tokens_needed) if maximum > 0 else 0
+        if maximum <= 0:
             room = max(128, 3 * source) if source else REPLY if chat else SENTENCE
             room = max(room, PARAGRAPH) if program.stops and not one_sentence(program) else room
-            most = max(room, 2 * program.tokens_needed + 8)
-        most = max(most, room_for_spec(program))
+            maximum = max(room, 2 * program.tokens_needed + 8)
+        maximum = max(maximum, room_for_spec(program))
         # A context without room for even a sentence is refused later, by name.
-        room = max(SENTENCE, context - prompt) if context else most
-        most = max(min(most, limits.NEW_TOKENS, room), given.get("min_new_tokens", 0))
-    least = config.min_new_tokens or (config.min_length or 0) - prompt
+        room = max(SENTENCE, context - prompt) if context else maximum
+        maximum = max(min(maximum, limits.NEW_TOKENS, room), given.get("min_new_tokens", 0))
+    minimum = config.min_new_tokens or (config.min_length or 0) - prompt
     if program.spec and program.spec.reshapes:  # the caller has said what the text is to be
-        least = 0
-    return {"max_new_tokens": most, "min_new_tokens": max(0, min(least, most))}
+        minimum = 0
+    return {"max_new_tokens": maximum, "min_new_tokens": max(0, min(minimum, maximum))}

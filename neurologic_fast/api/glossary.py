@@ -32,10 +32,10 @@ from .result import Term
 
 
 @dataclasses.dataclass
-class _Node:
+class _TrieNode:
     """Of a trie over words."""
 
-    children: dict[str, "_Node"] = dataclasses.field(default_factory=dict)
+    children: dict[str, "_TrieNode"] = dataclasses.field(default_factory=dict)
     source: str = ""
     targets: list[Phrase] = dataclasses.field(default_factory=list)
 
@@ -48,14 +48,14 @@ class Glossary:
             raise InputError(
                 f"a glossary is made from a dict of terms, not {entries!r:.60}. Glossary.load reads a file"
             )
-        self._root, self._size = _Node(), 0
+        self._root, self._size = _TrieNode(), 0
         for source, targets in entries.items() if isinstance(entries, Mapping) else entries:
             source, node = checked_phrase(source, "the source terms"), self._root
             if not isinstance(source, str):
                 raise InputError(f"a source term cannot be a pattern: {source!r}. inflect=True finds its English forms")
             for word in _words(source):
                 key = word if word.isupper() else _folded(word)
-                node = node.children.get(key) or node.children.setdefault(key, _Node())
+                node = node.children.get(key) or node.children.setdefault(key, _TrieNode())
             self._size += not node.source
             node.source, where = node.source or source, f"the targets of {source!r}"
             checked = [checked_phrase(target, where) for target in listed(targets, where) or [""]]
@@ -132,7 +132,7 @@ def _keys(word: str, inflect: bool) -> list[str]:
     return list(dict.fromkeys(keys))
 
 
-def _walk(node: _Node, keys: list[list[str]], at: int) -> Iterator[tuple[int, _Node]]:
+def _walk(node: _TrieNode, keys: list[list[str]], at: int) -> Iterator[tuple[int, _TrieNode]]:
     """The terms that go on from ``node`` at a word, and where each ends."""
     if node.source:
         yield at, node

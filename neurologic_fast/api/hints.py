@@ -17,7 +17,7 @@ _ENGLISH = re.compile(
     re.IGNORECASE,
 )
 _CONTENT = re.compile(r'"(properties|description|title|examples|enum|const|format|pattern)": ')
-_MOST_PHRASES, _MOST_LISTED = 32, 200
+_MAX_PHRASES, _MAX_LISTED = 32, 200
 _LONGEST_REGEX = 64  # characters. A model cannot follow a longer one, and may recite it.
 
 
@@ -51,7 +51,7 @@ def _words(program: Program, asking: str) -> list[str]:
             # A small model would copy an expression, so only its literal words are named.
             own = nfa_of(first.text).words if isinstance(first, Regex) else [first] * isinstance(first, str)
             words += [str(word) for word in own if str(word).lower() not in asking.lower()]
-    return list(dict.fromkeys(filter(None, words)))[:_MOST_PHRASES]
+    return list(dict.fromkeys(filter(None, words)))[:_MAX_PHRASES]
 
 
 def _rules(program: Program, asking: str) -> Iterator[str]:
@@ -66,10 +66,10 @@ def _rules(program: Program, asking: str) -> Iterator[str]:
         yield f"Answer in {_listed(lengths)}."
     if program.case is str.lower:  # a model that is asked for capitals writes worse, and its text is recased anyway
         yield "Write it all in lower case."
-    if shape.only_words and len(shape.only_words) <= _MOST_LISTED:
+    if shape.only_words and len(shape.only_words) <= _MAX_LISTED:
         yield f"Use only these words: {', '.join(shape.only_words.words)}."
     if spec.spans:
-        yield f"Keep {_listed(list(dict.fromkeys(span.text for span in spec.spans))[:_MOST_PHRASES])} unchanged."
+        yield f"Keep {_listed(list(dict.fromkeys(span.text for span in spec.spans))[:_MAX_PHRASES])} unchanged."
     if shape.ends_with and shape.ends_with not in asking and not (shape.min_words or shape.min_sentences):
         yield f'End with "{shape.ends_with}"'
     if shape.regex and len(shape.regex) <= _LONGEST_REGEX and shape.regex not in asking:
@@ -83,12 +83,12 @@ def _is_array(schema: Any) -> bool:
     return isinstance(schema, dict) and schema.get("type") == "array"
 
 
-def _length(least: int | None, most: int | None, unit: str) -> Iterator[str]:
-    unit += "s" * ((most or least) != 1)
-    if least and most:
-        yield f"exactly {most} {unit}" if least == most else f"{least} to {most} {unit}"
-    elif least or most:
-        yield f"at least {least} {unit}" if least else f"at most {most} {unit}"
+def _length(minimum: int | None, maximum: int | None, unit: str) -> Iterator[str]:
+    unit += "s" * ((maximum or minimum) != 1)
+    if minimum and maximum:
+        yield f"exactly {maximum} {unit}" if minimum == maximum else f"{minimum} to {maximum} {unit}"
+    elif minimum or maximum:
+        yield f"at least {minimum} {unit}" if minimum else f"at most {maximum} {unit}"
 
 
 def _schema(program: Program) -> str:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from neurologic_kernels.constants import MOST_CANDIDATES
+from neurologic_kernels.constants import MAX_CANDIDATES
 
 from ..common import limits
 from ..common.tensors import upload
@@ -44,7 +44,7 @@ class Plan(NamedTuple):
     largest: Task
 
 
-class Asked(NamedTuple):
+class PromptRequest(NamedTuple):
     """One opener of a request."""
 
     prompt: Any
@@ -61,47 +61,49 @@ class Planner:
         self._model, self._config, self._prompts, self._budget = model, config, prompts, budget
         self._suppressed, self._backend = suppressed, backend
 
-    def plan(self, asked: Asked, program: Program, given: Mapping[str, Any]) -> Plan:
+    def plan(self, request: PromptRequest, program: Program, given: Mapping[str, Any]) -> Plan:
         """``given`` holds the caller's options, checked."""
-        task, lengths = self._task(asked, program, given)
-        options, text = task.options, isinstance(asked.prompt, str)
+        task, lengths = self._task(request, program, given)
+        options, text = task.options, isinstance(request.prompt, str)
         short = defaults.one_sentence(program) or options.max_new_tokens <= _SHORT
         short |= bool(program.spec and 0 < 3 * (program.spec.shape.max_words or 0) <= 2 * _SHORT)  # 1.5 tokens a word
         wanted = program.clauses or (program.spec and program.spec.steered)
         one_row = task.source is None and options.num_beams == 1 and task.forced_end is None
-        hint, penalty = asked.hint if isinstance(asked.hint, str) else "", options.length_penalty
+        hint, penalty = request.hint if isinstance(request.hint, str) else "", options.length_penalty
         strategy: Callable[[Task], Strategy]
         if program.unconstrained and not (one_row and program.stops and options.min_new_tokens):
             name, strategy, searched = "plain", single_search, options
         elif wanted and short and task.source is None and text and not (program.spec and program.spec.format):
             searched = self._wide(program, defaults.for_spec(program) | lengths | dict(given))
-            penalty, (start, context) = searched.length_penalty, self._in_context(task, asked)
+            penalty, (start, context) = searched.length_penalty, self._in_context(task, request)
             name, strategy = "keywords", functools.partial(keywords, wide=searched, prompt=start, hint=context)
         elif one_row:
             searched = dataclasses.replace(options, num_beams=1 + RIVALS)
-            hint = hints.hint_for(asked.prompt, program) if asked.hint is True and not text else hint
+            hint = hints.hint_for(request.prompt, program) if request.hint is True and not text else hint
             name, write = "one_pass", spec_pass if program.spec else one_pass
             strategy = functools.partial(write, blocked=self._blocked(task), backend=self._backend)
         elif program.spec and program.spec.reshapes:
             searched = self._narrow(program, options, given) if program.clauses else options
             hint = (
-                hints.hint_for(asked.prompt, program) if asked.hint is True and not text and not task.source else hint
+                hints.hint_for(request.prompt, program)
+                if request.hint is True and not text and not task.source
+                else hint
             )
             name, strategy = "search", functools.partial(reshaped, options=searched)
         else:
             searched = self._narrow(program, options, given)
-            source = self._glossed(task, asked)
+            source = self._glossed(task, request)
             name, strategy = "revision", functools.partial(revision, narrow=searched, glossed=source)
-        prompt, hint = self._hinted(task, asked, hint)
+        prompt, hint = self._hinted(task, request, hint)
         largest = task._replace(prompt=prompt, options=searched, program=program)
         whole = functools.partial(steered, strategy=strategy, prompt=prompt, hint=hint, length_penalty=penalty)
         return Plan(name, task, whole, largest)
 
-    def _task(self, asked: Asked, program: Program, given: Mapping[str, Any]) -> tuple[Task, dict[str, int]]:
+    def _task(self, request: PromptRequest, program: Program, given: Mapping[str, Any]) -> tuple[Task, dict[str, int]]:
         """Under the model's own settings. Also the limits on its length."""
-        model, (ids, source) = self._model, self._prompts.tokens(*asked[:3])
-        config = defaults.for_task(self._config, model.config, asked.prompt)
-        chat = not isinstance(asked.prompt, str) or (self._prompts.chats and not defaults.one_sentence(program))
+        model, (ids, source) = self._model, self._prompts.tokens(*request[:3])
+        config = defaults.for_task(self._config, model.config, request.prompt)
+        chat = not isinstance(request.prompt, str) or (self._prompts.chats and not defaults.one_sentence(program))
         lengths = defaults.lengths(config, given, program, len(ids), len(source or ()), chat, model.context_length)
         own = defaults.model_settings(config) | defaults.for_spec(program) | lengths
         if given.get("do_sample") or given.get("temperature") == 0:
@@ -109,7 +111,7 @@ class Planner:
         options = resolve(own | dict(given), "fast", kind="unconstrained", encoder_decoder=False)
         forced = config.forced_eos_token_id
         forced = forced[0] if isinstance(forced, list) else forced
-        forced_start = (config.forced_bos_token_id, asked.framing.forced_bos_token_id) != (None, None)
+        forced_start = (config.forced_bos_token_id, request.framing.forced_bos_token_id) != (None, None)
         task = Task(
             ids, source, program, options, 0,
             forced_end=forced if forced in options.eos_token_id else None,
@@ -120,27 +122,27 @@ class Planner:
     def _fits(self, prompt: list[int], task: Task) -> bool:
         return len(prompt) + task.options.max_new_tokens <= (self._model.context_length or sys.maxsize)
 
-    def _hinted(self, task: Task, asked: Asked, hint: str) -> tuple[list[int], str]:
+    def _hinted(self, task: Task, request: PromptRequest, hint: str) -> tuple[list[int], str]:
         """Our own hint gives way where the context is full. The caller's is refused with the prompt, later."""
         if not hint:
             return task.prompt, ""
         if task.source is not None:
             raise InputError("a hint in words goes with a causal model. For this one, add it to the prompt")
-        prompt, _ = self._prompts.tokens(hints.with_hint(asked.prompt, hint), *asked[1:3])
-        return (prompt, hint) if asked.hint is not True or self._fits(prompt, task) else (task.prompt, "")
+        prompt, _ = self._prompts.tokens(hints.with_hint(request.prompt, hint), *request[1:3])
+        return (prompt, hint) if request.hint is not True or self._fits(prompt, task) else (task.prompt, "")
 
-    def _in_context(self, task: Task, asked: Asked) -> tuple[list[int], str]:
-        hint = asked.hint is True and hints.context(self._prompts.joined(*asked[:2]), task.program)
+    def _in_context(self, task: Task, request: PromptRequest) -> tuple[list[int], str]:
+        hint = request.hint is True and hints.context(self._prompts.joined(*request[:2]), task.program)
         if not hint:
             return task.prompt, ""
-        prompt, _ = self._prompts.tokens(hint + asked.prompt, asked.opener, Framing(), start=True)
+        prompt, _ = self._prompts.tokens(hint + request.prompt, request.opener, Framing(), start=True)
         return (prompt, hint) if self._fits(prompt, task) else (task.prompt, "")
 
-    def _glossed(self, task: Task, asked: Asked) -> Sequence[int] | None:
-        if not asked.terms or task.source is None or not isinstance(asked.prompt, str):
+    def _glossed(self, task: Task, request: PromptRequest) -> Sequence[int] | None:
+        if not request.terms or task.source is None or not isinstance(request.prompt, str):
             return None
-        text = glossed(asked.prompt, asked.terms, defaults.task_prefixes(self._model.config))
-        _, source = self._prompts.tokens(text, *asked[1:3])
+        text = glossed(request.prompt, request.terms, defaults.task_prefixes(self._model.config))
+        _, source = self._prompts.tokens(text, *request[1:3])
         fits = source and len(source) <= (self._model.context_length or limits.SOURCE_TOKENS)
         return source if fits and source != task.source else None
 
@@ -152,7 +154,7 @@ class Planner:
         options = resolve(given, "fast", kind="clauses", encoder_decoder=False)
         fits = (
             _GPU_BEAMS * options.max_new_tokens * self._model.slot_bytes * _GPU_CACHE_SHARE <= self._budget
-            and _GPU_BEAMS * (options.tokens_per_beam + program.widths["constraint_tokens"] + 1) <= MOST_CANDIDATES
+            and _GPU_BEAMS * (options.tokens_per_beam + program.widths["constraint_tokens"] + 1) <= MAX_CANDIDATES
         )
         if self._model.device.type == "cuda" and fits and "num_beams" not in given and not options.do_sample:
             return dataclasses.replace(options, num_beams=max(options.num_beams, _GPU_BEAMS))

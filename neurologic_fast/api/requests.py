@@ -26,7 +26,7 @@ from ..strategies.single import answer
 from . import defaults, keeping, outputs
 from .defaults import SEARCH_OPTIONS, task_prefixes
 from .glossary import Glossary, term_clauses
-from .planner import Asked, Planner
+from .planner import Planner, PromptRequest
 from .prompts import Framing, Prompts, Start, own_words, without_parts
 from .result import Term
 from .speech import SpeechParser
@@ -127,7 +127,7 @@ class RequestParser:
     ) -> Request:
         hint = given.get("hint")
         hint = (hint if hint.strip() else False) if isinstance(hint, str) else hint is not False
-        asked = [Asked(given["prompt"], opener, _framing(given), hint, terms) for opener in openers]
+        asked = [PromptRequest(given["prompt"], opener, _framing(given), hint, terms) for opener in openers]
         plans = [self._planner.plan(one, program, own) for one in asked]
         for plan in plans:
             self.check_fit(plan.largest.prompt, plan.task.source, program, plan.task.options)

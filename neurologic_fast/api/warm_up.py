@@ -19,7 +19,7 @@ from ..search.task import Task
 from .session import Session
 
 _COMMON = {"exclude": "cat", "stop": ".", "min_new_tokens": 2, "max_new_tokens": 3, "seed": 0}
-_STEERED = {"bias": {"red wine": 1.0}}  # no draft can settle it, so the default strategy runs to its end
+_STEERED = {"bias": {"red wine": 1.0}}  # no baseline can settle it, so the default strategy runs to its end
 _PHASES = [
     Phase(head, independent, shares)
     for head, independent in ((True, True), (True, False), (False, False))  # a step, a scoring pass and a prefill

@@ -81,11 +81,11 @@ def padded(rows: Sequence[Sequence[Any]], width: int, fill: Any, dtype: torch.dt
 
 
 def widest(widths: Iterable[Widths]) -> dict[str, int]:
-    most: dict[str, int] = {}
+    maximum: dict[str, int] = {}
     for some in widths:
         for name, width in some.items():
-            most[name] = max(width, most.get(name, 0))
-    return most
+            maximum[name] = max(width, maximum.get(name, 0))
+    return maximum
 
 
 def pad(fill: Any = 0, *dims: str) -> Any:

@@ -99,8 +99,8 @@ class TextFile:
 
     def note(self, line: int, text: str, kind: str | None = None) -> None:
         """Say once how a doubtful line was read. Notes of one ``kind`` end after a few; one without is said once."""
-        lines, most = self._noted[kind or text], _NOTES if kind else 1
-        if line not in lines and len(lines) < most:
+        lines, maximum = self._noted[kind or text], _NOTES if kind else 1
+        if line not in lines and len(lines) < maximum:
             lines.add(line)
             more = " Later lines like it are read the same way." * (len(lines) == _NOTES)
             warnings.warn(f"{self.path}, line {line}: {text}.{more}", stacklevel=2)

@@ -13,7 +13,7 @@ from neurologic_kernels.trie import AFTER, BEFORE, PAD
 
 from ..common import limits
 from .formula import LONGEST_ENDING, Phrase
-from .phrases import ANY_CASE, ENDING, PLUS, STAR, Rules, forms
+from .phrases import ANY_CASE, ENDING, PLUS, STAR, MatchRules, forms
 from .symbols import CAPITAL, INSIDE, SPACE, UNSPACED, aliases
 
 ROOT = 1  # node 0 is a sink that matches nothing, for the requests of a batch that do not use an automaton
@@ -55,7 +55,7 @@ class TooManyStates(Exception):
     """Patterns with a star multiply each other's states. They can still be matched on the host, by a lazy automaton."""
 
 
-def compile_phrases(entries: Sequence[Entry], rules: Rules, states: int = limits.PATTERN_STATES) -> Automaton:
+def compile_phrases(entries: Sequence[Entry], rules: MatchRules, states: int = limits.PATTERN_STATES) -> Automaton:
     ordinary: list[tuple[bytes, int]] = []
     others: list[tuple[bytes, int]] = []
     for index, entry in enumerate(entries):
@@ -67,7 +67,7 @@ def compile_phrases(entries: Sequence[Entry], rules: Rules, states: int = limits
         return trie
     limits.check("the number of patterns and counted phrases", len({index for _, index in others}), limits.PATTERNS)
     subsets = Positions(others, entries, aliases(rules.ban)).automaton(trie.flags.shape[1], states)
-    return _product(trie, subsets) if ordinary else subsets
+    return _matmul(trie, subsets) if ordinary else subsets
 
 
 def aho_corasick(
@@ -216,7 +216,7 @@ def _bits(mask: int) -> Iterator[int]:
         mask ^= 1 << position
 
 
-def _product(one: Automaton, other: Automaton) -> Automaton:
+def _matmul(one: Automaton, other: Automaton) -> Automaton:
     """Both at once. A node is a pair of theirs, as one number."""
     pairs, classes = np.unique(np.stack([one.classes, other.classes]), axis=1, return_inverse=True)
 

@@ -10,7 +10,7 @@ from .automaton import Automaton, Entry, TooManyStates, compile_phrases
 from .formula import Pattern, Phrase, Regex, checked_phrase, listed
 from .lazy.base import LazyAutomaton
 from .lazy.phrases import counter, nfa_of
-from .phrases import Rules
+from .phrases import MatchRules
 from .symbols import INSIDE, Normalization, symbols
 
 
@@ -27,7 +27,7 @@ class Bans:
         self, phrases: Sequence[Phrase], ignore_case: bool, whole_words: bool, states: int = limits.PATTERN_STATES
     ) -> None:
         self.normalization = Normalization(ignore_case)
-        self.rules = Rules(self.normalization, whole_words, ban=True)
+        self.rules = MatchRules(self.normalization, whole_words, ban=True)
         regexes = [phrase for phrase in phrases if isinstance(phrase, Regex)]
         limits.check("the number of regexes in a ban list", len(regexes), limits.REGEXES)
         for regex in regexes:

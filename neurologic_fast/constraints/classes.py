@@ -12,7 +12,7 @@ from neurologic_kernels.trie import BEFORE
 from .automaton import Automaton
 from .program import Program
 
-_MOST_SETS = 4096  # beyond these, every token is matched for itself
+_MAX_SETS = 4096  # beyond these, every token is matched for itself
 
 
 class TokenClasses(NamedTuple):
@@ -56,7 +56,7 @@ def _from_any_node(automaton: Automaton, device: torch.device) -> Trie | None:
     sets: list[tuple[frozenset[int], bool]] = [(frozenset(range(len(edges))), False)]
     numbers, table, boundary = {sets[0]: 0}, [], int(automaton.classes[BEFORE])
     for at, (nodes, _) in enumerate(sets):
-        if len(sets) > _MOST_SETS:
+        if len(sets) > _MAX_SETS:
             return None
         row = []
         for column, targets in enumerate(zip(*map(edges.__getitem__, nodes), strict=True)):

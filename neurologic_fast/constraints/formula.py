@@ -164,9 +164,9 @@ def checked_clauses(clauses: Any, where: str) -> list[Clause]:
 
 
 def _counted(clause: AtLeast | AtMost, literals: list[Literal]) -> Clause:
-    name, least = type(clause).__name__, int(isinstance(clause, AtLeast))
-    if isinstance(clause.n, bool) or not isinstance(clause.n, numbers.Integral) or clause.n < least:
-        raise ConstraintError(f"{name} needs a whole number of {least} or more, not {clause.n!r}")
+    name, minimum = type(clause).__name__, int(isinstance(clause, AtLeast))
+    if isinstance(clause.n, bool) or not isinstance(clause.n, numbers.Integral) or clause.n < minimum:
+        raise ConstraintError(f"{name} needs a whole number of {minimum} or more, not {clause.n!r}")
     if negated(literals):
         raise ConstraintError(f"{name} counts phrases, and cannot hold Not(...): {clause!r}")
     counted = type(clause)(int(clause.n), literals)

@@ -28,8 +28,8 @@ class MatchState(NamedTuple):
         return take(self, hypotheses)
 
 
-def _own(state: MatchState) -> matching.MatchState:
-    return matching.MatchState(*state, earned=(unread := state.carry.float()), credit=unread)
+def _own(state: MatchState) -> matching.BatchState:
+    return matching.BatchState(*state, earned=(unread := state.carry.float()), credit=unread)
 
 
 class Matcher:

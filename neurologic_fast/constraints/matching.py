@@ -20,7 +20,7 @@ from .symbols import left_context
 from .tables import UNREACHABLE, Tables, build_tables
 from .vocabulary import ENDING, OPENER
 
-_LONG_BANS = STOP + 1  # from here on, each long ban list has a column of MatchState.nodes
+_LONG_BANS = STOP + 1  # from here on, each long ban list has a column of BatchState.nodes
 
 
 class Dfa(NamedTuple):
@@ -30,7 +30,7 @@ class Dfa(NamedTuple):
     text: TokenText  # the vocabulary as they read it
 
 
-class MatchState(NamedTuple):
+class BatchState(NamedTuple):
     """Everything that the constraints know of each hypothesis. It holds no history, so forking is indexing."""
 
     nodes: Tensor  # [R, H, automata] int32
@@ -42,7 +42,7 @@ class MatchState(NamedTuple):
     earned: Tensor  # [R, H]: the bias of the whole phrases so far
     credit: Tensor  # [R, H]: an advance on that of a phrase under way, by the share that is written
 
-    def select(self, hypotheses: Tensor) -> "MatchState":
+    def select(self, hypotheses: Tensor) -> "BatchState":
         """Fork, drop or reorder: ``hypotheses`` is [R, new H]."""
         return take(self, hypotheses)
 
@@ -50,7 +50,7 @@ class MatchState(NamedTuple):
 class Match(NamedTuple):
     """The outcome of a token for each candidate. All but the state are [R, H x tokens]."""
 
-    state: MatchState
+    state: BatchState
     allowed: Tensor  # it breaks no constraint
     can_end: Tensor  # ending here would break none either, though clauses may be unmet
     satisfied: Tensor  # it can end, and every clause is met
@@ -79,7 +79,7 @@ class _Parts(NamedTuple):
     opens_anywhere: bool
 
 
-MATCH_PADDING = MatchState(
+MATCH_PADDING = BatchState(
     pad(), pad(), pad(0, "flags"), pad(True, "clauses"), pad(0, "spellings"), pad(), pad(), pad()
 )
 
@@ -99,7 +99,7 @@ class BatchMatcher:
         self.has_formula = any(program.automaton for program in programs)
         self.biased = any(program.bias for program in programs)
         self._gaps = any(spelling.gaps for program in programs for spelling in program.spellings)
-        self.most_constraint_tokens = min(self._widths["constraint_tokens"], 2 * self._widths["spellings"])
+        self.max_constraint_tokens = min(self._widths["constraint_tokens"], 2 * self._widths["spellings"])
         self.has_stop = any(program.stop_automaton for program in programs)
         self._columns = [*self.ban_columns, *[FORMULA] * self.has_formula, *[STOP] * self.has_stop]
         self.is_native = use_native(backend, arena.device)
@@ -128,7 +128,7 @@ class BatchMatcher:
             _Parts(self.tables, automata, edges, kinds, self._ordered, self._strict, opens)
         )
 
-    def start(self, prompts: Sequence[Sequence[int]]) -> MatchState:
+    def start(self, prompts: Sequence[Sequence[int]]) -> BatchState:
         """One hypothesis for each request. Of a prompt's token ids only the last character matters."""
         tails = [list(prompt[-4:]) for prompt in prompts]
         starts = [self._start_nodes(program, tail) for program, tail in zip(self.programs, tails, strict=False)]
@@ -138,7 +138,7 @@ class BatchMatcher:
         seen = opening.new_zeros(len(tails), 1, self._widths["flags"], dtype=torch.int16)
         progress = torch.zeros_like(self.tables.spellings.length[:, None], dtype=torch.int16)
         carry = nodes.new_zeros(len(tails), 1)
-        return MatchState(nodes, carry, seen, self._met(seen), progress, opening, carry.float(), carry.float())
+        return BatchState(nodes, carry, seen, self._met(seen), progress, opening, carry.float(), carry.float())
 
     def wanted(self, met: Tensor) -> Tensor:
         """[R, H, S]: the spellings of the unmet clauses whose turn it is, and of the phrases with a bias."""
@@ -150,7 +150,7 @@ class BatchMatcher:
         wanted = wanted.gather(2, spellings.clause[:, None].expand(-1, met.shape[1], -1))
         return (wanted | (spellings.weight > 0)[:, None] if self.biased else wanted) & (spellings.length > 0)[:, None]
 
-    def next_tokens(self, state: MatchState) -> NextTokens:
+    def next_tokens(self, state: BatchState) -> NextTokens:
         spellings = self.tables.spellings
         usable = self.wanted(state.met) & (state.opening[..., None] | ~spellings.opening[:, None])
         following = spellings.tokens.gather(2, state.progress.long().mT).mT
@@ -163,9 +163,9 @@ class BatchMatcher:
         starts = starts.masked_fill(~self.tables.spellings.offered[:, None], -1) if self.biased else starts
         tokens = torch.cat([starts, following.continues], 2).sort(dim=2, descending=True).values
         repeated = torch.nn.functional.pad(tokens[..., 1:] == tokens[..., :-1], (1, 0))
-        return tokens.masked_fill_(repeated, -1).topk(self.most_constraint_tokens).values
+        return tokens.masked_fill_(repeated, -1).topk(self.max_constraint_tokens).values
 
-    def banned(self, state: MatchState, tokens: Tensor | None = None) -> Tensor:
+    def banned(self, state: BatchState, tokens: Tensor | None = None) -> Tensor:
         """Which of ``tokens`` [R, H, n], or of the whole vocabulary, complete a banned phrase or break the UTF-8."""
         masks = []
         for column in self.ban_columns or [BANS]:  # without bans, its sink still finds broken UTF-8
@@ -182,7 +182,7 @@ class BatchMatcher:
 
     def advance(
         self,
-        state: MatchState,
+        state: BatchState,
         tokens: Tensor,
         following: NextTokens | None = None,
         *,
@@ -196,7 +196,7 @@ class BatchMatcher:
         """
         if self.is_native:
             after, *outcome = native.kernels().advance(self.native, state, tokens, track, allow_pending)
-            return Match(MatchState._make(after), *outcome)
+            return Match(BatchState._make(after), *outcome)
         tables, columns, (requests, hypotheses, width) = self.tables, self._columns, tokens.shape
         counted = {column: self._count(column, state.nodes[..., column], state.carry, tokens) for column in columns}
         walks = {column: walk for column, (walk, _) in counted.items()}
@@ -257,10 +257,10 @@ class BatchMatcher:
         opening = nothing
         if self.programs[0].opens_anywhere:
             opening = self.vocabulary.kinds(tokens.device)[tokens.flatten(1)] == OPENER
-        after = MatchState(nodes, carry, seen, met, progress, opening, earned, credit)
+        after = BatchState(nodes, carry, seen, met, progress, opening, earned, credit)
         return Match(after, allowed, can_end, satisfied, hit_stop & satisfied, need, partial, guided)
 
-    def pending(self, state: MatchState) -> Tensor:
+    def pending(self, state: BatchState) -> Tensor:
         """[R, H, flags]: those that would fire if a boundary came next."""
         trie = self.dfa(FORMULA).trie
         return trie.flags[trie.edges[:, trie.classes[BEFORE]][state.nodes[..., FORMULA]]]
@@ -318,7 +318,7 @@ class BatchMatcher:
             breach = early if breach is None else torch.minimum(breach, early)
         return breach
 
-    def _progress(self, state: MatchState, following: NextTokens, tokens: Tensor, met: Tensor) -> tuple[Tensor, Tensor]:
+    def _progress(self, state: BatchState, following: NextTokens, tokens: Tensor, met: Tensor) -> tuple[Tensor, Tensor]:
         """Each candidate's progress [R, H x n, S], and whether its token is a constraint token."""
         starts, continues = (part.int()[:, :, None] for part in following)
         tokens = tokens.int()[..., None]

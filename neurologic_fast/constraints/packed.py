@@ -9,7 +9,7 @@ import torch
 from neurologic_kernels import native
 from neurologic_kernels.constants import REPEAT_BIAS
 
-from .matching import BatchMatcher, MatchState
+from .matching import BatchMatcher, BatchState
 
 _ORDER = ("nodes", "carry", "earned", "credit", "seen", "progress", "met", "opening")  # the widest types first
 _REMEMBERED_MASKS = 256
@@ -43,12 +43,12 @@ class PackedMatcher:
     def start(self, prompt: Sequence[int]) -> bytes:
         return self.pack(self._matcher.start([prompt]))
 
-    def pack(self, state: MatchState) -> bytes:
+    def pack(self, state: BatchState) -> bytes:
         return b"".join(getattr(state, name).numpy().tobytes() for name in _ORDER)
 
-    def unpack(self, state: bytes) -> MatchState:
-        parts = zip(MatchState._fields, self._like, strict=True)
-        return MatchState._make(
+    def unpack(self, state: bytes) -> BatchState:
+        parts = zip(BatchState._fields, self._like, strict=True)
+        return BatchState._make(
             torch.frombuffer(bytearray(state[self._places[name]]), dtype=like.dtype).view(like.shape)
             for name, like in parts
         )

@@ -14,12 +14,12 @@ from .symbols import CAPITAL, INSIDE, SPACE, UNSPACED, UNSPACED_END, Normalizati
 
 STAR, PLUS, ANY_CASE = 0xF8, 0xF7, 0xF6  # in a phrase alone: a run of word characters, one that is not empty, a lead
 ENDING = 0xF5  # and a short run
-_MOST_ORDERS = 64
+_MAX_ORDERS = 64
 _SPACES = re.compile(b"(?:%s)+" % SPACE)
 _FILLER = "ǂ"  # a letter that no phrase is likely to hold
 
 
-class Rules(NamedTuple):
+class MatchRules(NamedTuple):
     normalization: Normalization
     whole_words: bool
     ban: bool = False
@@ -32,7 +32,7 @@ class Form(NamedTuple):
     ordinary: bool  # it has no star, and its symbols are under ``aliases``
 
 
-def forms(phrase: Phrase, rules: Rules) -> list[Form]:
+def forms(phrase: Phrase, rules: MatchRules) -> list[Form]:
     text = text_of(phrase)
     if text.isspace():
         return [Form(symbols(text.replace("\r\n", "\n"), rules.normalization), False)]
@@ -49,7 +49,7 @@ def sample(phrase: Phrase) -> str:
     return phrase.text.replace("*", _FILLER) if isinstance(phrase, Pattern) else text_of(phrase)
 
 
-def _forms(text: str, starred: bool, cased: bool, rules: Rules) -> list[Form]:
+def _forms(text: str, starred: bool, cased: bool, rules: MatchRules) -> list[Form]:
     if starred or cased:
         body = SPACE.join(_word(word, starred, cased, rules.normalization) for word in text.split())
     else:
@@ -87,7 +87,7 @@ def _variants(text: str) -> list[str]:
         run = "".join(group)
         ways = map("".join, itertools.permutations(run)) if stacked and len(run) <= 3 else [run]
         orders.append([way for way in dict.fromkeys(ways) if unicodedata.normalize("NFD", way) == run])
-    few = math.prod(map(len, orders)) <= _MOST_ORDERS
+    few = math.prod(map(len, orders)) <= _MAX_ORDERS
     chosen = itertools.product(*orders) if few else [[ways[at] for ways in orders] for at in (0, -1)]
     # Signs such as "≠" are read whole, so the composed text is a variant too.
     return list(dict.fromkeys([unicodedata.normalize("NFC", text), *map("".join, chosen)]))

@@ -12,7 +12,7 @@ from .program import Program
 from .tables import UNREACHABLE
 
 Counts = tuple[int, ...]  # of each flag of a goal or a negated phrase, up to its goal
-_MOST_STATES = 20_000
+_MAX_STATES = 20_000
 
 
 class _Move(NamedTuple):
@@ -55,17 +55,17 @@ class Plans:
                 for clause, negates in enumerate(self._negates)
                 if counts[clause] < self._goals[clause] and all(counts[flag] for flag in negates)
             )
-            clause, least = next(unmet, None), UNREACHABLE
+            clause, minimum = next(unmet, None), UNREACHABLE
             for move in (
                 sorted((self._moves[at] for at in self._ways[clause]), key=lambda move: move.tokens)
                 if clause is not None
                 else ()
             ):
-                if move.tokens < least and (after := self._after(counts, move)) != counts:
-                    least = min(least, move.tokens + self._need(after))
-                    if len(self._known) > _MOST_STATES:  # from here on the first way will have to do
+                if move.tokens < minimum and (after := self._after(counts, move)) != counts:
+                    minimum = min(minimum, move.tokens + self._need(after))
+                    if len(self._known) > _MAX_STATES:  # from here on the first way will have to do
                         break
-            self._known[counts] = 0 if clause is None else least
+            self._known[counts] = 0 if clause is None else minimum
         return self._known[counts]
 
     def _after(self, counts: Counts, move: _Move) -> Counts | None:

@@ -40,7 +40,7 @@ from .formula import (
 )
 from .inflect import inflections
 from .letter_case import only_case
-from .phrases import Rules, sample, word_start
+from .phrases import MatchRules, sample, word_start
 from .solver import conflict
 from .spec.contradictions import check_consistent, check_spelling
 from .spec.shape import Shape
@@ -109,7 +109,7 @@ class Program:
         self.stop_automaton = aho_corasick(stops) if stops else None
         self.opens_anywhere, self.case = False, only_case(own + shared)
 
-        rules = Rules(self.normalization, whole_words)
+        rules = MatchRules(self.normalization, whole_words)
         for kinds in (Regex, Regex | Pattern):
             with contextlib.suppress(TooManyStates):
                 entries = self._divide(bias, kinds)
@@ -141,7 +141,7 @@ class Program:
 
         # To the search, each earlier occurrence that an AtLeast needs is a clause too. These follow the caller's.
         self.goals = [(index, occurrences(clause)) for index, clause in enumerate(self.clauses)]
-        self.goals += [(index, count) for index, most in self.goals for count in range(1, most)]
+        self.goals += [(index, count) for index, maximum in self.goals for count in range(1, maximum)]
         self.negated = list(dict.fromkeys(phrase for clause in self.clauses for phrase in negated(clause)))
         # A flag counts occurrences: there is one for each goal, each negated phrase and each phrase with a bias.
         flags: dict[int, tuple[int, ...]] = {}
@@ -150,7 +150,7 @@ class Program:
         entries = [Entry(p, own, len(own) > 1) for index, own in flags.items() for p in required(self.clauses[index])]
         return entries + [Entry(p, (flag,)) for flag, p in enumerate([*self.negated, *self.bias], len(self.goals))]
 
-    def _compiled(self, entries: list[Entry], bans: list[Bans], rules: Rules, states: int) -> Automaton | None:
+    def _compiled(self, entries: list[Entry], bans: list[Bans], rules: MatchRules, states: int) -> Automaton | None:
         # A banned alternative would seem to meet its clause inside a longer one, as "cat" does in "cat" + "ch".
         lost = [
             entry

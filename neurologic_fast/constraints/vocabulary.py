@@ -109,9 +109,9 @@ class Vocabulary:
             self._holding[byte] = [index for index, piece in enumerate(self.pieces) if byte in piece]
         return self._holding[byte]
 
-    def words(self, expression: str, most: int) -> list[str]:
+    def words(self, expression: str, maximum: int) -> list[str]:
         """The first tokens that match a regular expression whole. Tokenizers list the commonest first."""
-        return [found[1] for found in itertools.islice(re.finditer(f"\n({expression})(?=\n)", self._lines), most)]
+        return [found[1] for found in itertools.islice(re.finditer(f"\n({expression})(?=\n)", self._lines), maximum)]
 
     def spell(self, text: str) -> list[int] | None:
         """Tokens whose bytes are exactly ``text``: the tokenizer's own choice if it fits, or else the fewest."""

@@ -18,7 +18,7 @@ from neurologic_kernels.constants import GUESSES
 from ..runtime.kv_pool import Held
 from ..runtime.rows import Branches, Rows
 from ..runtime.runner import ModelRunner
-from ..search.guess import Question, deliver, scan_together, upload_together
+from ..search.guess import TextScan, deliver, scan_together, upload_together
 from .request import RequestSlot
 from .texts import ones
 
@@ -73,7 +73,7 @@ def held(tasks: Iterable[Ahead]) -> list[Held]:
 class _Row(NamedTuple):
     parent: int  # among the rows of all the last passes
     before: tuple[int, ...]  # its text, but for a guess
-    guess: int | None  # in the guesses of all questions, end to end
+    guess: int | None  # in the guesses of all scans, end to end
 
 
 class RunAhead:
@@ -82,8 +82,8 @@ class RunAhead:
     def __init__(self, runner: ModelRunner, tasks: Mapping[RequestSlot, Ahead]) -> None:
         self._runner, self._passes = runner, list(dict.fromkeys(one.shared for one in tasks.values()))
         self._passes.sort(key=lambda one: one.logits is None)  # so that a row has the same number in both
-        self._questions: list[Question] = []
-        self._answers: dict[RequestSlot, slice] = {}  # among the questions
+        self._text_scans: list[TextScan] = []
+        self._answers: dict[RequestSlot, slice] = {}  # among the scans
         self._plan: dict[RequestSlot, list[_Row]] = {}
         self.rows = [self._extended(self._planned(tasks))] if tasks else []
 
@@ -98,34 +98,34 @@ class RunAhead:
             if bias := slot.handle.request.logit_bias:
                 bias.add(logits[0][first : first + len(rows)])
             tasks[slot], first = Ahead(texts, shared, first), first + len(rows)
-        return tasks, {slot: self._asked[own] for slot, own in self._answers.items()}
+        return tasks, {slot: self._logits[own] for slot, own in self._answers.items()}
 
     def _read_guesses(self) -> list[list[int]]:
-        return deliver(self._read(self._scanned.packed), self._questions) if self._questions else []
+        return deliver(self._read(self._scanned.packed), self._text_scans) if self._text_scans else []
 
     def _planned(self, tasks: Mapping[RequestSlot, Ahead]) -> list[int]:
-        """Returns the row of each question."""
+        """Returns the row of each scan."""
         sizes = np.cumsum([0, *(len(one.branches.path) for one in self._passes)]).tolist()
-        offsets, asked = dict(zip(self._passes, sizes, strict=False)), list[int]()
+        offsets, scanned = dict(zip(self._passes, sizes, strict=False)), list[int]()
         calls = {slot: slot.call.extend for slot in tasks if slot.call.extend}
-        wanted = sum(min(GUESSES, 1 + ask.wanted) for call in calls.values() for ask in call.asks)
-        most = GUESSES if wanted <= _FREE_ROWS else 1
+        wanted = sum(min(GUESSES, 1 + scan.wanted) for call in calls.values() for scan in call.scans)
+        maximum = GUESSES if wanted <= _FREE_ROWS else 1
         for slot, call in calls.items():
             task, texts, own, offset = call.task, call.texts, tasks[slot], offsets[tasks[slot].shared]
             if (known := own.rows_of(texts)) is None:
                 self._plan[slot] = [_Row(offset + own.parent_of(text), text, None) for text in texts]
                 continue
-            self._plan[slot], self._answers[slot] = [], slice(len(asked), len(asked) + len(texts))
-            for row, text, ask in zip(known, texts, call.asks, strict=True):
-                guesses = [len(asked) * GUESSES + at for at in range(min(most, 1 + ask.wanted))]
+            self._plan[slot], self._answers[slot] = [], slice(len(scanned), len(scanned) + len(texts))
+            for row, text, scan in zip(known, texts, call.scans, strict=True):
+                guesses = [len(scanned) * GUESSES + at for at in range(min(maximum, 1 + scan.wanted))]
                 # At the limit nothing follows. The text then runs again, only to stay in the pool for a step back.
                 room = len(text) + 1 < task.options.max_new_tokens
                 self._plan[slot] += [_Row(offset + row, text, at) for at in (guesses if room else [None])]
-                self._questions.append(Question(task, text, ask))
-                asked.append(offset + row)
-        return asked
+                self._text_scans.append(TextScan(task, text, scan))
+                scanned.append(offset + row)
+        return scanned
 
-    def _extended(self, asked: list[int]) -> Rows:
+    def _extended(self, scanned: list[int]) -> Rows:
         runner, device = self._runner, self._runner.model.device
         rows = [(slot, row) for slot, own in self._plan.items() for row in own]
         columns = [
@@ -133,12 +133,12 @@ class RunAhead:
              at if guess is None else len(rows) + guess)
             for at, (slot, (parent, text, guess)) in enumerate(rows)
         ]  # fmt: skip
-        arrays = [*np.array(columns, np.int64).T, np.array(asked, np.int64)]
-        prompts, lengths, parents, tokens, sources, questions = upload_together(arrays, device)
-        if asked:
+        arrays = [*np.array(columns, np.int64).T, np.array(scanned, np.int64)]
+        prompts, lengths, parents, tokens, sources, text_scans = upload_together(arrays, device)
+        if scanned:
             logits = _end_to_end([one.logits for one in self._passes if one.logits is not None])
-            self._asked = logits.index_select(0, questions)
-            self._scanned = scan_together(self._asked, self._questions, runner.backend)
+            self._logits = logits.index_select(0, text_scans)
+            self._scanned = scan_together(self._logits, self._text_scans, runner.backend)
             self._read = runner.checkpoint()
             tokens = torch.cat([tokens, self._scanned.guesses.view(-1)]).index_select(0, sources)
         depth, paths = max(slot.task.options.max_new_tokens for slot in self._plan), []

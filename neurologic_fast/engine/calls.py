@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from ..search.guess import Ask
+from ..search.guess import ScanRequest
 from ..search.task import Hypothesis, Task
 
 
@@ -15,14 +15,14 @@ class Search(NamedTuple):
 
 
 class Score(NamedTuple):
-    """Gives for each of ``tokens`` its log-probability after the task's prompt, and then those of ``rivals``.
+    """Gives for each of ``tokens`` its log-probability after the task's prompt, and then those of ``alternatives``.
 
     Each row ends with a pair of a token and its log-probability for so many of the ``likeliest``.
     """
 
     task: Task
     tokens: Sequence[int]
-    rivals: Sequence[int] = ()
+    alternatives: Sequence[int] = ()
     likeliest: int = 0
 
 
@@ -36,7 +36,7 @@ class Extend(NamedTuple):
     task: Task
     texts: Sequence[tuple[int, ...]]
     settled: int = 0  # so many tokens of the first text will be in the output, unless a repair takes them back
-    asks: Sequence[Ask] = ()  # one for each text in every call for the task, or never any. See ahead.py.
+    scans: Sequence[ScanRequest] = ()  # one for each text in every call for the task, or never any. See ahead.py.
 
 
 class Compute(NamedTuple):

@@ -18,7 +18,7 @@ from .prefill import Prefill
 from .request import RequestSlot, Run
 
 _FREE_ROWS = 4  # in one pass, the call's own included
-_UNSURE = 12  # the last tokens of a text, which a rival may well replace, wait until they are settled
+_UNSURE = 12  # the last tokens of a text, which a branch may well replace, wait until they are settled
 _UNKNOWN = -1  # holds a token's place in the pool
 
 
@@ -62,7 +62,7 @@ class EarlyScores(NamedTuple):
         """What it has of a later call's prompt, and of a ``Score``'s answer."""
         same, score = common_start(self.tokens, waiting.prompt.prefix), slot.call.score
         runner.pool.copy(waiting.prompt, self.prompt, min(same, len(self.tokens) - 1))
-        if score and not (score.rivals or score.likeliest) and len(slot.task.prompt) == self._prompt_length:
+        if score and not (score.alternatives or score.likeliest) and len(slot.task.prompt) == self._prompt_length:
             waiting.scores = [[one] for one in self.logprobs[: max(0, same - self._prompt_length)]]
 
     @property

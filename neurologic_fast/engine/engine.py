@@ -36,7 +36,7 @@ from .request import Request, RequestHandle, RequestSlot, Run
 from .runs import resume
 from .scheduler import Scheduler, groups
 from .stepper import Stepper
-from .stream import FinalText, Rivals
+from .stream import Contenders, FinalText
 from .table import Table
 from .texts import Texts
 
@@ -257,7 +257,7 @@ class Engine:
                 at = next((at for at, table in enumerate(tables) if table.layout == layout), len(tables))
                 tables[at : at + 1] = [tables[at].joined(new) if at < len(tables) else new]
             texts = {
-                slot: (Ahead if runner.queue and slot.call.extend.asks else Texts).of(
+                slot: (Ahead if runner.queue and slot.call.extend.scans else Texts).of(
                     slot.prompt, slot.task.options.max_new_tokens, runner.model.device
                 )
                 for slot in slots
@@ -314,8 +314,8 @@ class Engine:
         """Learn from ``tables``, which have the slots of ``self.tables``, who has new text and who has ended."""
         informed = []
         for table, current in zip(tables, self.tables, strict=True):
-            rivals = Rivals.of(table.state)
-            known = read(rivals if any(slot.call.streams for slot in table.slots) else rivals[:2])
+            contenders = Contenders.of(table.state)
+            known = read(contenders if any(slot.call.streams for slot in table.slots) else contenders[:2])
             informed.append(current.informed(known[0], known[1], late))
             for row, (slot, progress) in enumerate(zip(table.slots, informed[-1].progress, strict=True)):
                 stream = slot.handle.stream

@@ -47,10 +47,10 @@ class Footprint(NamedTuple):
 
     def size(self, runner: ModelRunner) -> int:
         """An estimate from above, in bytes."""
-        sums, most, model = self.sums, self.maxima, runner.model
+        sums, maximum, model = self.sums, self.maxima, runner.model
         cache = (self.slots + sums.prompt_slots) * model.slot_bytes
-        search = sums.candidates * 64 * (4 + most.spellings) + sums.beams * 64 * most.depth
-        lookahead = sums.phrase_starts * (24 * (most.depth + most.spellings) + 8 * most.num_beams)
+        search = sums.candidates * 64 * (4 + maximum.spellings) + sums.beams * 64 * maximum.depth
+        lookahead = sums.phrase_starts * (24 * (maximum.depth + maximum.spellings) + 8 * maximum.num_beams)
         graphs = runner.graphs.nbytes if runner.graphs else 0
         return cache + search + lookahead + graphs + 12 * min(runner.chunk_rows, sums.rows) * model.vocab
 

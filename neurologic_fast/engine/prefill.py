@@ -45,7 +45,9 @@ def advance(runner: ModelRunner, waiting: Sequence[tuple[RequestSlot, Prefill]],
             handle.cached_tokens = max(0, min(own, one.needed - one.ran))
         if score:
             tokens = score.tokens[len(one.scores) : len(one.scores) + rows]
-            one.scores += runner.score(one.prompt, one.needed + len(one.scores), tokens, score.rivals, score.likeliest)
+            one.scores += runner.score(
+                one.prompt, one.needed + len(one.scores), tokens, score.alternatives, score.likeliest
+            )
             rows -= len(tokens)
             if len(one.scores) == len(score.tokens):
                 slot.call.answer, slot.call.ended = one.scores, True

@@ -9,7 +9,7 @@ from ..search.task import Task
 from .memory import Footprint, footprint
 from .request import Call, RequestSlot
 
-MOST_TASKS = 1024  # beyond a few chunks of rows, a larger batch is no faster
+MAX_TASKS = 1024  # beyond a few chunks of rows, a larger batch is no faster
 
 
 def lockstep(slot: RequestSlot) -> object:
@@ -50,7 +50,7 @@ class Scheduler:
                 break
             group, count = list(members), len(running) + len(admitted)
             total = (total or self.footprint(running)).merged(self.footprint(group))
-            if count and (count + len(group) > MOST_TASKS or total.size(self._runner) > self._room):
+            if count and (count + len(group) > MAX_TASKS or total.size(self._runner) > self._room):
                 self._blocked = [*running, *admitted], key
                 break
             admitted += group

@@ -16,7 +16,7 @@ from ..search.task import Task
 _QUICK = 20  # tokens. To find a longer way to an end would hold up the step.
 
 
-class Rivals(NamedTuple):
+class Contenders(NamedTuple):
     """What streams need of a table's state, [R, ...]. One read of it serves them all."""
 
     alive: Tensor
@@ -27,7 +27,7 @@ class Rivals(NamedTuple):
     finished_tokens: Tensor
 
     @classmethod
-    def of(cls, state: State) -> "Rivals":
+    def of(cls, state: State) -> "Contenders":
         beams, finished = state.beams, state.finished
         return cls(beams.alive, state.length, beams.tokens, finished.unmet, finished.length, finished.tokens)
 
@@ -44,13 +44,15 @@ class FinalText:
         self._before = self.tokens
         self.text = task.text([], final=False)
 
-    def update(self, table: Rivals, row: int) -> bool:
+    def update(self, table: Contenders, row: int) -> bool:
         """Whether the text grew. ``table`` is on the host."""
-        rivals = table.tokens[row, table.alive[row], : int(table.length[row])].tolist()
+        contenders = table.tokens[row, table.alive[row], : int(table.length[row])].tolist()
         for place in range(table.unmet.shape[1] if self.task.rescorer else 1):  # a verdict can change their order
             if table.unmet[row, place] < EMPTY:
-                rivals.append(table.finished_tokens[row, place, : table.finished_length[row, place]].tolist())
-        shared = [same[0] for same in itertools.takewhile(lambda same: len(set(same)) == 1, zip(*rivals, strict=False))]
+                contenders.append(table.finished_tokens[row, place, : table.finished_length[row, place]].tolist())
+        shared = [
+            same[0] for same in itertools.takewhile(lambda same: len(set(same)) == 1, zip(*contenders, strict=False))
+        ]
         return self.settle(shared)
 
     def settle(self, shared: list[int]) -> bool:

@@ -27,7 +27,7 @@ from .request import RequestSlot
 from .texts import ones
 
 
-class Rows(NamedTuple):
+class TableRows(NamedTuple):
     """[R, ...], on the device."""
 
     settings: Settings
@@ -35,7 +35,7 @@ class Rows(NamedTuple):
     state: State
 
 
-_PADDING = Rows(SETTINGS_PADDING, TABLES_PADDING, STATE_PADDING)
+_PADDING = TableRows(SETTINGS_PADDING, TABLES_PADDING, STATE_PADDING)
 
 
 class Progress(NamedTuple):
@@ -52,7 +52,7 @@ class Table(NamedTuple):
     special: SpecialTokens
     slots: tuple[RequestSlot, ...]
     progress: tuple[Progress, ...]
-    rows: Rows
+    rows: TableRows
     matcher: BatchMatcher  # of ``rows.tables``
 
     @classmethod
@@ -76,7 +76,9 @@ class Table(NamedTuple):
         special, settings, tables, roots = upload(on_host, arena.device)
         matcher = BatchMatcher(programs, tables, arena, runner.backend)
         state = first_state(layout, widths, matcher.start([task.prompt for task in tasks]), roots[:, :1], roots[:, 1:])
-        return cls(layout, special, tuple(slots), (Progress(),) * len(slots), Rows(settings, tables, state), matcher)
+        return cls(
+            layout, special, tuple(slots), (Progress(),) * len(slots), TableRows(settings, tables, state), matcher
+        )
 
     @property
     def tasks(self) -> list[Task]:
@@ -108,7 +110,7 @@ class Table(NamedTuple):
         rows = resize(rows_of(self.rows, index), _PADDING, _widths(slots))
         return self._with_slots(slots, tuple(self.progress[at] for at in places), rows)
 
-    def _with_slots(self, slots: tuple[RequestSlot, ...], progress: tuple[Progress, ...], rows: Rows) -> "Table":
+    def _with_slots(self, slots: tuple[RequestSlot, ...], progress: tuple[Progress, ...], rows: TableRows) -> "Table":
         matcher = self.matcher.for_others([slot.task.program for slot in slots], rows.tables)
         return Table(self.layout, self.special, slots, progress, rows, matcher)
 
@@ -125,7 +127,7 @@ class Table(NamedTuple):
 
     def advanced(self, state: State) -> "Table":
         progress = tuple([Progress(beams, rows, False, tokens) for beams, rows, _, tokens in self.progress])
-        return Table(self.layout, self.special, self.slots, progress, Rows(*self.rows[:2], state), self.matcher)
+        return Table(self.layout, self.special, self.slots, progress, TableRows(*self.rows[:2], state), self.matcher)
 
     def informed(self, alive: Tensor, length: Tensor, late: bool) -> "Table":
         """After a read of the state. A ``late`` one is of the state before the last step."""

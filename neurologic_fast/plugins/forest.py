@@ -45,32 +45,32 @@ class ForestTokens:
     def longest(self) -> int:
         return self._tokens.lengths[self._root].bit_length() - 1
 
-    def check_fit(self, least: int, most: int) -> None:
-        if not self._fits(self._root, least, most):
+    def check_fit(self, minimum: int, maximum: int) -> None:
+        if not self._fits(self._root, minimum, maximum):
             lengths = self._tokens.lengths[self._root]
             raise LimitError(
-                f"no sentence of the forest fits between min_new_tokens={least} and max_new_tokens={most}: "
+                f"no sentence of the forest fits between min_new_tokens={minimum} and max_new_tokens={maximum}: "
                 f"they take from {(lengths & -lengths).bit_length() - 1} to {self.longest} tokens with the end id"
             )
 
-    def next_tokens(self, written: list[int], least: int, most: int) -> list[int]:
+    def next_tokens(self, written: list[int], minimum: int, maximum: int) -> list[int]:
         state = self._root
         for token in written:
             state = self._tokens.moves(state)[token]
         used = len(written) + 1
-        return [t for t, rest in self._tokens.moves(state).items() if self._fits(rest, least - used, most - used)]
+        return [t for t, rest in self._tokens.moves(state).items() if self._fits(rest, minimum - used, maximum - used)]
 
-    def _fits(self, state: int, least: int, most: int) -> bool:
-        """As in transformers, an end id comes only after ``least`` other tokens."""
-        return bool((self._tokens.lengths[state] & (2 << most) - 1) >> max(0, least + 1))
+    def _fits(self, state: int, minimum: int, maximum: int) -> bool:
+        """As in transformers, an end id comes only after ``minimum`` other tokens."""
+        return bool((self._tokens.lengths[state] & (2 << maximum) - 1) >> max(0, minimum + 1))
 
 
 class ForestFilter(NamedTuple):
-    """Lets a search write only the sentences that have from ``least`` to ``most`` tokens."""
+    """Lets a search write only the sentences that have from ``minimum`` to ``maximum`` tokens."""
 
     tokens: ForestTokens
-    least: int
-    most: int
+    minimum: int
+    maximum: int
 
     def allowed(self, written: list[int]) -> list[int]:
-        return self.tokens.next_tokens(written, self.least, self.most)
+        return self.tokens.next_tokens(written, self.minimum, self.maximum)

@@ -46,7 +46,7 @@ class CachedScorer:
             found = [one.normalized(one.logprob, options.length_penalty) for one in found]
             needed = min(one.score for one in found[: outputs_needed(self._task)]) - options.scorer_margin
             found = [one for one in found if one.score >= needed]
-            if len(found) == 1 and not self._opener:  # it has no rival, here or under another opener
+            if len(found) == 1 and not self._opener:  # it has no contender, here or under another opener
                 return found
         verdicts = self.rescore([one.tokens for one in found], [True] * len(found))
         return [

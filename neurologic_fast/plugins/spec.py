@@ -56,7 +56,7 @@ class SpecScores:
         )
         starts, continues = self.matcher.next_tokens(position)
         named = (*starts, *continues, *self.matcher.steering(position, scores), *self.matcher.ends)
-        price = _PRICE + _LAST_PRICE * max(position.length / self.matcher.most, self._budget.spent(position)) ** 2
+        price = _PRICE + _LAST_PRICE * max(position.length / self.matcher.maximum, self._budget.spent(position)) ** 2
         price = price if self._fixed_price is None else self._fixed_price
         for token in dict.fromkeys([*likely, *named]):
             if token < len(scores) and (step := self._viable(position, token, steps)):

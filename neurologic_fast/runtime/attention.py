@@ -9,7 +9,7 @@ from torch.nn.attention.bias import causal_lower_right
 from transformers import AttentionInterface
 
 from neurologic_kernels import Context, forked_attention
-from neurologic_kernels.attention import Options
+from neurologic_kernels.attention import AttentionOptions
 from neurologic_kernels.forward import contexts
 
 ATTENTION = "neurologic_forked"
@@ -51,11 +51,11 @@ class ForwardContext(NamedTuple):
         return cls(storage, context, source, positions[:, None], bias, backend)
 
 
-class Call(NamedTuple):
+class AttentionCall(NamedTuple):
     """What a layer asks of its attention. It is the same in every pass."""
 
     kv_shape: tuple[int, int]  # heads, and the size of one
-    options: Options
+    options: AttentionOptions
 
 
 def _attention(
@@ -72,7 +72,7 @@ def _attention(
     forked: ForwardContext = layer.current.forked
     shape, window = (key.shape[1], key.shape[3]), options.get("sliding_window") or vars(layer).get("own_window")
     scaling = query.shape[3] ** -0.5 if scaling is None else scaling
-    vars(layer)["last_call"] = Call(shape, Options(scaling, window, options.get("softcap")))
+    vars(layer)["last_call"] = AttentionCall(shape, AttentionOptions(scaling, window, options.get("softcap")))
     pool = forked.storage.of(layer, *shape)
     queries = query[:, :, 0].to(pool.dtype)
     if layer.reads_source:

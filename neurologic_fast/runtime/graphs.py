@@ -18,7 +18,7 @@ from .rows import Rows
 # Up to 128 rows the pass waits for the weights, and from 256 on its time grows with the rows.
 _DECODE_BUCKETS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, *range(160, 512, 32), *range(512, 1025, 64))
 _PREFILL_BUCKETS = (4, 16, 64, 128, 256, 512, 1024)
-MOST_ROWS = _DECODE_BUCKETS[-1]
+MAX_ROWS = _DECODE_BUCKETS[-1]
 _BUDGET_SHARE = 4  # the graphs may take one part in so many of the memory budget
 # From above, for one row of a pass: its activations in hidden sizes, and the copies of its logits.
 _ACTIVATIONS, _LOGITS = 48, 3
@@ -52,8 +52,8 @@ class ModelGraphs:
     def __init__(self, queue: CudaQueue, depth: int, model: Family, budget: int) -> None:
         self._queue, self._depth, self._model = queue, depth, model
         each = _row_bytes(model, depth)
-        self._most_rows = max((size for size in _DECODE_BUCKETS if size * each * _BUDGET_SHARE <= budget), default=0)
-        self.nbytes = self._most_rows * each
+        self._max_rows = max((size for size in _DECODE_BUCKETS if size * each * _BUDGET_SHARE <= budget), default=0)
+        self.nbytes = self._max_rows * each
         self._table: Tensor | None = None
         self._vectors: Tensor | None = None
         self._logits: Tensor | None = None
@@ -62,7 +62,7 @@ class ModelGraphs:
 
     def serves(self, rows: int, phase: Phase) -> bool:
         """Whether such a pass goes through ``run``."""
-        fits = bucket(rows, phase.independent) <= self._most_rows
+        fits = bucket(rows, phase.independent) <= self._max_rows
         return fits and not self.failed and self._model.capturable()
 
     def missing(self, phase: Phase) -> list[int]:
@@ -79,7 +79,7 @@ class ModelGraphs:
             out = forward(table, vectors, phase)
             if phase.head:
                 if self._logits is None:  # with rows that start at a multiple of 64, for wide loads
-                    self._logits = out.new_empty(self._most_rows, -(-out.shape[1] // 64) * 64)[:, : out.shape[1]]
+                    self._logits = out.new_empty(self._max_rows, -(-out.shape[1] // 64) * 64)[:, : out.shape[1]]
                 self._logits[:size] = out
 
         if key in self.captured:
@@ -92,14 +92,14 @@ class ModelGraphs:
     def _fill(self, rows: Rows, size: int) -> tuple[Tensor, Tensor | None]:
         count, width = rows.table.shape
         if self._table is None:
-            self._table = rows.table.new_zeros(self._most_rows, PATH + self._depth)
+            self._table = rows.table.new_zeros(self._max_rows, PATH + self._depth)
         self._table[:count, :width] = rows.table
         if count < size:
             self._table[count:size, :PATH].zero_()
         if rows.vectors is None:
             return self._table[:size], None
         if self._vectors is None:
-            self._vectors = rows.vectors.new_zeros(self._most_rows, rows.vectors.shape[1])
+            self._vectors = rows.vectors.new_zeros(self._max_rows, rows.vectors.shape[1])
         self._vectors[:count] = rows.vectors
         return self._table[:size], self._vectors[:size]
 

@@ -38,7 +38,7 @@ def input_samples(copy: Any, is_linear: Callable[[Any], bool]) -> dict[str, Tens
     return samples
 
 
-def int8_product(
+def int8_matmul(
     weight: Tensor, bias: Tensor | None, samples: Tensor | None, outliers: int
 ) -> Callable[[Tensor], Tensor]:
     """Weights have a scale for each output, and inputs one for each row, so no row depends on another."""
@@ -48,17 +48,17 @@ def int8_product(
     exact, shrink = weight[:, apart].T.contiguous(), (1 / moved).index_fill(0, apart, 0)
     multiply = _packed(weight * moved.index_fill(0, apart, 0), _weight_range())
 
-    def product(x: Tensor) -> Tensor:
+    def matmul(x: Tensor) -> Tensor:
         out = multiply(x * shrink, bias)
         if outliers:
             out.view(-1, out.shape[-1]).addmm_(x[..., apart].flatten(0, -2).float(), exact)
         return out
 
-    return product
+    return matmul
 
 
-def _packed(weight: Tensor, most: int) -> Callable[[Tensor, Tensor | None], Tensor]:
-    scales = weight.abs().amax(1).clamp_(min=1e-12) / most
+def _packed(weight: Tensor, maximum: int) -> Callable[[Tensor, Tensor | None], Tensor]:
+    scales = weight.abs().amax(1).clamp_(min=1e-12) / maximum
     packed = torch.ops.onednn.qlinear_prepack((weight / scales[:, None]).round_().to(torch.int8), None)
     zeros, qlinear = torch.zeros_like(scales, dtype=torch.int64), torch.ops.onednn.qlinear_pointwise.default
     scales, middle = scales / 127, torch.tensor(128.5)  # the cast to bytes rounds down

@@ -48,11 +48,11 @@ class Placement(NamedTuple):
 class KVPool:
     """The host places prompts, in runs of slots. The device hands out the tree's slots, and reads nothing back.
 
-    The pool keeps what it has grown to. ``initial`` is its first size, and ``most`` bounds what it takes in advance.
+    The pool keeps what it has grown to. ``initial`` is its first size, and ``maximum`` bounds what it takes in advance.
     """
 
-    def __init__(self, model: Family, backend: str, initial: int = 0, most: int = 0) -> None:
-        self._model, self._initial, self._most = model, initial, most
+    def __init__(self, model: Family, backend: str, initial: int = 0, maximum: int = 0) -> None:
+        self._model, self._initial, self._maximum = model, initial, maximum
         self._kernels = (
             importlib.import_module(f"{__package__}.pool_kernels") if use_triton(backend, model.device) else None
         )
@@ -151,8 +151,8 @@ class KVPool:
             self.retain()
 
     def trim(self) -> None:
-        """If a burst has made it grow beyond ``most``, it would leave the prefix cache no room for good."""
-        if self._most and self.size > self._most:
+        """If a burst has made it grow beyond ``maximum``, it would leave the prefix cache no room for good."""
+        if self._maximum and self.size > self._maximum:
             self.shrink()
 
     def shrink(self) -> None:
@@ -254,17 +254,17 @@ class KVPool:
         return taken[:slots]
 
     def _grow(self, needed: tuple[int, int, int], live: Sequence[Held]) -> None:
-        """Double what is too small, as far as ``most`` allows. Slots keep their numbers within their regions."""
+        """Double what is too small, as far as ``maximum`` allows. Slots keep their numbers within their regions."""
         old, busy = self.storage, bool(self.placement.numbers)
         sizes = old.tree, old.prompts, old.sources
         first = self._initial // 2, self._initial // 4, self._initial // 4 * self._model.encoder_decoder
-        least = [max(need, size * busy) for need, size in zip(needed, sizes, strict=True)]
-        spare = max(0, self._most - sum(least)) // 3
+        minimum = [max(need, size * busy) for need, size in zip(needed, sizes, strict=True)]
+        spare = max(0, self._maximum - sum(minimum)) // 3
         wanted = [
             max(2 * size if need > size else size, start)
             for need, size, start in zip(needed, sizes, first, strict=True)
         ]
-        tree, prompts, sources = (max(low, min(want, low + spare)) for low, want in zip(least, wanted, strict=True))
+        tree, prompts, sources = (max(low, min(want, low + spare)) for low, want in zip(minimum, wanted, strict=True))
         new = KVStorage(tree, prompts, sources, self._model.dtype, self._model.device)
         if busy:
             # Only the slots in use: on a CPU, pages that were never written take no memory.

@@ -18,8 +18,8 @@ from neurologic_kernels import BackendError
 from ..errors import InputError, ModelError
 from .devices import choose_backend
 from .families import check_config
+from .matmuls import lay_out
 from .precision import HALVES, narrow, widen
-from .products import lay_out
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "subfolder", "trust_remote_code")

@@ -66,7 +66,7 @@ def checked_pass(family: Any, describe: Callable[[OpBuilder, Any], slice]) -> Na
         if family.encoder_decoder:
             family.store_sources(storages[0], at, states, "torch", bias)
         theirs = family.run(family.embedding(tokens), forked, head=True)
-        builder = OpBuilder(family.products, family.embedding)
+        builder = OpBuilder(family.matmuls, family.embedding)
         try:
             native = NativePass(builder, describe(builder, family))
             native.store_sources(storages[1], at, states)

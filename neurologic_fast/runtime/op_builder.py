@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from neurologic_kernels.layers import ACTIVATIONS, Activate, Attend, Embed, Linear, Norm, Op, Rotate
-from neurologic_kernels.linear import FloatWeights, Product
+from neurologic_kernels.linear import FloatWeights, Matmul
 
 _LINE = 16  # floats in a cache line
 
@@ -15,8 +15,8 @@ _LINE = 16  # floats in a cache line
 class OpBuilder:
     """Each method adds an op, and returns the columns of its result. Layers reuse each other's columns."""
 
-    def __init__(self, products: Mapping[nn.Module, Product], embedding: Any) -> None:
-        self._products, self._embedding = products, embedding
+    def __init__(self, matmuls: Mapping[nn.Module, Matmul], embedding: Any) -> None:
+        self._matmuls, self._embedding = matmuls, embedding
         self._columns: dict[tuple[str, int], slice] = {}
         self.ops: list[Op] = []
         self.attentions: list[Any] = []  # the layers that own the pools, in the order of the ops' numbers
@@ -39,9 +39,9 @@ class OpBuilder:
 
     def linear(self, layer: Any, x: slice, *, add_to: slice | None = None) -> slice:
         """If ``layer`` is the first of q, k and v, or of gate and up, the result has them all."""
-        product = self._products[layer]
-        out = add_to or self._place(f"from {x.start}", product.outputs)
-        self.ops.append(Linear(x, out, product, add_to is not None))
+        matmul = self._matmuls[layer]
+        out = add_to or self._place(f"from {x.start}", matmul.outputs)
+        self.ops.append(Linear(x, out, matmul, add_to is not None))
         return out
 
     def heads(self, attention: Any, merged: slice) -> tuple[slice, slice, slice]:
@@ -82,9 +82,9 @@ class OpBuilder:
 
     def logits(self, head: Any, x: slice, *, bias: Tensor | None = None, cap: float | None = None) -> slice:
         """They have the last columns."""
-        product = self._products[head] if bias is None else _biased(self._products[head], bias)
-        out = self._place("logits", product.outputs)
-        self.ops += [Linear(x, out, product), *([Activate(out, "tanh", cap=cap)] if cap else [])]
+        matmul = self._matmuls[head] if bias is None else _biased(self._matmuls[head], bias)
+        out = self._place("logits", matmul.outputs)
+        self.ops += [Linear(x, out, matmul), *([Activate(out, "tanh", cap=cap)] if cap else [])]
         return out
 
     def _place(self, role: str, width: int) -> slice:
@@ -96,7 +96,7 @@ def _width(columns: slice) -> int:
     return columns.stop - columns.start
 
 
-def _biased(product: Product, bias: Tensor) -> Product:
-    if isinstance(product, FloatWeights):
-        return product._replace(biases=(bias if product.biases[0] is None else product.biases[0] + bias,))
-    return product._replace(bias=product.bias + bias)
+def _biased(matmul: Matmul, bias: Tensor) -> Matmul:
+    if isinstance(matmul, FloatWeights):
+        return matmul._replace(biases=(bias if matmul.biases[0] is None else matmul.biases[0] + bias,))
+    return matmul._replace(bias=matmul.bias + bias)

@@ -95,8 +95,8 @@ class PrefixCache:
         for key in reversed(path):
             self._nodes.move_to_end(key)
 
-    def _evict(self, most: int) -> None:
-        while self._nodes and self.tokens > most:
+    def _evict(self, maximum: int) -> None:
+        while self._nodes and self.tokens > maximum:
             self.tokens -= len(self._nodes.popitem(last=False)[1].tokens)
 
 

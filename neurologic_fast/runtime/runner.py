@@ -26,12 +26,12 @@ from .native_pass import NativePass
 from .rows import Branches, Rows, tabled
 from .shared_weights import has_hooks, hook_tables
 
-CHUNK_ROWS = {"cpu": 128, "cuda": graphs.MOST_ROWS}  # the most rows whose logits exist at one time
+CHUNK_ROWS = {"cpu": 128, "cuda": graphs.MAX_ROWS}  # the most rows whose logits exist at one time
 _PREFILL_ROWS = {"cpu": 256, "cuda": 4096}
 _SHARED_PREFILL_ROWS = {"cpu": 64, "cuda": 512}  # in a step that streams wait for. Fewer would cost more for each.
 _FIRST_SLOTS = 1 << 15  # a pool that grows takes the graphs with it, so with graphs it starts large
 _SHARED_TOKENS = 128  # from here on it pays to read a common start once for a block of rows
-_LONG_PREFILL = {"cpu": 128, "cuda": graphs.MOST_ROWS}  # beyond it, torch's fused attention is the faster
+_LONG_PREFILL = {"cpu": 128, "cuda": graphs.MAX_ROWS}  # beyond it, torch's fused attention is the faster
 
 _Token = tuple[int, int, int, int, int]  # of a prompt: the spans of its prefix and source, and its id
 Chunks = Iterator[tuple[Tensor, Tensor]]  # places [rows] and logits [rows, vocab], which hold until the next pass
@@ -56,8 +56,8 @@ class ModelRunner:
         self.model, self.backend, self.meter, self.queue = model, backend, meter, queue
         self._on_host = model.device.type == "cpu"
         self.chunk_rows = CHUNK_ROWS.get(model.device.type, CHUNK_ROWS["cpu"])
-        most = budget // model.slot_bytes
-        self.pool = KVPool(model, backend, min(_FIRST_SLOTS, most // 2) if queue else 0, most * 3 // 4)
+        maximum = budget // model.slot_bytes
+        self.pool = KVPool(model, backend, min(_FIRST_SLOTS, maximum // 2) if queue else 0, maximum * 3 // 4)
         depth = min(model.context_length or limits.NEW_TOKENS, limits.NEW_TOKENS)
         self.graphs = ModelGraphs(queue, depth, model, budget) if queue else None
         self._cache_bytes, self._hooks = 0 if model.encoder_decoder else cache, hook_tables(model.body)
@@ -199,13 +199,13 @@ class ModelRunner:
         return self._run(rows, Phase(True, independent, shares, soft=rows.vectors is not None))
 
     def score(
-        self, prompt: Prompt, start: int, tokens: Sequence[int], rivals: Sequence[int] = (), likeliest: int = 0
+        self, prompt: Prompt, start: int, tokens: Sequence[int], alternatives: Sequence[int] = (), likeliest: int = 0
     ) -> list[list[Any]]:
         """Prefill a prompt from ``start`` on, where ``tokens`` follow. Gives for each of them a row of ``Score``."""
         if not tokens:
             return []
         positions = range(start, start + len(tokens))
-        picks = upload(torch.tensor([[token, *rivals] for token in tokens]), self.model.device)
+        picks = upload(torch.tensor([[token, *alternatives] for token in tokens]), self.model.device)
 
         def read(rows: Tensor, logits: Tensor) -> tuple[Tensor, ...]:
             scan = vocab_scan(logits, likeliest, pick=picks[rows], backend=self.backend)
@@ -248,7 +248,7 @@ class ModelRunner:
 
     def _fill_short(self, prompts: Mapping[Prompt, range]) -> None:
         tokens = [token for prompt, positions in prompts.items() for token in self._tokens(prompt, positions)]
-        size = min(self._for_device(_PREFILL_ROWS), graphs.MOST_ROWS)
+        size = min(self._for_device(_PREFILL_ROWS), graphs.MAX_ROWS)
         for at in range(0, len(tokens), size):
             self._prefill(tokens[at : at + size])
         for prompt, positions in prompts.items():

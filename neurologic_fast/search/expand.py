@@ -30,7 +30,7 @@ class Forward(NamedTuple):
 
 
 class Offer(NamedTuple):
-    """[rows, tokens]: the likeliest, then the required, then near a draft the model's first choice."""
+    """[rows, tokens]: the likeliest, then the required, then near a baseline the model's first choice."""
 
     tokens: Tensor
     scores: Tensor
@@ -134,7 +134,7 @@ def changed_scores(
 
 
 def penalizes_logits(layout: Layout) -> bool:
-    """Or else the log-probabilities. Near a draft the penalty is the one that the draft's single beam had."""
+    """Or else the log-probabilities. Near a baseline the penalty is the one that the baseline's single beam had."""
     return layout.num_beams == 1 or layout.objective.changes_scores
 
 

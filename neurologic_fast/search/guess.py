@@ -26,7 +26,7 @@ class Likeliest(NamedTuple):
 
 
 @dataclass(eq=False)
-class Ask:
+class ScanRequest:
     """The ``vocab_scan`` that a strategy will make of one text's logits, after the task's repetition penalty."""
 
     k: int
@@ -36,10 +36,10 @@ class Ask:
     found: Likeliest | None = None  # if the engine has made it already
 
 
-class Question(NamedTuple):
+class TextScan(NamedTuple):
     task: Task
     text: tuple[int, ...]
-    ask: Ask
+    scan: ScanRequest
 
 
 class Inputs(NamedTuple):
@@ -61,11 +61,11 @@ class Scanned(NamedTuple):
     packed: Tensor
 
 
-def scan_together(logits: Tensor, questions: Sequence[Question], backend: str) -> Scanned:
-    masks = [one.ask.blocked for one in questions]
+def scan_together(logits: Tensor, text_scans: Sequence[TextScan], backend: str) -> Scanned:
+    masks = [one.scan.blocked for one in text_scans]
     blocked = masks[0] if all(mask is masks[0] for mask in masks) else torch.stack(masks)
-    inputs, k = Inputs(*upload_together(_inputs(questions), logits.device)), max(one.ask.k for one in questions)
-    sampled = any(one.task.options.do_sample for one in questions)
+    inputs, k = Inputs(*upload_together(_inputs(text_scans), logits.device)), max(one.scan.k for one in text_scans)
+    sampled = any(one.task.options.do_sample for one in text_scans)
     gumbel = gumbel_rows(logits.shape[1], logits.device) if sampled else None
     if backend == "triton":
         from .fused.guess import scan_and_guess as fused  # it imports triton
@@ -93,13 +93,13 @@ def scan_and_guess(logits: Tensor, k: int, blocked: Tensor, inputs: Inputs, gumb
     return Scanned(torch.cat(guesses, 1), torch.cat([*guesses, scan.lse[:, None], *scan[1:]], 1))
 
 
-def deliver(packed: Tensor, questions: Sequence[Question]) -> list[list[int]]:
+def deliver(packed: Tensor, text_scans: Sequence[TextScan]) -> list[list[int]]:
     """Answer each ``Ask`` from ``packed``, which is on the host by now. Returns the guesses."""
-    k = max(one.ask.k for one in questions)
+    k = max(one.scan.k for one in text_scans)
     guesses, lse, ids, top, picked = np.split(packed.numpy(), np.cumsum([GUESSES, 1, k, k]), 1)
-    for row, (_, _, ask) in enumerate(questions):
-        best = ids[row, : ask.k].astype(int).tolist(), top[row, : ask.k].tolist()
-        ask.found = Likeliest(float(lse[row, 0]), *best, picked[row, : len(ask.named)].tolist())
+    for row, (_, _, scan) in enumerate(text_scans):
+        best = ids[row, : scan.k].astype(int).tolist(), top[row, : scan.k].tolist()
+        scan.found = Likeliest(float(lse[row, 0]), *best, picked[row, : len(scan.named)].tolist())
     return guesses.astype(int).tolist()
 
 
@@ -121,16 +121,16 @@ def _beyond(like: Tensor, counts: Tensor) -> Tensor:
     return torch.arange(like.shape[1], device=like.device) >= counts[:, None]
 
 
-def _inputs(questions: Sequence[Question]) -> list[np.ndarray]:
+def _inputs(text_scans: Sequence[TextScan]) -> list[np.ndarray]:
     whole, real = [], []
-    for task, text, ask in questions:
+    for task, text, scan in text_scans:
         o = task.options
         noise = hash_combine(task.seed, len(text) + 1, 0) % OFFSETS if o.do_sample else 0
-        whole.append((ask.wanted, min(o.top_k or ask.k, ask.k) if o.do_sample else 1, noise))
+        whole.append((scan.wanted, min(o.top_k or scan.k, scan.k) if o.do_sample else 1, noise))
         real.append((o.temperature, o.top_p if o.top_p < 1 else np.inf, o.repetition_penalty))
-    penalizes = any(task.options.repetition_penalty != 1 for task, _, _ in questions)
-    seen = [[*task.prompt, *text] if penalizes else [] for task, text, _ in questions]
-    pick = _padded([[*ask.named] or [-1] for _, _, ask in questions])
+    penalizes = any(task.options.repetition_penalty != 1 for task, _, _ in text_scans)
+    seen = [[*task.prompt, *text] if penalizes else [] for task, text, _ in text_scans]
+    pick = _padded([[*scan.named] or [-1] for _, _, scan in text_scans])
     return [pick, *np.array(whole, np.int64).T, *np.array(real, np.float32).T, _padded(seen)]
 
 

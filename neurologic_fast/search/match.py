@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..common.tensors import upload
-from ..constraints.matching import BatchMatcher, MatchState
+from ..constraints.matching import BatchMatcher, BatchState
 from ..constraints.tables import Tables
 from .plugins import Plugins
 from .settings import Layout, Settings
@@ -63,7 +63,7 @@ def capped(layout: Layout, candidates: Candidates) -> Candidates:
     return candidates._replace(valid=valid & ((order.argsort(1) < layout.max_candidates) | candidates.match.guided))
 
 
-def _groups(tables: Tables, state: MatchState, groups_started: Tensor) -> Tensor:
+def _groups(tables: Tables, state: BatchState, groups_started: Tensor) -> Tensor:
     """A bit for each of the first 62 clauses. Beyond them a random 64-bit sum, which collides once in 2^64.
 
     Bit 62 marks a candidate that is part of the way through a clause of several tokens. Without a group of its own,

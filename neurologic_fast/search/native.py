@@ -4,7 +4,7 @@ from torch import Tensor
 
 from neurologic_kernels import native
 
-from ..constraints.matching import MatchState, NextTokens
+from ..constraints.matching import BatchState, NextTokens
 from ..runtime.rows import Branches
 from .expand import Forward, Offer, changed_scores, expanded
 from .match import capped, label_weights
@@ -17,7 +17,7 @@ class NativeSearch(SearchStep):
         layout, kernels, matcher = self.layout, native.kernels(), self.matcher.native
         if layout.filtered or self.plugins.truncates or layout.drawn_from > layout.tokens_per_beam:
             return super().expand(state, forward)
-        required = self.matcher.most_constraint_tokens
+        required = self.matcher.max_constraint_tokens
         width = layout.tokens_per_beam + required + (layout.forced_end is not None) + layout.objective.changes_scores
         wanted, offer, faulty = kernels.empty_offer(matcher, state.beams.match, width)
         parts = layout, self.settings, self.special, state
@@ -66,5 +66,5 @@ class NativeSearch(SearchStep):
         beams, match, branches, rollout, length, faulty = native.kernels().fork_beams(
             self.settings, state, expansion, candidates, ahead.rank, rollout, finished, columns
         )
-        rest = MatchState(*match), Branches(*branches), rollout and RolloutCache(*rollout)
+        rest = BatchState(*match), Branches(*branches), rollout and RolloutCache(*rollout)
         return State(Beams._make((*beams, *rest)), finished, length, faulty)

@@ -26,7 +26,7 @@ def hash_combine(key: Any, *parts: Tensor | int) -> Any:
 
 
 def sample_keys(layout: Layout, settings: Settings, written: Tensor) -> Tensor:
-    """[R, K]. Near a draft every beam gets the draft's noise, so that its path again costs nothing."""
+    """[R, K]. Near a baseline every beam gets the baseline's noise, so that its path again costs nothing."""
     return hash_combine(
         settings.seed,
         written + 1,

@@ -24,19 +24,19 @@ class Likelihood:
 
 
 @dataclass(frozen=True)
-class NearDraft:
-    """Its log-probability, less what it costs to leave a draft's wording and length.
+class NearBaseline:
+    """Its log-probability, less what it costs to leave the wording and length of a baseline: the unconstrained output.
 
-    A sample is scored by its regret instead: how far a token falls short of the first choice, under the draft's noise.
-    The draft is then again the path that costs nothing.
+    A sample is scored by its regret instead: how far a token falls short of the first choice, under the baseline's
+    noise. The baseline is then again the path that costs nothing.
     """
 
     expected_length: int = 0  # beyond it, ending earns a bonus
     overrun: int = 1  # the tokens over which that bonus grows to its full size
     repeat_penalty: float = 0.0  # for each token by which a repeat grows
-    stray_penalty: float = 0.0  # for each token that does not go on as the draft does
-    brevity_penalty: float = 0.0  # for each token by which it ends sooner than the draft
-    draft_length: int = 0  # after so many tokens, the task's draft may hold other text to follow
+    stray_penalty: float = 0.0  # for each token that does not go on as the baseline does
+    brevity_penalty: float = 0.0  # for each token by which it ends sooner than the baseline
+    baseline_length: int = 0  # after so many tokens, the task's baseline may hold other text to follow
 
     changes_scores: ClassVar[bool] = True
 
@@ -51,8 +51,8 @@ class NearDraft:
         written, length = state.beams.tokens, state.length
         overdue = (length - settings.expected_length).clamp(min=0) / settings.overrun
         repeats = (_runs(written, length, tokens, written) - FREE_RUN).clamp_(min=0)
-        strays = 1 - _runs(written, length, tokens, settings.draft[:, None]).clamp_(max=FULL_RUN) / FULL_RUN
-        lacking = (settings.draft_length - 1 - length).clamp(min=0)
+        strays = 1 - _runs(written, length, tokens, settings.baseline[:, None]).clamp_(max=FULL_RUN) / FULL_RUN
+        lacking = (settings.baseline_length - 1 - length).clamp(min=0)
         scores = logprobs + (_END_BONUS * overdue - settings.brevity_penalty * lacking)[..., None] * ends
         scores = scores - settings.repeat_penalty[..., None] * repeats - settings.stray_penalty[..., None] * strays
         if noise is not None:
@@ -61,7 +61,7 @@ class NearDraft:
         return scores.clamp_(max=0)
 
 
-Objective = Likelihood | NearDraft
+Objective = Likelihood | NearBaseline
 
 
 def _runs(written: Tensor, length: Tensor, tokens: Tensor, text: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from torch import Tensor
 from neurologic_kernels import Scan, vocab_scan
 
 from ..common.tensors import rows_of, tree_map
-from ..constraints.matching import BatchMatcher, MatchState
+from ..constraints.matching import BatchMatcher, BatchState
 
 
 def among(tokens: Tensor, others: Tensor) -> Tensor:
@@ -26,7 +26,7 @@ def legal_topk(
     forbidden: Tensor,
     pick: Tensor | None,
     matcher: BatchMatcher | None,
-    match: MatchState,
+    match: BatchState,
     backend: str,
     wide: int = 0,
 ) -> Scan:

@@ -55,11 +55,11 @@ class Options:
     scorer_margin: float = 0.0
 
     def after(self, tokens: int) -> "Options":
-        least, most = max(0, self.min_new_tokens - tokens), self.max_new_tokens - tokens
-        return dataclasses.replace(self, min_new_tokens=least, max_new_tokens=most)
+        minimum, maximum = max(0, self.min_new_tokens - tokens), self.max_new_tokens - tokens
+        return dataclasses.replace(self, min_new_tokens=minimum, max_new_tokens=maximum)
 
 
-_LEAST = {"max_new_tokens": 1, "num_beams": 1, "num_return_sequences": 1, "lookahead_width": 1}
+_MIN = {"max_new_tokens": 1, "num_beams": 1, "num_return_sequences": 1, "lookahead_width": 1}
 _POSITIVE = ("top_p", "lookahead_temperature", "repetition_penalty")
 _TYPES = {field.name: field.type for field in dataclasses.fields(Options)}
 _PAPER_TRANSLATION = {
@@ -153,7 +153,7 @@ def checked(name: str, value: Any) -> Any:
     if kind is bool:
         return flag(name, value)
     if kind is int:
-        return whole_number(name, value, _LEAST.get(name, 0))
+        return whole_number(name, value, _MIN.get(name, 0))
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
         raise InputError(f"{name} must be a finite number, not {value!r}")
     value = float(value)
@@ -169,9 +169,9 @@ def checked(name: str, value: Any) -> Any:
     return value
 
 
-def whole_number(name: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
-        raise InputError(f"{name} must be a whole number of {least} or more, not {value!r}")
+def whole_number(name: str, value: Any, minimum: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise InputError(f"{name} must be a whole number of {minimum} or more, not {value!r}")
     return int(value)
 
 

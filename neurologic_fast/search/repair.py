@@ -67,8 +67,10 @@ class Replay:
 
     def _completed(self, cut: int) -> list[int] | None:
         options = self._task.options
-        least, most = options.min_new_tokens - cut, options.max_new_tokens - cut
-        for rest in completions(self._matcher, self._states[cut], least, most - (self._task.forced_end is not None)):
+        minimum, maximum = options.min_new_tokens - cut, options.max_new_tokens - cut
+        for rest in completions(
+            self._matcher, self._states[cut], minimum, maximum - (self._task.forced_end is not None)
+        ):
             whole = self.tokens[:cut] + rest
             if self._unusable.isdisjoint(whole) and set(whole[:-1]).isdisjoint(options.eos_token_id):
                 return whole

@@ -46,11 +46,11 @@ def admission_threshold(candidates: Candidates, at_least: Tensor, num_beams: int
 
 def finish(settings: Settings, state: State, candidates: Candidates, rank: Tensor, backend: str) -> Finished:
     """Add the candidates that end here. As in transformers, one counts only if it would have had a place in a beam
-    of its rivals: here, the candidates that meet every clause.
+    of its contenders: here, the candidates that meet every clause.
     """
     length, places = state.length + 1, state.finished.score.shape[1]
-    rivals = candidates.valid & ((candidates.unmet == 0) | (length == settings.max_new_tokens))
-    scores = rank.masked_fill(~rivals, -torch.inf)
+    contenders = candidates.valid & ((candidates.unmet == 0) | (length == settings.max_new_tokens))
+    scores = rank.masked_fill(~contenders, -torch.inf)
     columns, _ = grouped_topk(scores, torch.zeros_like(candidates.group), places, backend=backend)
     found, columns = columns >= 0, columns.clamp(min=0)
     parts = candidates.ends, candidates.total, candidates.verdict, candidates.match.state.met

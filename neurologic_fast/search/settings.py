@@ -12,7 +12,7 @@ from ..common.tensors import Widths, pad, padded
 from ..constraints.banlist import Bans
 from ..constraints.symbols import Normalization
 from ..constraints.vocabulary import Vocabulary
-from .objectives import NearDraft, Objective
+from .objectives import NearBaseline, Objective
 from .task import Processors, Task
 
 _BIASED_TOKENS = 8  # so that a beam has others to choose, where its likeliest carry a negative bias
@@ -83,13 +83,13 @@ class Settings(NamedTuple):
     repeat_penalty: Tensor
     stray_penalty: Tensor
     brevity_penalty: Tensor
-    draft_length: Tensor
-    draft: Tensor  # [R, longest draft], filled up with -1
+    baseline_length: Tensor
+    baseline: Tensor  # [R, longest baseline], filled up with -1
     history: Tensor  # [R, longest prompt]: the prompt backwards, filled up with -1. Empty unless a rule reads it.
 
 
 SETTINGS_PADDING = Settings(*[pad()] * len(Settings._fields))._replace(
-    draft=pad(-1, "draft"), history=pad(-1, "history")
+    baseline=pad(-1, "baseline"), history=pad(-1, "history")
 )
 
 
@@ -123,7 +123,7 @@ def widths_of(task: Task) -> dict[str, int]:
     return task.program.widths | {
         "tokens": task.options.max_new_tokens,
         "history": history,
-        "draft": max(1, len(task.draft)),
+        "baseline": max(1, len(task.baseline)),
     }
 
 
@@ -140,7 +140,7 @@ def build_settings(tasks: Sequence[Task], layout: Layout, widths: Widths) -> Set
         o = task.options
         raised = (task.processors and task.processors.changes_scores) or (o.alpha < 1 and not o.scorer_margin)
         raised = raised or bool(task.program.bias)
-        near = vars(NearDraft()) | vars(task.objective)
+        near = vars(NearBaseline()) | vars(task.objective)
         rows.append((
             task.seed, o.max_new_tokens, o.min_new_tokens, min(o.max_clauses_behind, limits.CLAUSES),
             outputs_needed(task), float(o.length_penalty), float(o.temperature),
@@ -157,7 +157,9 @@ def build_settings(tasks: Sequence[Task], layout: Layout, widths: Widths) -> Set
     ]
     history = [task.prompt[::-1][: widths["history"]] for task in tasks]
     return Settings(
-        *columns, padded([task.draft for task in tasks], widths["draft"], -1), padded(history, widths["history"], -1)
+        *columns,
+        padded([task.baseline for task in tasks], widths["baseline"], -1),
+        padded(history, widths["history"], -1),
     )  # type: ignore[call-arg]
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from neurologic_kernels.constants import EMPTY
 
 from ..common.tensors import Widths, pad, take, tree_map
-from ..constraints.matching import MATCH_PADDING, Match, MatchState, NextTokens
+from ..constraints.matching import MATCH_PADDING, BatchState, Match, NextTokens
 from ..runtime.kv_pool import Held
 from ..runtime.rows import Branches
 from .settings import Layout
@@ -35,7 +35,7 @@ class Beams(NamedTuple):
     token_logprobs: Tensor  # [R, K, T]: the model's own
     total: Tensor  # their sum, as penalties, processors or regret have changed it
     verdict: Tensor  # a scorer's last; 0 without one
-    match: MatchState
+    match: BatchState
     branches: Branches
     rollout: RolloutCache | None
 
@@ -103,7 +103,7 @@ class LookaheadResult(NamedTuple):
     rollout: RolloutCache | None = None  # [R, n]: each candidate's first
 
 
-def first_state(layout: Layout, widths: Widths, match: MatchState, prompt: Tensor, last: Tensor) -> State:
+def first_state(layout: Layout, widths: Widths, match: BatchState, prompt: Tensor, last: Tensor) -> State:
     """Every beam is a copy of its prompt, and only the first is alive.
 
     ``prompt`` [R, 1] holds the prompts' numbers in the KV pool, and ``last`` [R, 1] their last tokens.

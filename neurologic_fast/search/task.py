@@ -84,7 +84,7 @@ class Task(NamedTuple):
     processors: Processors | None = None
     row: int = 0  # its place in the batch that the processors see
     objective: Objective = Likelihood()
-    draft: Sequence[int] = ()
+    baseline: Sequence[int] = ()
     forced_end: int | None = None  # the end id that takes the last place within max_new_tokens
     counted: int = 0  # tokens of the prompt that the length penalty counts, as transformers does a forced start id
     hint: str = ""  # what was added to the caller's prompt

@@ -1,10 +1,10 @@
-"""Keywords in one sentence: the draft if it has them, and else the likeliest sentence that does."""
+"""Keywords in one sentence: the baseline if it has them, and else the likeliest sentence that does."""
 
 from ..engine.calls import Search, Strategy
 from ..search.options import Options
 from ..search.task import Task
-from .drafts import Checker, unconstrained, wanted
 from .single import rescored
+from .unconstrained import Checker, unconstrained, wanted
 
 _BY_CHANCE = 2  # the most clauses that one sentence is at all likely to meet unasked
 
@@ -14,11 +14,11 @@ def keywords(task: Task, wide: Options, prompt: list[int], hint: str) -> Strateg
     search, checker, found = task._replace(options=wide.after(task.written)), Checker(task), None
     if hinted := bool(hint and not task.written):
         search = search._replace(prompt=prompt, hint=hint)
-    if len(task.program.goals) > _BY_CHANCE:  # the draft's one row then shares the passes of the search
-        drafts, found = yield [Search(unconstrained(task)), Search(search)]
+    if len(task.program.goals) > _BY_CHANCE:  # the baseline's one row then shares the passes of the search
+        baselines, found = yield [Search(unconstrained(task)), Search(search)]
     else:
-        drafts = yield Search(unconstrained(task))
-    kept = checker.kept(drafts)
+        baselines = yield Search(unconstrained(task))
+    kept = checker.kept(baselines)
     if kept and not checker.hopes:
         return kept
     found = checker.better(kept, wanted(task, found or (yield Search(search, final=not kept))))

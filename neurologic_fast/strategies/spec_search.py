@@ -8,7 +8,7 @@ from ..engine.calls import Calls, Score, Search, Strategy
 from ..plugins.spec import SpecProcessors, SpecScores
 from ..search.task import Hypothesis, Task
 
-_FEWEST, _MOST, _DRAWN = 4, 8, 32  # likely tokens that a beam keeps; and that a sample is drawn from
+_FEWEST, _MAX, _DRAWN = 4, 8, 32  # likely tokens that a beam keeps; and that a sample is drawn from
 
 
 def with_spec(strategy: Strategy) -> Strategy:
@@ -56,7 +56,7 @@ def _plain(task: Task, matcher: SpecMatcher) -> Task:
     """The search keeps the phrases, for its groups and its lookahead, where it can see them and has room for them."""
     whole, options = matcher.spec.is_json or matcher.plans.aim is Aim.FORMAT, task.options
     processors = task.processors if isinstance(task.processors, SpecProcessors) else SpecProcessors(task.processors)
-    width = _DRAWN if options.do_sample else max(_FEWEST, min(options.num_beams, _MOST), options.num_return_sequences)
+    width = _DRAWN if options.do_sample else max(_FEWEST, min(options.num_beams, _MAX), options.num_return_sequences)
     processors.add(task.row, SpecScores(matcher, width, whole))
     program = task.program.without_constraints() if whole else task.program.tensors_only()
     return task._replace(program=program, processors=processors)

@@ -82,9 +82,9 @@ def absent(dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.zeros(1, dtype=dtype, device=device)
 
 
-def rows_a_program(rows: int, on_gpu: int, most: int = 64) -> int:
+def rows_a_program(rows: int, on_gpu: int, maximum: int = 64) -> int:
     """The interpreter pays by the program, and a GPU by the register."""
-    return min(most, triton.next_power_of_2(max(1, rows))) if interpreting() else on_gpu
+    return min(maximum, triton.next_power_of_2(max(1, rows))) if interpreting() else on_gpu
 
 
 def widen_dot(dtype: torch.dtype) -> bool:

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..constants import MOST_POPS
+from ..constants import MAX_POPS
 from ..scan import Scan
 from .common import Scratch, absent, carve, finite_or_zero, kernel, launch, rows_a_program
 
@@ -209,10 +209,10 @@ def empty_scan(like: Tensor, rows: int, k: int, picks: int) -> Scan:
 
 
 def vocab_scan(logits: Tensor, k: int, blocked: Tensor | None, pick: Tensor) -> Scan:
-    out = empty_scan(logits, len(logits), k * (k <= MOST_POPS), pick.shape[1])
+    out = empty_scan(logits, len(logits), k * (k <= MAX_POPS), pick.shape[1])
     closed = Closed.of(logits.device, None if blocked is None else blocked.contiguous())
     scan_into(out, logits, closed, pick, in_order(logits), Scratch())
-    if k <= MOST_POPS:
+    if k <= MAX_POPS:
         return out
     open_ = logits.float().masked_fill(logits.isnan() if blocked is None else logits.isnan() | blocked, -torch.inf)
     open_ = torch.nn.functional.pad(open_, (0, max(0, k - logits.shape[1])), value=-torch.inf)

@@ -5,10 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..constants import MOST_CANDIDATES
+from ..constants import MAX_CANDIDATES
 from .common import absent, block, carve, kernel, launch
 
-CANDIDATE_BLOCKS = (256, 1024, 4096, MOST_CANDIDATES)
+CANDIDATE_BLOCKS = (256, 1024, 4096, MAX_CANDIDATES)
 _LAST_COLUMN, _LAST_ROUND = tl.constexpr(0xFFFF), tl.constexpr(0x3FFF)
 
 

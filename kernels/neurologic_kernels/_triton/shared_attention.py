@@ -59,17 +59,17 @@ def _count_kernel(counts: tl.tensor, spans: tl.tensor, path_pitch: int, rows: in
     idle, own_length = length + depth == 0, tl.load(spans.prefix_length + leader)
     alike = idle | (tl.load(spans.prefix_start + row, row < rows, 0) == tl.load(spans.prefix_start + leader))
     count = tl.minimum(tl.min(tl.where(idle, own_length, tl.where(alike, length, 0))), own_length)
-    most = tl.min(tl.where(idle, 1 << 30, tl.where(alike & (length == own_length), depth - 1, 0)))
-    most = tl.minimum(most, tl.load(spans.path_length + leader) - 1)
+    maximum = tl.min(tl.where(idle, 1 << 30, tl.where(alike & (length == own_length), depth - 1, 0)))
+    maximum = tl.minimum(maximum, tl.load(spans.path_length + leader) - 1)
     done = 0
-    while done < most:
+    while done < maximum:
         step = done + tl.arange(0, _STEPS)[None, :]
-        mask = ~idle[:, None] & (step < most)
+        mask = ~idle[:, None] & (step < maximum)
         theirs = tl.load(spans.path + row[:, None] * path_pitch + step, mask, 0)
-        differs = mask & (theirs != tl.load(spans.path + leader * path_pitch + step, step < most, 0))
-        most = tl.min(tl.where(differs, step, most))
+        differs = mask & (theirs != tl.load(spans.path + leader * path_pitch + step, step < maximum, 0))
+        maximum = tl.min(tl.where(differs, step, maximum))
         done += _STEPS
-    tl.store(counts + tl.program_id(0), count + tl.maximum(most, 0))
+    tl.store(counts + tl.program_id(0), count + tl.maximum(maximum, 0))
 
 
 @aligned_kernel

@@ -30,8 +30,8 @@ def join(edges: tl.tensor, carry: tl.tensor, token: tl.tensor) -> tl.tensor:
     value = ((carry >> 4) << (6 * taken)) | (tl.load(edges + token * 4 + 1) >> (6 * (3 - taken)))
     left = missing - taken
     whole = (missing > 0) & (left == 0)
-    least = tl.where(size == 1, 0x80, tl.where(size == 2, 0x800, 0x10000))
-    valid = whole & (value >= least) & (value <= 0x10FFFF) & ((value >> 11) != 0x1B)
+    minimum = tl.where(size == 1, 0x80, tl.where(size == 2, 0x800, 0x10000))
+    valid = whole & (value >= minimum) & (value <= 0x10FFFF) & ((value >> 11) != 0x1B)
     invalid = (whole & ~valid) | ((left > 0) & (tail >= 0))
     stray = count > missing
     carry = tl.where(tail >= 0, tail, tl.where(left > 0, (value << 4) | (size << 2) | left, 0))
@@ -56,8 +56,8 @@ def walk(
     first = tl.where(wanted, NEVER, NEVER)
     count = tl.where(wanted, 0, 0)
     node = node.to(tl.int64)
-    step, most = 0, tl.max(steps)
-    while step < most:  # the joined character takes the first steps
+    step, maximum = 0, tl.max(steps)
+    while step < maximum:  # the joined character takes the first steps
         packed = (step < size) & (char >= 0)
         at = tl.where(step < size, (~char >> 8) + step, start + (step - size))
         symbol = tl.load(text.symbols + at, (step < steps) & ~packed, _PAD).to(tl.int32)

@@ -12,7 +12,7 @@ _BATCH, _GRAMS, _STOP = tl.constexpr(16), tl.constexpr(32), tl.constexpr(constan
 
 @kernel
 def required_kernel(
-    length: tl.tensor, least: tl.tensor, match: tl.tensor, tables: tl.tensor, following: tl.tensor, out: tl.tensor,
+    length: tl.tensor, minimum: tl.tensor, match: tl.tensor, tables: tl.tensor, following: tl.tensor, out: tl.tensor,
     offer: tl.tensor, faulty: tl.tensor, rows: int, beams: int, clauses: int, n_spellings: int, longest: int, n: int,
     width: int, ROWS: tl.constexpr, CLAUSES: tl.constexpr, SPELLINGS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -35,7 +35,7 @@ def required_kernel(
     tl.store(following.starts + cell, starts, real[:, None] & has)
     tl.store(following.continues + cell, continues, real[:, None] & has)
     tl.store(
-        out.early + row, (tl.min(met.to(tl.int32), 1) == 0) | (tl.load(length + task) < tl.load(least + task)), real
+        out.early + row, (tl.min(met.to(tl.int32), 1) == 0) | (tl.load(length + task) < tl.load(minimum + task)), real
     )
     tl.store(faulty + task, 0, real)
 
@@ -72,8 +72,8 @@ def _token_at(text: tl.tensor, at: tl.tensor) -> tl.tensor:
 def _repeats(tokens: tl.tensor, text: tl.tensor, n: int) -> tl.tensor:
     """Which of ``tokens`` [rows, batch] would repeat an n-gram."""
     found, end = tokens != tokens, text[1] + text[3]
-    done, most = 0, tl.where(n > 0, tl.max(end), 0)
-    while done < most:
+    done, maximum = 0, tl.where(n > 0, tl.max(end), 0)
+    while done < maximum:
         at = done + tl.arange(0, _GRAMS)[None, :] + end * 0
         follower, back = _token_at(text, at), 1
         while back < n:

@@ -6,7 +6,7 @@ import triton.language as tl
 from .. import constants
 from ..building_blocks import kernel, own_rows
 
-_GUESSES, _TOP, _PICKS = tl.constexpr(constants.GUESSES), tl.constexpr(constants.MOST_POPS), tl.constexpr(128)
+_GUESSES, _TOP, _PICKS = tl.constexpr(constants.GUESSES), tl.constexpr(constants.MAX_POPS), tl.constexpr(128)
 
 
 @triton.jit

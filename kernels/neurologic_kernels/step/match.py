@@ -109,9 +109,9 @@ def match_kernel(
     again = gather_columns(seen, tl.load(spellings.flag + own, has, 0)) > 0
     credit = tl.max(share * tl.where(again, tl.minimum(weight, _REPEAT_BIAS), weight), 1)
     partial = tl.max(tl.where(weight == 0, share, 0.0), 1)
-    least = tl.load(tables.cost + task[:, None] * clauses + clause, has, 0).to(tl.int32)
-    saved = tl.maximum(tl.max(tl.where((progress > 0) & (weight == 0), least - length + progress, 0), 1), 0)
-    long = ((least > 1) & (tl.load(settings.groups_started + task) != 0)[:, None]) | (weight > 0)
+    minimum = tl.load(tables.cost + task[:, None] * clauses + clause, has, 0).to(tl.int32)
+    saved = tl.maximum(tl.max(tl.where((progress > 0) & (weight == 0), minimum - length + progress, 0), 1), 0)
+    long = ((minimum > 1) & (tl.load(settings.groups_started + task) != 0)[:, None]) | (weight > 0)
     group += tl.max((long & (progress > 0)).to(tl.int64), 1) << 62
     excused = tl.max(tl.load(spellings.inside + own * longest + progress, has, 0).to(tl.int32), 1) != 0
 
@@ -166,12 +166,12 @@ def _store(targets: tl.tensor, values: tl.tensor, lane: tl.tensor, mask: tl.tens
 def filter_kernel(shortfalls: tl.tensor, behind: tl.tensor, valid: tl.tensor, n: int) -> None:
     """Keep the candidates of a task with the least shortfall, unless they are too many clauses behind."""
     task, at = tl.program_id(0).to(tl.int64), tl.arange(0, _FILTERED)
-    least, done = tl.full((), _FAR, tl.int64), 0
+    minimum, done = tl.full((), _FAR, tl.int64), 0
     while done < n:
-        least = tl.minimum(least, tl.min(tl.load(shortfalls + task * n + done + at, done + at < n, _FAR)))
+        minimum = tl.minimum(minimum, tl.min(tl.load(shortfalls + task * n + done + at, done + at < n, _FAR)))
         done += _FILTERED
     done = 0
     while done < n:
         own = tl.load(shortfalls + task * n + done + at, done + at < n, _FAR)
-        tl.store(valid + task * n + done + at, (own < _FAR) & (own <= least + tl.load(behind + task)), done + at < n)
+        tl.store(valid + task * n + done + at, (own < _FAR) & (own <= minimum + tl.load(behind + task)), done + at < n)
         done += _FILTERED

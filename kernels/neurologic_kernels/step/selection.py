@@ -15,12 +15,13 @@ def finish_kernel(
     """Each one that ends is inserted into a sorted list in registers. In most steps there is none."""
     task, column, place = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK), tl.arange(0, PLACES)[None, :]
     length, cell = tl.load(lengths + task) + 1, task * n + column
-    rival = tl.load(candidates.valid + cell, column < n, 0) != 0
-    rival &= (
-        tl.where(length == tl.load(settings.max_new_tokens + task), 0, tl.load(candidates.unmet + cell, rival, 1)) == 0
+    contender = tl.load(candidates.valid + cell, column < n, 0) != 0
+    contender &= (
+        tl.where(length == tl.load(settings.max_new_tokens + task), 0, tl.load(candidates.unmet + cell, contender, 1))
+        == 0
     )
-    key = sort_key(tl.load(rank + cell, rival, float("-inf")), column)
-    ends = tl.load(candidates.ends + cell, rival, 0) != 0
+    key = sort_key(tl.load(rank + cell, contender, float("-inf")), column)
+    ends = tl.load(candidates.ends + cell, contender, 0) != 0
 
     own, real = task * places + place, place < places
     unmet, score = tl.load(old.unmet + own, real, 1 << 30), tl.load(old.score + own, real, float("-inf"))

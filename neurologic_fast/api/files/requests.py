@@ -11,14 +11,14 @@ from ...common.text import Line, TextFile
 from ...errors import InputError
 from . import cells
 from .options import OPTIONS, option
-from .table import Table, field_name, misspelling
+from .table import FileTable, field_name, misspelling
 
 _CONSTRAINTS = ("include", "exclude", "clauses")
 _JSON_ENDINGS = (".jsonl", ".ndjson", ".json")
 _MISSING = ("NA", "NaN", "nan", "NULL", "#N/A", "<NA>", "character(0)")  # how R, pandas and Excel write no value
 
 
-class Entry(NamedTuple):
+class FileEntry(NamedTuple):
     """One request of a file, or the reason why it is none."""
 
     number: int  # counted from 1
@@ -43,9 +43,9 @@ class RequestFile:
         is_json = (file.path.suffix.lower() in _JSON_ENDINGS and not file.workbook) or start.startswith("{")
         if is_json and (start.startswith("[") or start == "{"):
             raise file.error(first.number, "this is one JSON document. JSON Lines has one object on each line")
-        self._table = None if is_json else Table(file, self._known, ["prompt"], self._guarded)
+        self._table = None if is_json else FileTable(file, self._known, ["prompt"], self._guarded)
 
-    def __iter__(self) -> Iterator[Entry]:
+    def __iter__(self) -> Iterator[FileEntry]:
         for number, (line, fields, fault) in enumerate(self._table or self._objects(), 1):
             given = fields.get("id")
             usable = type(given) in (str, int) or (type(given) is float and math.isfinite(given))
@@ -56,7 +56,7 @@ class RequestFile:
                 request = {} if fault else self._request(line, fields)
             except InputError as error:
                 fault = str(error)
-            yield Entry(number, line, given if usable and given != "" else number, request, fault)
+            yield FileEntry(number, line, given if usable and given != "" else number, request, fault)
 
     def _objects(self) -> Iterator[tuple[int, dict[str, Any], str | None]]:
         for line in self.file.lines():

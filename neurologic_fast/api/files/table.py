@@ -43,7 +43,7 @@ def _plain(name: str) -> str:
     return " ".join(re.sub("[_.-]", " ", visible(name)).casefold().split())
 
 
-class Table:
+class FileTable:
     """A column whose name is near one of the ``guarded`` fields is refused, unless that field is there too."""
 
     def __init__(

@@ -9,7 +9,7 @@ from ...constraints.characters import visible
 from ...constraints.formula import Phrase, checked_phrase, listed
 from ...errors import InputError
 from . import cells, delimited, workbook
-from .table import Table, field_name
+from .table import FileTable, field_name
 
 _FIELDS = {name + ending: name for name in ("source", "target") for ending in ("", " term", " terms")}
 _BAN_HEADERS = {
@@ -35,7 +35,7 @@ _DOUBTS = {
 
 
 def read_terms(file: TextFile) -> Iterator[tuple[Phrase, list[Phrase]]]:
-    for line, row, fault in Table(file, _FIELDS, ["source", "target"]):
+    for line, row, fault in FileTable(file, _FIELDS, ["source", "target"]):
         try:
             if fault:
                 raise InputError(fault)
@@ -101,7 +101,9 @@ def _ban_cells(file: TextFile) -> Iterator[tuple[int, str, str | None]]:
         if not (header := next((name.strip() for name in names if field_name(name, _BAN_HEADERS)), None)):
             continue
         if table and len(names) > 1 and not at:
-            return ((line, own.get("phrase", ""), fault) for line, own, fault in Table(file, _BAN_HEADERS, ["phrase"]))
+            return (
+                (line, own.get("phrase", ""), fault) for line, own, fault in FileTable(file, _BAN_HEADERS, ["phrase"])
+            )
         if table and not at:
             file.note(row.line, f"{header!r} is read as a header, and is left out")
             rows = rows[1:]

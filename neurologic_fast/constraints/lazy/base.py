@@ -7,14 +7,14 @@ DEAD = 1 << 24  # what a step adds to the count when no later text can mend it
 BREAK = "\ud800"  # parts the strings of a JSON value. No valid text holds a surrogate.
 
 
-class Node:
+class LazyState:
     __slots__ = ("at_end", "distance", "edges", "key")
 
     def __init__(self, key: Any, at_end: int, distance: int) -> None:
         self.key = key
         self.at_end = at_end  # the matches that would be added if the text ended here
         self.distance = distance  # about how many characters it takes to get one more than those
-        self.edges: dict[str, tuple[Node, int]] = {}
+        self.edges: dict[str, tuple[LazyState, int]] = {}
 
 
 class LazyAutomaton:
@@ -23,17 +23,19 @@ class LazyAutomaton:
     bans_early = False  # a token that would leave the text ending in a match too many is refused at once
 
     def __init__(self, start: Hashable) -> None:
-        self._nodes: dict[Hashable, Node] = {}
+        self._nodes: dict[Hashable, LazyState] = {}
         self.root = self.node(start)
 
-    def start(self, before: str) -> Node:
+    def start(self, before: str) -> LazyState:
         """``before`` is the prompt's last character."""
         return self.root
 
-    def node(self, key: Hashable) -> Node:
-        return self._nodes.get(key) or self._nodes.setdefault(key, Node(key, self._at_end(key), self._distance(key)))
+    def node(self, key: Hashable) -> LazyState:
+        return self._nodes.get(key) or self._nodes.setdefault(
+            key, LazyState(key, self._at_end(key), self._distance(key))
+        )
 
-    def walk(self, node: Node, text: str) -> tuple[Node, int]:
+    def walk(self, node: LazyState, text: str) -> tuple[LazyState, int]:
         """Also the matches on the way that no later text can undo."""
         total = 0
         for char in text:
@@ -49,15 +51,15 @@ class LazyAutomaton:
         """Characters of one kind take the same edges."""
         return char
 
-    def moves(self, node: Node) -> Iterable[str]:
+    def moves(self, node: LazyState) -> Iterable[str]:
         """Texts that may bring the next match closer, or make the text fit to end."""
         return ()
 
-    def _edge(self, node: Node, char: str) -> tuple[Node, int]:
+    def _edge(self, node: LazyState, char: str) -> tuple[LazyState, int]:
         key, matches = self._break(node) if char == BREAK else self._step(node.key, char)
         return node.edges.setdefault(char, (self.node(key), matches))
 
-    def _break(self, node: Node) -> tuple[Hashable, int]:
+    def _break(self, node: LazyState) -> tuple[Hashable, int]:
         return self.root.key, node.at_end
 
     def _step(self, key: Any, char: str) -> tuple[Hashable, int]:
@@ -79,16 +81,16 @@ class AnyOf(LazyAutomaton):
         self._parts, self._apart = parts, apart
         super().__init__(tuple(part.root for part in parts))
 
-    def start(self, before: str) -> Node:
+    def start(self, before: str) -> LazyState:
         return self.node(tuple(part.start(before) for part in self._parts))
 
     def kind(self, char: str) -> Hashable:
         return tuple(part.kind(char) for part in self._parts)
 
-    def moves(self, node: Node) -> Iterable[str]:
+    def moves(self, node: LazyState) -> Iterable[str]:
         return dict.fromkeys(move for part, own in zip(self._parts, node.key, strict=True) for move in part.moves(own))
 
-    def _step(self, key: tuple[Node, ...], char: str) -> tuple[Hashable, int]:
+    def _step(self, key: tuple[LazyState, ...], char: str) -> tuple[Hashable, int]:
         steps = [part.walk(node, char) for part, node in zip(self._parts, key, strict=True)]
         matches = [matches for _, matches in steps]
         if not self._apart or not any(matches):
@@ -98,8 +100,8 @@ class AnyOf(LazyAutomaton):
         nodes = (steps[at][0] if at == first else part.start(char) for at, part in enumerate(self._parts))
         return tuple(nodes), matches[first]
 
-    def _at_end(self, key: tuple[Node, ...]) -> int:
+    def _at_end(self, key: tuple[LazyState, ...]) -> int:
         return (max if self._apart else sum)(node.at_end for node in key)
 
-    def _distance(self, key: tuple[Node, ...]) -> int:
+    def _distance(self, key: tuple[LazyState, ...]) -> int:
         return min(node.distance for node in key)

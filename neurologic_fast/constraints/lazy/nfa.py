@@ -90,8 +90,8 @@ class Nfa:
                 entry = self._add(SPLIT, first, entry)
             return entry
         if name in ("MAX_REPEAT", "MIN_REPEAT"):
-            least, most, body = value
-            return self._repeat(least, most, body, following, flags, greedy=name == "MAX_REPEAT")
+            minimum, maximum, body = value
+            return self._repeat(minimum, maximum, body, following, flags, greedy=name == "MAX_REPEAT")
         if name in ("AT", "ASSERT", "ASSERT_NOT"):
             self.asserts = True
             test = (
@@ -100,14 +100,16 @@ class Nfa:
             return self._add(ASSERT, following, test)
         raise ConstraintError(f"{self._name} has {_REFUSED.get(name, name)}, which an automaton cannot match")
 
-    def _repeat(self, least: int, most: Any, body: Any, following: int, flags: int, greedy: bool) -> int:
-        limits.check(f"a repeat in {self._name}", least if most is _parser.MAXREPEAT else most, limits.REGEX_STATES)
+    def _repeat(self, minimum: int, maximum: Any, body: Any, following: int, flags: int, greedy: bool) -> int:
+        limits.check(
+            f"a repeat in {self._name}", minimum if maximum is _parser.MAXREPEAT else maximum, limits.REGEX_STATES
+        )
         entry = following
-        for _ in range(1 if most is _parser.MAXREPEAT else most - least):
+        for _ in range(1 if maximum is _parser.MAXREPEAT else maximum - minimum):
             split = self._add(SPLIT, 0, 0)
-            again = self._sequence(body, split if most is _parser.MAXREPEAT else entry, flags)
+            again = self._sequence(body, split if maximum is _parser.MAXREPEAT else entry, flags)
             self.ops[split], entry = Op(SPLIT, again, following) if greedy else Op(SPLIT, following, again), split
-        for _ in range(least):
+        for _ in range(minimum):
             entry = self._sequence(body, entry, flags)
         return entry
 

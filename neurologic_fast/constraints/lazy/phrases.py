@@ -7,14 +7,14 @@ from neurologic_kernels.trie import BEFORE
 
 from ..automaton import Entry, Positions
 from ..formula import Pattern, Phrase, Regex
-from ..phrases import Rules, forms
+from ..phrases import MatchRules, forms
 from ..symbols import aliases, left_context, symbols
-from .base import AnyOf, LazyAutomaton, Node
+from .base import AnyOf, LazyAutomaton, LazyState
 from .nfa import Nfa
 from .regex import RegexAutomaton
 
 
-def counter(phrases: Sequence[Phrase], rules: Rules) -> LazyAutomaton:
+def counter(phrases: Sequence[Phrase], rules: MatchRules) -> LazyAutomaton:
     """Under the rules of a ban, a doubtful match counts; under the others it does not."""
     parts: list[LazyAutomaton] = [RegexAutomaton(nfa_of(one.text)) for one in phrases if isinstance(one, Regex)]
     if others := tuple(one for one in phrases if not isinstance(one, Regex)):
@@ -30,17 +30,17 @@ class PhraseAutomaton(LazyAutomaton):
 
     bans_early = True
 
-    def __init__(self, phrases: tuple[Phrase, ...], rules: Rules) -> None:
+    def __init__(self, phrases: tuple[Phrase, ...], rules: MatchRules) -> None:
         found = [(form.symbols, at) for at, phrase in enumerate(phrases) for form in forms(phrase, rules)]
         self._positions = Positions(found, [Entry(phrase, counted=True) for phrase in phrases], aliases(rules.ban))
         self._phrases, self._normalization = phrases, rules.normalization
         self._farthest = max(1, min(len(data) for data, _ in found) - 1)  # a boundary alone is no start
         super().__init__(self._read(0, bytes([left_context("")]))[0])
 
-    def start(self, before: str) -> Node:
+    def start(self, before: str) -> LazyState:
         return self.node(self._read(0, bytes([left_context(before)]))[0])
 
-    def moves(self, node: Node) -> Iterable[str]:
+    def moves(self, node: LazyState) -> Iterable[str]:
         texts = [one.text.replace("*", "s") if isinstance(one, Pattern) else str(one) for one in self._phrases]
         return [space + text for text in texts for space in (" ", "")]
 

@@ -3,7 +3,7 @@
 import string
 from collections.abc import Hashable, Iterable, Sequence
 
-from .base import DEAD, LazyAutomaton, Node
+from .base import DEAD, LazyAutomaton, LazyState
 
 CLOSERS = "\"'”’»)]*_"  # may stand between a sentence's mark and the space after it
 _MARKS, _FULL_WIDTH_MARKS = ".!?…", "。！？"
@@ -25,7 +25,7 @@ class Words(LazyAutomaton):
     def kind(self, char: str) -> Hashable:
         return char.isspace(), char.isalnum()
 
-    def moves(self, node: Node) -> Iterable[str]:
+    def moves(self, node: LazyState) -> Iterable[str]:
         return self._moves
 
     def _step(self, key: bool, char: str) -> tuple[Hashable, int]:
@@ -42,7 +42,7 @@ class Sentences(LazyAutomaton):
     def kind(self, char: str) -> Hashable:
         return char if char.isascii() or not char.isalnum() else None
 
-    def moves(self, node: Node) -> Iterable[str]:
+    def moves(self, node: LazyState) -> Iterable[str]:
         return self._moves
 
     def _step(self, key: tuple[int, str | None], char: str) -> tuple[Hashable, int]:
@@ -71,7 +71,7 @@ class StartsWith(LazyAutomaton):
     def kind(self, char: str) -> Hashable:
         return char in self._text and char
 
-    def moves(self, node: Node) -> Iterable[str]:
+    def moves(self, node: LazyState) -> Iterable[str]:
         return [self._text[node.key :]]
 
     def _step(self, key: int, char: str) -> tuple[Hashable, int]:
@@ -100,7 +100,7 @@ class Suffixes(LazyAutomaton):
 class EndsWith(Suffixes):
     """It matches only where the text ends."""
 
-    def moves(self, node: Node) -> Iterable[str]:
+    def moves(self, node: LazyState) -> Iterable[str]:
         (text,), written = self._texts, len(node.key)
         ways = [" " + text] * text[0].isalnum() + [text, " " + text]
         return [text[written:], *ways] if written >= _SURE_OVERLAP else [*ways, text[written:]]

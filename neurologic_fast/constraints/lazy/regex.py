@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
-from .base import BREAK, LazyAutomaton, Node
+from .base import BREAK, LazyAutomaton, LazyState
 from .nfa import ASSERT, CHAR, MATCH, SKIP, SPLIT, Nfa
 
 Threads = tuple[tuple[int, int], ...]  # an op, and the matches before it; the one that re would try first comes first
@@ -27,13 +27,13 @@ class RegexAutomaton(LazyAutomaton):
     def kind(self, char: str) -> Hashable:
         return tuple(bool(one.holds(char)) for one in self._nfa.sets)
 
-    def moves(self, node: Node) -> Iterable[str]:
+    def moves(self, node: LazyState) -> Iterable[str]:
         ops, sets = self._nfa.ops, self._nfa.sets
         threads = [one for after in ("a", " ", "\n") for one in self._closure(node.key[0], node.key[1], after)]
         examples = (char for at, _ in threads if ops[at].code == CHAR for char in sets[ops[at].other].examples)
         return dict.fromkeys([*examples, " ", "\n"])
 
-    def _edge(self, node: Node, char: str) -> tuple[Node, int]:
+    def _edge(self, node: LazyState, char: str) -> tuple[LazyState, int]:
         like = char if char in ("\n", BREAK) else self._like.setdefault(self.kind(char), char)
         return super()._edge(node, char) if like == char else node.edges.setdefault(char, self.walk(node, like))
 

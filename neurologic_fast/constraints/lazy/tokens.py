@@ -8,7 +8,7 @@ import numpy as np
 
 from ..characters import unspaced
 from ..vocabulary import Vocabulary
-from .base import LazyAutomaton, Node
+from .base import LazyAutomaton, LazyState
 
 _tries: "weakref.WeakKeyDictionary[Vocabulary, TokenTrie]" = weakref.WeakKeyDictionary()
 
@@ -16,7 +16,7 @@ _tries: "weakref.WeakKeyDictionary[Vocabulary, TokenTrie]" = weakref.WeakKeyDict
 class Outcomes(NamedTuple):
     """[vocab]: where each token leads."""
 
-    nodes: list[Node]
+    nodes: list[LazyState]
     places: np.ndarray  # in ``nodes``
     matches: np.ndarray
 
@@ -54,7 +54,7 @@ class VocabularyWalker:
         self._automaton, self._trie, first = automaton, TokenTrie.of(vocabulary), dict[object, int]()
         self._like = np.array([first.setdefault(automaton.kind(char), at) for at, char in enumerate(self._trie.chars)])
 
-    def outcomes(self, start: Node) -> Outcomes:
+    def outcomes(self, start: LazyState) -> Outcomes:
         """Python steps once for each distinct pair of a state and a kind of character."""
         trie, numbers, nodes, width = self._trie, {start: 0}, [start], len(self._trie.chars)
         index, matches = np.zeros((2, len(trie.texts)), np.int64)

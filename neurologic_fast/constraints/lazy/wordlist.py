@@ -12,7 +12,7 @@ from ...errors import ConstraintError
 from ..characters import caseless, plain, unspaced
 from ..formula import checked_text, listed
 from ..inflect import inflections
-from .base import DEAD, LazyAutomaton, Node
+from .base import DEAD, LazyAutomaton, LazyState
 
 # The start of a word, and the marks after it. They are None once no listed word goes on with them.
 _Attempt = tuple[str, str | None]
@@ -53,7 +53,7 @@ class ListedWords(LazyAutomaton):
         self._words = words._sorted(inflect or words.inflect)  # noqa: SLF001
         super().__init__(_FRESH)
 
-    def moves(self, node: Node) -> Iterable[str]:
+    def moves(self, node: LazyState) -> Iterable[str]:
         starts = sorted(word + marks for word, marks in node.key if marks is not None)
         rests = (word[len(start) :] for start in starts for word in itertools.islice(self._from(start), 64))
         return sorted(filter(None, rests), key=len)[:8]

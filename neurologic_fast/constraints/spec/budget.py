@@ -61,4 +61,4 @@ class Budget:
         count, reading, plan = self._spec.counts[at], position.state.reading, self._matcher.plan(position)
         text = plan.data.decode(errors="ignore") if plan else ""
         _, planned = count.automaton.walk(reading.nodes[at], reading.place.read(text)[1] if reading.place else text)
-        return max(0, count.most - reading.sure[at] - planned)
+        return max(0, count.maximum - reading.sure[at] - planned)

@@ -13,14 +13,14 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ..formula import Pattern
-from ..lazy.base import Node
+from ..lazy.base import LazyState
 from .json_values import escaped
 from .states import Reader, State
 
 Move = tuple[State, bytes]
 Used = dict[bytes, Counter[bytes]]  # for each kind of place in a format, the steps taken there
 _GLUE = (b" ", b" and", b".", b",", b"\n")  # to part two things that must not touch
-_MOST_GLUE = 2  # in a row
+_MAX_GLUE = 2  # in a row
 _STALE = 4  # the times that a step is taken at one kind of place, before others get a turn
 _DETOURS = 24  # states that the search for one match may visit beyond its length
 _SPELLINGS, _LISTED, _LONGEST_CUT = 24, 4, 12
@@ -40,12 +40,12 @@ class Style(NamedTuple):
 
 
 class Completer:
-    def __init__(self, reader: Reader, most: int) -> None:
+    def __init__(self, reader: Reader, maximum: int) -> None:
         """A completion has at most so many moves."""
-        self._reader, self._spec, self._most, program = reader, reader.spec, most, reader.program
+        self._reader, self._spec, self._maximum, program = reader, reader.spec, maximum, reader.program
         self.style = Style()
         self.tries, self._listed_words = 0, dict[int, list[str]]()
-        self._known_ways: dict[tuple[int, Node, bool | None], list[tuple[bytes, Node, int]]] = {}
+        self._known_ways: dict[tuple[int, LazyState, bool | None], list[tuple[bytes, LazyState, int]]] = {}
         texts: list[list[bytes]] = [[] for _ in program.goals]  # for each goal, the shortest first
         if words := self._spec.shape.only_words:  # a pattern's own spellings are seldom listed words
             for own, (clause, _) in zip(texts, program.goals, strict=True):
@@ -75,7 +75,7 @@ class Completer:
         used, path, self.tries = defaultdict[bytes, Counter[bytes]](Counter), list[bytes](), tries
         stack = [self._moves(state, aim, used, path)]
         while not self.done(state, aim):
-            while not (move := next(stack[-1], None) if len(path) < self._most else None):
+            while not (move := next(stack[-1], None) if len(path) < self._maximum else None):
                 if (retreats := retreats - 1) < 0 or not path or self.tries < 0:
                     return None
                 stack.pop()
@@ -131,9 +131,7 @@ class Completer:
             if not lacks if counts[at].last else reading.in_prose and not counts[at].raw:
                 yield from self._matches(state, at)
         if not spec.format:
-            yield from self._tried(
-                state, _GLUE if sum(move in _GLUE for move in path[-_MOST_GLUE:]) < _MOST_GLUE else ()
-            )
+            yield from self._tried(state, _GLUE if sum(move in _GLUE for move in path[-_MAX_GLUE:]) < _MAX_GLUE else ())
             return
         if lacks and spec.shape.only_words and reading.in_prose and not reading.opens:
             yield from self._tried(state, [b" "])
@@ -198,13 +196,13 @@ class Completer:
     def _matches(self, state: State, at: int) -> Iterator[Move]:
         """One more match of a count, and before that all that it lacks, if the same text can be repeated."""
         if move := self._match(state, at):
-            least = self._spec.counts[at].least
-            more = move[1] * (least - move[0].reading.total(at))
-            if more and (after := self._write(move[0], more)) and after.reading.total(at) >= least:
+            minimum = self._spec.counts[at].minimum
+            more = move[1] * (minimum - move[0].reading.total(at))
+            if more and (after := self._write(move[0], more)) and after.reading.total(at) >= minimum:
                 yield after, move[1] + more
             yield move
         had, count = state.reading.total(at), self._spec.counts[at]
-        if self._spec.shape.only_words and count.least > 0 and not (count.raw or count.last):
+        if self._spec.shape.only_words and count.minimum > 0 and not (count.raw or count.last):
             texts = [self._written(space + word) for word in self._listed(at) for space in (" ", "")]
             yield from (one for one in self._tried(state, self._apart(state, texts)) if one[0].reading.total(at) > had)
 
@@ -217,7 +215,7 @@ class Completer:
             self._listed_words[at] = list(itertools.islice(matching, _LISTED))
         return self._listed_words[at]
 
-    def _ways(self, at: int, node: Node, apart: State | None) -> list[tuple[bytes, Node, int]]:
+    def _ways(self, at: int, node: LazyState, apart: State | None) -> list[tuple[bytes, LazyState, int]]:
         """A count's moves from ``node``, where they lead, and their matches. They are not to be glued to ``apart``."""
         key, count = (at, node, apart and apart.reading.opens), self._spec.counts[at]
         if key not in self._known_ways:
@@ -228,7 +226,7 @@ class Completer:
             self._known_ways[key] = [(self._written(one, count.raw), *count.automaton.walk(node, one)) for one in texts]
         return self._known_ways[key]
 
-    def _listed_ways(self, at: int, node: Node) -> list[str]:
+    def _listed_ways(self, at: int, node: LazyState) -> list[str]:
         """A few words of the word list that get further with a whole output's regex."""
         words, walk = self._spec.shape.only_words, self._spec.counts[at].automaton.walk
         if not words or at != self._spec.named.get("regex"):
@@ -252,7 +250,7 @@ class Completer:
         automaton, distance = count.automaton, state.reading.nodes[at].distance
         heap: list[tuple[int, int, int, State, bytes, bytes]] = []
         seen, data = set(), b""
-        for _ in range(4 * min(distance, self._most) + _DETOURS):
+        for _ in range(4 * min(distance, self._maximum) + _DETOURS):
             node, sure = state.reading.nodes[at], state.reading.sure[at]
             if state.reading.total(at) > had and (not count.last or self._reader.can_end(state)):
                 return state, data

@@ -10,7 +10,7 @@ from ..banlist import Bans
 from ..formula import AtMost, Clause, negated, occurrences, required
 from ..lazy.phrases import nfa_of
 from ..lazy.prose import Words
-from ..phrases import Rules
+from ..phrases import MatchRules
 from ..vocabulary import Vocabulary
 from . import schema as schemas
 from .spec import Spec
@@ -25,12 +25,16 @@ class _Demand(NamedTuple):
     whole: bool = True  # else it may be part of a word
 
 
-def check_consistent(spec: Spec, clauses: Sequence[Clause], bans: Sequence[Bans], matching: Rules) -> None:
+def check_consistent(spec: Spec, clauses: Sequence[Clause], bans: Sequence[Bans], matching: MatchRules) -> None:
     """``clauses`` are all of the request's. It finds what one demand and one rule cannot both have."""
     shape, demands = spec.shape, list(_demands(spec, clauses, matching))
-    for least, most in (("min_words", "max_words"), ("min_sentences", "max_sentences"), ("min_sentences", "max_words")):
-        if (getattr(shape, least) or 0) > (getattr(shape, most) or math.inf):
-            _refuse(f"{least}={getattr(shape, least)}", f"{most}={getattr(shape, most)}")
+    for minimum, maximum in (
+        ("min_words", "max_words"),
+        ("min_sentences", "max_sentences"),
+        ("min_sentences", "max_words"),
+    ):
+        if (getattr(shape, minimum) or 0) > (getattr(shape, maximum) or math.inf):
+            _refuse(f"{minimum}={getattr(shape, minimum)}", f"{maximum}={getattr(shape, maximum)}")
     _check_counts(clauses, bans)
     for demand in demands:
         if reason := _obstacle(spec, demand, bans, matching):
@@ -67,7 +71,7 @@ def _fixed(spec: Spec) -> Iterator[tuple[str, str]]:
     yield from ((f"keep {span.source!r}", span.text) for span in spec.spans)
 
 
-def _demands(spec: Spec, clauses: Sequence[Clause], matching: Rules) -> Iterator[_Demand]:
+def _demands(spec: Spec, clauses: Sequence[Clause], matching: MatchRules) -> Iterator[_Demand]:
     sources = {span.text: span.source for span in spec.spans}
     for name, text in _fixed(spec):
         if not spec.is_json or text in sources:
@@ -85,24 +89,26 @@ def _check_counts(clauses: Sequence[Clause], bans: Sequence[Bans]) -> None:
     limits = [(repr(clause), set(clause), clause.n) for clause in clauses if isinstance(clause, AtMost)]
     limits += [("its ban", set(own.on_host), 0) for own in bans]
     for clause in clauses:
-        for name, phrases, most in limits if not isinstance(clause, AtMost) else ():
-            if set(clause) <= phrases and occurrences(clause) > most:
+        for name, phrases, maximum in limits if not isinstance(clause, AtMost) else ():
+            if set(clause) <= phrases and occurrences(clause) > maximum:
                 _refuse(repr(clause), name)
 
 
-def _obstacle(spec: Spec, demand: _Demand, bans: Sequence[Bans], matching: Rules) -> str | None:
+def _obstacle(spec: Spec, demand: _Demand, bans: Sequence[Bans], matching: MatchRules) -> str | None:
     for own in bans:
         if all(found := [own.find(text, matching.whole_words) for text in demand.texts]):
             return f"the ban of {found[0]!r}"
     for rule in spec.limits:
         counts = [spec.counts[at] for at in rule.counts]
-        if any(count.raw or count.least for count in counts) or str(rule.name).startswith("keep"):
+        if any(count.raw or count.minimum for count in counts) or str(rule.name).startswith("keep"):
             continue
         # One sentence can hold a phrase many times, and an anchor may miss it in some places.
         times = 1 if rule.counts[0] == spec.named.get("max_sentences") or not demand.whole else demand.times
         places = [place.format(text) for text in demand.texts for place in ("{}", "- {} -")]
         inside = rule.name == "only_words" and not demand.whole
-        if not inside and all(count.automaton.count(text) * times > count.most for count in counts for text in places):
+        if not inside and all(
+            count.automaton.count(text) * times > count.maximum for count in counts for text in places
+        ):
             return f"{rule.name}"
     if "regex" in spec.named and not any(map(nfa_of(spec.shape.regex, True).can_hold, demand.texts)):
         return f"regex={spec.shape.regex!r}"

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..lazy.base import Node
+from ..lazy.base import LazyState
 from ..lazy.tokens import TokenTrie
 from .matcher import Position, SpecMatcher
 
@@ -40,8 +40,8 @@ class Masks:
         alone = np.flatnonzero(allowed & apart).tolist()
         for rule in spec.limits:
             if reading.in_prose or spec.counts[rule.counts[0]].raw:
-                room = ((at, spec.counts[at].most - reading.sure[at]) for at in rule.counts)
-                allowed &= np.any([self._added(at, reading.nodes[at]) <= most for at, most in room], axis=0)
+                room = ((at, spec.counts[at].maximum - reading.sure[at]) for at in rule.counts)
+                allowed &= np.any([self._added(at, reading.nodes[at]) <= maximum for at, maximum in room], axis=0)
         if reading.in_prose and self._reader.program.ban_lists:
             allowed &= ~self._reader.phrases.banned(position.state.phrases.state)
         for token in alone:
@@ -49,7 +49,7 @@ class Masks:
             allowed[token] = step.allowed
         return allowed
 
-    def _matches(self, at: int, node: Node) -> np.ndarray:
+    def _matches(self, at: int, node: LazyState) -> np.ndarray:
         """Those that each token adds, with any that it may not end in."""
         nodes, index, matches = self._matcher.outcomes(at, node)
         return (matches + np.array([self._spec.pending(at, one) for one in nodes])[index]).astype(np.int32)

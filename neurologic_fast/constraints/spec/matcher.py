@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..lazy.base import Node
+from ..lazy.base import LazyState
 from ..lazy.prose import Suffixes
 from ..lazy.tokens import Outcomes, TokenTrie, VocabularyWalker
 from ..packed import Step
@@ -26,7 +26,7 @@ class Position:
     """A text's state. Its plan is worked out only if someone asks."""
 
     state: State
-    stop: Node
+    stop: LazyState
     data: bytes = b""  # the text, if there is a format
     length: int = 0
     fresh: bool = False  # the next token's leading space is no part of the text
@@ -40,22 +40,22 @@ class Position:
 
 
 class SpecMatcher:
-    """For texts after ``prompt`` of at most ``most`` tokens, with an end id among ``ends`` where there is room."""
+    """For texts after ``prompt`` of at most ``maximum`` tokens, with an end id among ``ends`` where there is room."""
 
     def __init__(
-        self, program: Program, prompt: Sequence[int], most: int, ends: Sequence[int], forced_end: bool = False
+        self, program: Program, prompt: Sequence[int], maximum: int, ends: Sequence[int], forced_end: bool = False
     ) -> None:
-        self.reader, self.most, self.ends, vocabulary = Reader(program), most, ends, program.vocabulary
+        self.reader, self.maximum, self.ends, vocabulary = Reader(program), maximum, ends, program.vocabulary
         self.spec, self._phrases, self._pieces = self.reader.spec, self.reader.phrases, vocabulary.pieces
         self._stops = Suffixes(program.stops or ["\ud800"])
         self._walkers = functools.cache(functools.partial(VocabularyWalker, vocabulary=vocabulary))
-        self._advancing: dict[tuple[int, Node, bool], np.ndarray] = {}
+        self._advancing: dict[tuple[int, LazyState, bool], np.ndarray] = {}
         fresh, state = (
             vocabulary.drops_first_space and not vocabulary.last_character(list(prompt)),
             self.reader.start(prompt),
         )
         self.plans = Plans(
-            self.reader, state, most, [1] if forced_end else [1, 0] if ends and self.spec.plans_end else [0], fresh
+            self.reader, state, maximum, [1] if forced_end else [1, 0] if ends and self.spec.plans_end else [0], fresh
         )
         self.first = Position(state, self._stops.root, fresh=fresh, plan=self.plans.first, planned=True)
 
@@ -71,7 +71,7 @@ class SpecMatcher:
         self._letters = {
             at
             for at, count in enumerate(self.spec.counts)
-            if count.least > 1
+            if count.minimum > 1
             and count.automaton.root.distance == 1
             and not count.raw
             and at not in self.spec.named.values()
@@ -137,13 +137,13 @@ class SpecMatcher:
         return position.plan
 
     def room(self, position: Position) -> int:
-        return self.most - position.length - self.plans.spare
+        return self.maximum - position.length - self.plans.spare
 
     def met(self, position: Position) -> bytes:
         """1 or 0 for each of the tensors' goals, and for each match that a steered count needs."""
         counts, reading = self.spec.counts, position.state.reading
-        totals = ((counts[at].least, reading.total(at) * self._steers(at)) for at in self.spec.steered)
-        own = ((b"\1" * total).ljust(least, b"\0")[:least] for least, total in totals)
+        totals = ((counts[at].minimum, reading.total(at) * self._steers(at)) for at in self.spec.steered)
+        own = ((b"\1" * total).ljust(minimum, b"\0")[:minimum] for minimum, total in totals)
         return self._phrases.met(position.state.phrases.state) + b"".join(own)
 
     def earned(self, position: Position) -> float:
@@ -180,10 +180,10 @@ class SpecMatcher:
             found += tokens[best].tolist()
         return found
 
-    def outcomes(self, at: int, node: Node) -> Outcomes:
+    def outcomes(self, at: int, node: LazyState) -> Outcomes:
         return self._walkers(self.spec.counts[at].automaton).outcomes(node)
 
-    def _advancing_tokens(self, at: int, node: Node, apart: bool) -> np.ndarray:
+    def _advancing_tokens(self, at: int, node: LazyState, apart: bool) -> np.ndarray:
         """With ``apart``, only those that do not go on with the word before them."""
         if (at, node, apart) not in self._advancing:
             nodes, index, matches = self.outcomes(at, node)
@@ -199,7 +199,7 @@ class SpecMatcher:
 
     def _wanted(self, position: Position) -> list[int]:
         counts, reading = self.spec.counts, position.state.reading
-        return [at for at in self.spec.steered if reading.total(at) < max(1, counts[at].least) and self._steers(at)]
+        return [at for at in self.spec.steered if reading.total(at) < max(1, counts[at].minimum) and self._steers(at)]
 
     def _steers(self, at: int) -> bool:
         return not (self.patient and at in self._letters)
@@ -211,7 +211,7 @@ class SpecMatcher:
         for at in self._wanted(position):
             count, gained = self.spec.counts[at], after.total(at) - before.total(at)
             was, now, farthest = before.nodes[at].distance, after.nodes[at].distance, count.automaton.root.distance
-            need += max(0, count.least - after.total(at)) * (1 + farthest // 2)
+            need += max(0, count.minimum - after.total(at)) * (1 + farthest // 2)
             whole |= gained > 0
             if space and not before.opens and min(was, now) >= farthest:
                 further, partial = True, max(partial, _BEGUN)

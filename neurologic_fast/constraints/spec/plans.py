@@ -25,15 +25,19 @@ NOTHING = Plan(b"", ())
 
 
 class Plans:
-    """It aims at the most that fits in ``most`` tokens, with ``spares`` of them left for an end id, in that order.
+    """It aims at the most that fits in ``maximum`` tokens, with ``spares`` of them left for an end id, in that order.
 
     If the text is ``fresh``, its first token's leading space is no part of it.
     """
 
-    def __init__(self, reader: Reader, start: State, most: int, spares: list[int], fresh: bool) -> None:
-        self._reader, self._completer, self._known = reader, Completer(reader, 8 * most + 64), dict[Any, Plan | None]()
+    def __init__(self, reader: Reader, start: State, maximum: int, spares: list[int], fresh: bool) -> None:
+        self._reader, self._completer, self._known = (
+            reader,
+            Completer(reader, 8 * maximum + 64),
+            dict[Any, Plan | None](),
+        )
         self._tries = _TRIES
-        self.aim, self.spare, self.first = next(self._aims(start, most, spares, fresh))
+        self.aim, self.spare, self.first = next(self._aims(start, maximum, spares, fresh))
 
     def may_end(self, state: State) -> bool:
         """A format that leaves no room for the rest still ends when it is whole."""
@@ -50,7 +54,7 @@ class Plans:
         found = (way() for way in (reversed(ways) if anew else ways))
         return next((plan for plan in found if plan and len(plan.tokens) <= room), None)
 
-    def _aims(self, state: State, most: int, spares: list[int], fresh: bool) -> Iterator[tuple[Aim, int, Plan]]:
+    def _aims(self, state: State, maximum: int, spares: list[int], fresh: bool) -> Iterator[tuple[Aim, int, Plan]]:
         completer, spec = self._completer, self._reader.spec
         other = [Style(seeks=True) if spec.format else Style(glues=True)] * bool(spec.shape.ends_with)
         # A style that suits the rules needs few retreats, so each has a short try before any has a long one.
@@ -67,13 +71,13 @@ class Plans:
             self._tries = _TRIES + 2 * min(_FIRST_TRIES - completer.tries, sum(map(len, path)))
             data = b"".join(path)
             tokens = self._reader.spell(b" " * (fresh and bool(data)) + data)
-            if tokens is None or len(tokens) > most - spares[0]:
+            if tokens is None or len(tokens) > maximum - spares[0]:
                 data = b"".join(completer.shortened(state, path, aim) if len(path) <= _SHORTENED else path)
                 text = " " * fresh + data.decode()
                 fewest = self._reader.vocabulary.spell_shortest(text) if len(data) <= _RESPELLED else None
                 tokens = tokens if fewest is None else tuple(fewest)
             if tokens is not None and completer.leads(state, data, aim):
-                yield from ((aim, spare, Plan(data, tokens)) for spare in spares if len(tokens) <= most - spare)
+                yield from ((aim, spare, Plan(data, tokens)) for spare in spares if len(tokens) <= maximum - spare)
         yield Aim.CLEAN, spares[-1], NOTHING
 
     def _rest(self, state: State, earlier: bytes) -> Plan | None:

@@ -49,8 +49,8 @@ class Shape(NamedTuple):
 
 
 def _length(name: str, value: Any) -> int:
-    least = int(name.startswith("max"))
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
-        raise ConstraintError(f"{name} must be a whole number of {least} or more, not {value!r}")
-    limits.check(name, int(value), limits.LISTED_WORDS if least else limits.NEW_TOKENS)
+    minimum = int(name.startswith("max"))
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise ConstraintError(f"{name} must be a whole number of {minimum} or more, not {value!r}")
+    limits.check(name, int(value), limits.LISTED_WORDS if minimum else limits.NEW_TOKENS)
     return int(value)

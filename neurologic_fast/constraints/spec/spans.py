@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ...common import limits
 from ...errors import ConstraintError
 from ..formula import Regex, checked_phrase, listed
-from ..lazy.base import DEAD, Node
+from ..lazy.base import DEAD, LazyState
 from ..lazy.phrases import nfa_of
 from ..lazy.prose import Suffixes
 
@@ -124,5 +124,5 @@ class Nesting(Suffixes):
             return (suffix, names[:-1], placed), DEAD * (names[-1:] != (name,))
         return (suffix, names + (name,) * side, placed), 0
 
-    def _break(self, node: Node) -> tuple[Hashable, int]:
+    def _break(self, node: LazyState) -> tuple[Hashable, int]:
         return ("", *node.key[1:]), 0

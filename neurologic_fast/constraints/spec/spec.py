@@ -11,12 +11,12 @@ from neurologic_kernels.constants import REPEAT_BIAS
 from ...errors import InputError
 from ..banlist import Bans
 from ..formula import AtMost, Clause, Phrase, Regex, negated, occurrences, required
-from ..lazy.base import DEAD, LazyAutomaton, Node
+from ..lazy.base import DEAD, LazyAutomaton, LazyState
 from ..lazy.phrases import counter, nfa_of
 from ..lazy.prose import EndsWith, Sentences, StartsWith, Words
 from ..lazy.regex import RegexAutomaton
 from ..lazy.wordlist import ListedWords
-from ..phrases import Rules
+from ..phrases import MatchRules
 from .formats import Format
 from .json_values import JsonPlace
 from .shape import Shape
@@ -32,8 +32,8 @@ class Count(NamedTuple):
     """Bounds on the matches of an automaton."""
 
     automaton: LazyAutomaton
-    least: int = 0
-    most: int = DEAD - 1
+    minimum: int = 0
+    maximum: int = DEAD - 1
     steered: bool = False  # a text is drawn towards its matches, as towards a phrase
     raw: bool = False  # it reads the text as it stands, even if that is JSON
     last: bool = False  # only the text's end can meet it
@@ -48,7 +48,7 @@ class Rule(NamedTuple):
 
 
 class Reading(NamedTuple):
-    nodes: tuple[Node, ...]
+    nodes: tuple[LazyState, ...]
     sure: tuple[int, ...]  # each count's matches that no later text can undo
     carry: bytes  # of a character that is not yet whole
     format: Any
@@ -84,7 +84,7 @@ class Spec:
         bans: Sequence[Bans],
         bias: dict[Phrase, float],
         spans: Sequence[Span],
-        matching: Rules,
+        matching: MatchRules,
         inflect: bool,
     ) -> None:
         self.shape, self.clauses, self.spans = shape, clauses, spans
@@ -102,14 +102,16 @@ class Spec:
             regexes: list[list[Phrase]] = [[one] for one in own.on_host if isinstance(one, Regex)]
             others: list[Phrase] = [one for one in own.on_host if not isinstance(one, Regex)]
             for phrases in regexes + [others] * bool(others):
-                self._add(f"the ban of {', '.join(map(repr, phrases)):.80}", Count(counter(phrases, own.rules), most=0))
+                self._add(
+                    f"the ban of {', '.join(map(repr, phrases)):.80}", Count(counter(phrases, own.rules), maximum=0)
+                )
         self._add_spans(spans)
         self._add_shape(shape, inflect)
         self.counts += [Count(counter([one], matching), steered=w > 0, weight=w) for one, w in bias.items()]
         self.biased = [at for at, count in enumerate(self.counts) if count.weight]
         self.steered = [at for at, count in enumerate(self.counts) if count.steered]
         # Those that can be broken for good. A count that has only a minimum can always be met later.
-        self.limits = [rule for rule in self.rules if all(self.counts[at].most < DEAD - 1 for at in rule.counts)]
+        self.limits = [rule for rule in self.rules if all(self.counts[at].maximum < DEAD - 1 for at in rule.counts)]
 
     @property
     def has_rules(self) -> bool:
@@ -130,9 +132,9 @@ class Spec:
     def tokens_needed(self) -> int:
         """A generous guess, for a default limit."""
         lengths = (self.named.get(name) for name in ("min_words", "min_sentences"))
-        words, sentences = (0 if at is None else self.counts[at].least for at in lengths)
+        words, sentences = (0 if at is None else self.counts[at].minimum for at in lengths)
         own = sum(
-            count.least * (1 + count.automaton.root.distance) for count in self.counts if count.steered or count.raw
+            count.minimum * (1 + count.automaton.root.distance) for count in self.counts if count.steered or count.raw
         )
         return (
             own
@@ -157,23 +159,23 @@ class Spec:
             self._add(f"keep {own[0].source!r}", Count(RegexAutomaton(nfa_of(expression)), n, n, steered=True))
         if spans:
             kind = MASK if self.masked else PLACEHOLDERS
-            most = sum(len(re.findall(kind, span.text)) for span in spans)
-            self._add("keep: no other placeholder or tag", Count(RegexAutomaton(nfa_of(kind)), most=most))
-            self._add("keep: the order of tags and placeholders", Count(Nesting(spans), most=0))
+            maximum = sum(len(re.findall(kind, span.text)) for span in spans)
+            self._add("keep: no other placeholder or tag", Count(RegexAutomaton(nfa_of(kind)), maximum=maximum))
+            self._add("keep: the order of tags and placeholders", Count(Nesting(spans), maximum=0))
 
     def _add_shape(self, shape: Shape, inflect: bool) -> None:
         if shape.starts_with:
             self._add_option("starts_with", Count(StartsWith(shape.starts_with), 1, 1, raw=True))
         if shape.only_words:
-            self._add_option("only_words", Count(ListedWords(shape.only_words, inflect), most=0))
+            self._add_option("only_words", Count(ListedWords(shape.only_words, inflect), maximum=0))
         fillers = sorted(shape.only_words.words[:256], key=len)[:4] if shape.only_words else _FILLERS
         # A mask is one word, whatever it stands for.
         hidden = sum(max(0, Words(()).count(span.source) - 1) for span in self.spans) if self.masked else 0
         for unit, automaton in (("sentences", Sentences(fillers)), ("words", Words(fillers))):
-            if least := getattr(shape, f"min_{unit}"):
-                self._add_option(f"min_{unit}", Count(automaton, least))
-            if most := getattr(shape, f"max_{unit}"):
-                self._add_option(f"max_{unit}", Count(automaton, most=max(0, most - hidden * (unit == "words"))))
+            if minimum := getattr(shape, f"min_{unit}"):
+                self._add_option(f"min_{unit}", Count(automaton, minimum))
+            if maximum := getattr(shape, f"max_{unit}"):
+                self._add_option(f"max_{unit}", Count(automaton, maximum=max(0, maximum - hidden * (unit == "words"))))
         if shape.ends_with:
             self._add_option("ends_with", Count(EndsWith([shape.ends_with]), 1, raw=True, last=True))
         if shape.regex:
@@ -216,8 +218,8 @@ class Spec:
             node, matches = count.automaton.walk(node, text if count.raw else seen)
             nodes.append(node)
             sure.append(before + matches)
-            broken = broken or before + matches > count.most
-        if broken and any(all(sure[at] > self.counts[at].most for at in rule.counts) for rule in self.limits):
+            broken = broken or before + matches > count.maximum
+        if broken and any(all(sure[at] > self.counts[at].maximum for at in rule.counts) for rule in self.limits):
             return None
         return tuple(nodes), tuple(sure), data[used:], place, opens, seen
 
@@ -226,22 +228,22 @@ class Spec:
             return standing
         counts, total = self.counts, reading.total
         unmet = [rule.counts[0] for rule in self.rules if not self.holds(rule, reading)]
-        exceeded = [rule for rule in self.limits if all(total(at) > counts[at].most for at in rule.counts)]
-        short = [at for at in unmet if total(at) < counts[at].least]
-        has = [min(total(at), count.least) for at, count in enumerate(counts) if count.least]
+        exceeded = [rule for rule in self.limits if all(total(at) > counts[at].maximum for at in rule.counts)]
+        short = [at for at in unmet if total(at) < counts[at].minimum]
+        has = [min(total(at), count.minimum) for at, count in enumerate(counts) if count.minimum]
         return _remember(self._standings, key, Standing(not unmet, exceeded, short, has))
 
     def holds(self, rule: Rule, reading: Reading) -> bool:
-        return any(self.counts[at].least <= reading.total(at) <= self.counts[at].most for at in rule.counts)
+        return any(self.counts[at].minimum <= reading.total(at) <= self.counts[at].maximum for at in rule.counts)
 
     def ends_in_ban(self, reading: Reading) -> bool:
         """Whether a space would break a rule, as well as an end. Like a banned phrase, that is refused at once."""
         return any(
-            all(reading.sure[at] + self.pending(at, reading.nodes[at]) > self.counts[at].most for at in rule.counts)
+            all(reading.sure[at] + self.pending(at, reading.nodes[at]) > self.counts[at].maximum for at in rule.counts)
             for rule in self.standing(reading).exceeded
         )
 
-    def pending(self, at: int, node: Node) -> int:
+    def pending(self, at: int, node: LazyState) -> int:
         """The matches of a count that only more letters could undo."""
         after, matches = self.counts[at].automaton.walk(node, " ")
         return min(node.at_end, matches + after.at_end) * self.counts[at].automaton.bans_early
@@ -266,10 +268,10 @@ def _remember(known: dict[Any, _Value], key: Any, value: _Value) -> _Value:
     return value
 
 
-def _counts_of(clause: Clause, matching: Rules) -> list[Count]:
+def _counts_of(clause: Clause, matching: MatchRules) -> list[Count]:
     if isinstance(clause, AtMost):
-        return [Count(counter(required(clause), matching._replace(ban=True)), most=clause.n)]
-    counts = [Count(counter([phrase], matching), most=0) for phrase in negated(clause)]
+        return [Count(counter(required(clause), matching._replace(ban=True)), maximum=clause.n)]
+    counts = [Count(counter([phrase], matching), maximum=0) for phrase in negated(clause)]
     if wanted := required(clause):
         counts.insert(0, Count(counter(wanted, matching), occurrences(clause), steered=not counts))
     return counts

@@ -51,10 +51,10 @@ class BitmaskMatcher:
         program, self._spec = constraints.__wrapped__, None
         if program.bias or (program.spec and program.spec.biased):
             raise InputError("a bitmask cannot hold a bias. Use ConstraintProcessor")
-        self._most = None if max_new_tokens is None else whole_number("max_new_tokens", max_new_tokens, 1)
+        self._maximum = None if max_new_tokens is None else whole_number("max_new_tokens", max_new_tokens, 1)
         self._tokens = range(len(program.vocabulary))
         if program.spec and program.spec.has_rules:
-            self._spec = SpecBitmask(program, list(map(int, prompt)), self._most, self._ends)
+            self._spec = SpecBitmask(program, list(map(int, prompt)), self._maximum, self._ends)
             self._first = self._step = _Step(self._spec.first, self._spec.satisfied(self._spec.first))
             return
         self._guard = guard_of(constraints, self._ends, torch.device("cpu"))
@@ -79,7 +79,7 @@ class BitmaskMatcher:
         return True
 
     def _words(self) -> np.ndarray:
-        remaining = None if self._most is None else self._most - self._step.length - 1
+        remaining = None if self._maximum is None else self._maximum - self._step.length - 1
         key = self._step.state, None if remaining is None or remaining > self._ample else remaining
         if (words := self._masks.get(key)) is None:
             cost = self._guard.check(self._packed.unpack(key[0]), key[1]).cost[0]
@@ -114,7 +114,7 @@ class BitmaskMatcher:
 
     def is_terminated(self) -> bool:
         """By an end id, a stop string or ``max_new_tokens``."""
-        return self._step.ended or self._step.length == self._most
+        return self._step.ended or self._step.length == self._maximum
 
     def is_satisfied(self) -> bool:
         """Whether the text would meet every clause if it ended here."""

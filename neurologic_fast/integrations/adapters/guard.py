@@ -12,7 +12,7 @@ from ...common.tensors import tree_map
 from ...constraints.classes import token_classes
 from ...constraints.compiled import Constraints
 from ...constraints.completion import completions
-from ...constraints.matching import BatchMatcher, Match, MatchState, unstarted
+from ...constraints.matching import BatchMatcher, BatchState, Match, unstarted
 from ...constraints.planning import Plans
 from ...constraints.program import Program
 from ...constraints.tables import UNREACHABLE
@@ -59,12 +59,12 @@ class Guard:
         self._longest = max((len(one.tokens) for one in program.spellings), default=0)
         self._ban_mask = functools.lru_cache(_REMEMBERED_MASKS)(functools.partial(_ban_mask, self.matcher))
 
-    def advance(self, state: MatchState, tokens: Tensor) -> Match:
+    def advance(self, state: BatchState, tokens: Tensor) -> Match:
         """By one token [rows] each. A finished row may be padded with anything."""
         tokens = tokens.long().clamp(0, len(self._classes.of_token) - 1)[None, :, None]
         return self.matcher.advance(state, tokens)
 
-    def check(self, state: MatchState, remaining: int | None, boost: float = 0.0) -> Verdicts:
+    def check(self, state: BatchState, remaining: int | None, boost: float = 0.0) -> Verdicts:
         """``remaining`` tokens may follow the next one."""
         matcher, (of_token, examples, whole), states = self.matcher, self._classes, state.carry.shape[1]
         n = len(examples) if state.carry.any() else whole
@@ -97,7 +97,7 @@ class Guard:
             gain = _spread(earned + boost * match.guided.view(states, n), of_token, len(examples), 0)
         return Verdicts(cost, gain)
 
-    def _step_round(self, state: MatchState, cost: Tensor, soon: Tensor, remaining: int) -> None:
+    def _step_round(self, state: BatchState, cost: Tensor, soon: Tensor, remaining: int) -> None:
         """Where a ban stands in the way of a phrase that is due ``soon`` [U], only a way round it stays cheap."""
         matcher, following = self.matcher, self.matcher.next_tokens(state)
         which, kind, spelling = ((torch.stack(following, 2)[0] >= 0) & soon[:, None, None]).nonzero().T
@@ -125,7 +125,7 @@ class Guard:
         needs = [plans.need(one[:flags], one[flags : 2 * flags], one[2 * flags :]) for one in distinct.tolist()]
         return match.need.new_tensor(needs)[which] + (state.carry[0] & 3) * (match.partial[0] == 0)
 
-    def _banned(self, state: MatchState, remaining: int | None) -> Tensor:
+    def _banned(self, state: BatchState, remaining: int | None) -> Tensor:
         matcher, columns = self.matcher, self.matcher.ban_columns
         if state.carry.is_cpu:  # a walk of the whole vocabulary is too slow there to make twice
             keys = torch.cat([state.nodes[0][:, columns], state.carry.T], 1).tolist()
@@ -140,7 +140,7 @@ class Guard:
         return banned
 
 
-def distinct_states(state: MatchState) -> tuple[MatchState, Tensor]:
+def distinct_states(state: BatchState) -> tuple[BatchState, Tensor]:
     """Of [1, rows], those that differ, and which of them each row has."""
     parts = [part[0].view(part.shape[1], -1) for part in state]
     keys = torch.cat([part.view(torch.int32) if part.is_floating_point() else part.int() for part in parts], 1)
@@ -153,8 +153,8 @@ def _no_character(carry: Tensor) -> Tensor:
     """Whether these first bytes can only become an overlong form, a surrogate or a number past Unicode's last."""
     bits, size = 6 * (carry & 3), carry >> 2 & 3
     low, high = carry >> 4 << bits, ((carry >> 4) + 1 << bits) - 1
-    least = torch.where(size == 1, 0x80, torch.where(size == 2, 0x800, 0x10000))
-    return (carry != 0) & ((high < least) | (low > 0x10FFFF) | ((low >= 0xD800) & (high <= 0xDFFF)))
+    minimum = torch.where(size == 1, 0x80, torch.where(size == 2, 0x800, 0x10000))
+    return (carry != 0) & ((high < minimum) | (low > 0x10FFFF) | ((low >= 0xD800) & (high <= 0xDFFF)))
 
 
 def _spread(values: Tensor, of_token: Tensor, classes: int, others: float) -> Tensor:

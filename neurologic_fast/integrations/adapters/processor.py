@@ -11,7 +11,7 @@ from transformers import LogitsProcessor
 
 from ...common.tensors import tree_cat
 from ...constraints.compiled import Constraints
-from ...constraints.matching import MatchState
+from ...constraints.matching import BatchState
 from ...constraints.spec.matcher import SpecMatcher
 from ...errors import InputError
 from ...plugins.spec import SpecScores
@@ -25,7 +25,7 @@ class _Seen(NamedTuple):
     """The rows that share one formula, at the last call."""
 
     ids: Tensor
-    state: MatchState
+    state: BatchState
     ended: Tensor  # by an end id
     lost: Tensor  # it has taken a token that was masked, as the idle beams of a beam search do
 
@@ -127,9 +127,9 @@ class ConstraintProcessor(LogitsProcessor):
 
         # Other processors have masked the best of our tokens.
         cost = cost[which].masked_fill_(scores == -torch.inf, FORBIDDEN)
-        least = cost.amin(1, keepdim=True)
-        out = scores.masked_fill((cost > least) | (cost >= FORBIDDEN), -torch.inf)
-        stuck, idle = least[:, 0] >= FORBIDDEN, seen.ended | seen.lost
+        minimum = cost.amin(1, keepdim=True)
+        out = scores.masked_fill((cost > minimum) | (cost >= FORBIDDEN), -torch.inf)
+        stuck, idle = minimum[:, 0] >= FORBIDDEN, seen.ended | seen.lost
         if (stuck & ~idle).any():
             self._refuse_or_warn(seen, stuck, idle, scores)
         if self._ends:  # so that a loop that samples has something to draw, and one with beams drops the row

@@ -19,16 +19,16 @@ _MARGIN = 6  # tokens by which one token can lengthen the way to an end, besides
 class SpecBitmask:
     """It allows every token that breaks no rule, but close to a limit only those of the plan."""
 
-    def __init__(self, program: Program, prompt: Sequence[int], most: int | None, ends: Sequence[int]) -> None:
+    def __init__(self, program: Program, prompt: Sequence[int], maximum: int | None, ends: Sequence[int]) -> None:
         spec = program.spec
         assert spec
-        wants = program.clauses or any(count.least and not count.raw for count in spec.counts)
+        wants = program.clauses or any(count.minimum and not count.raw for count in spec.counts)
         if (spec.format and wants) or program.negated or program.in_order > 1:
             raise InputError(
                 "a bitmask cannot look ahead, so it does not take a format together with anything that is required, "
                 "nor a Regex, a count or a format together with Not or ordered. Use ConstraintProcessor"
             )
-        self._matcher = SpecMatcher(program, prompt, most or limits.NEW_TOKENS, ends)
+        self._matcher = SpecMatcher(program, prompt, maximum or limits.NEW_TOKENS, ends)
         self._masks, self._budget, self.first = Masks(self._matcher), Budget(self._matcher), self._matcher.first
         self._trie, self._first = (
             TokenTrie.of(program.vocabulary),

@@ -25,16 +25,16 @@ class Translation(NamedTuple):
 
 def translate(config: Any, processors: Any, criteria: Any, prompt_length: int, constrained: bool) -> Translation:
     ends = [config.eos_token_id] if isinstance(config.eos_token_id, int) else list(config.eos_token_id or ())
-    most, stops = config.max_length, []
+    maximum, stops = config.max_length, []
     for criterion in criteria:
         if type(criterion) is transformers.MaxLengthCriteria:
-            most = min(most, criterion.max_length)
+            maximum = min(maximum, criterion.max_length)
         elif type(criterion) is not transformers.EosTokenCriteria or criterion.eos_token_id.tolist() != ends:
             stops.append(criterion)
 
     options = {name: getattr(config, name) for name in _FROM_CONFIG}
     options |= {"eos_token_id": ends, "no_repeat_ngram_size": 0, "top_k": 0}
-    start, end, least, left, warpers = [], None, 0, [], []
+    start, end, minimum, left, warpers = [], None, 0, [], []
     for one in processors:
         kind = type(one).__name__ if type(one).__module__.startswith("transformers.") else ""
         of_ends = kind.startswith(("Min", "ForcedEOS")) and hasattr(one, "eos_token_id") and one.eos_token_id.tolist()
@@ -44,12 +44,12 @@ def translate(config: Any, processors: Any, criteria: Any, prompt_length: int, c
             warpers.append(one)
         elif kind == "ForcedBOSTokenLogitsProcessor":
             start = [one.bos_token_id] * (prompt_length == 1)
-        elif kind == "ForcedEOSTokenLogitsProcessor" and of_ends and min(of_ends) in ends and one.max_length == most:
+        elif kind == "ForcedEOSTokenLogitsProcessor" and of_ends and min(of_ends) in ends and one.max_length == maximum:
             end = min(of_ends)
         elif kind == "MinLengthLogitsProcessor" and of_ends == ends:
-            least = max(least, one.min_length)
+            minimum = max(minimum, one.min_length)
         elif kind == "MinNewTokensLengthLogitsProcessor" and of_ends == ends:
-            least = max(least, one.prompt_length_to_skip + one.min_new_tokens)
+            minimum = max(minimum, one.prompt_length_to_skip + one.min_new_tokens)
         elif kind == "WhisperTimeStampLogitsProcessor" and constrained:
             raise InputError("custom_generate does not support return_timestamps, which audio over 30 seconds needs")
         else:
@@ -64,9 +64,9 @@ def translate(config: Any, processors: Any, criteria: Any, prompt_length: int, c
         top_k = next((one.top_k for one in warpers if hasattr(one, "top_k")), 0)
         options["top_k"] = top_k and max(top_k, _TOP_H_TOKENS * ("TopHLogitsWarper" in kinds))
     before = prompt_length + len(start)
-    if most <= before:
+    if maximum <= before:
         raise InputError("max_new_tokens leaves no room after the forced start id")
-    options |= {"max_new_tokens": most - before, "min_new_tokens": max(0, min(least, most) - before)}
+    options |= {"max_new_tokens": maximum - before, "min_new_tokens": max(0, min(minimum, maximum) - before)}
     return Translation(options, start, end, left, warpers, stops)
 
 

@@ -97,8 +97,11 @@ def _name(clause: Clause) -> str:
 
 def _introduction(task: Task, plain: bool) -> list[str]:
     if task.program.unconstrained and not plain:
-        return ["", "The draft: the model's own text, without constraints."]
+        return ["", "The unconstrained output."]
     lines = ["", "The search under the constraints."] * (not plain)
     lines += [f"It adds to the prompt: {task.hint!r}"] if task.hint else []
     lines += [f"It goes on from {task.text([])!r}"] if task.written else []
-    return lines + ["Its logprob has the costs of leaving the draft taken off."] * task.objective.changes_scores
+    return (
+        lines
+        + ["Its logprob has the costs of leaving the unconstrained output taken off."] * task.objective.changes_scores
+    )

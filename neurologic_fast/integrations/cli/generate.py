@@ -14,7 +14,7 @@ from ...errors import InputError
 from ..jobs import runners
 from ..jobs.job import WINDOW, Job, Runner
 from ..jobs.output import Output
-from ..jobs.worker import Settings, Worker, record
+from ..jobs.worker import Worker, WorkerSettings, record
 from . import status
 from .common import open_text, say
 from .explain import Explanation
@@ -46,7 +46,7 @@ def _check_flags(arguments: argparse.Namespace) -> None:
         raise InputError(f"--{stray[0].replace('_', '-')} needs --input")
 
 
-def _one(arguments: argparse.Namespace, settings: Settings) -> int:
+def _one(arguments: argparse.Namespace, settings: WorkerSettings) -> int:
     if arguments.explain and (arguments.forest or arguments.verifier):
         raise InputError("--explain shows clauses and lookahead, and does not go with --forest or --verifier")
     worker = Worker(settings)
@@ -81,7 +81,7 @@ def _printed(opener: str, pieces: Stream) -> Result:
         print()
 
 
-def _job(arguments: argparse.Namespace, settings: Settings, identity: dict[str, Any]) -> int:
+def _job(arguments: argparse.Namespace, settings: WorkerSettings, identity: dict[str, Any]) -> int:
     file = open_text(arguments.input, arguments)
     runner: Runner = functools.partial(runners.here, settings)
     if arguments.workers:

@@ -71,11 +71,11 @@ def _bound(host: str, port: int) -> socket.socket:
 
 
 def _app(arguments: argparse.Namespace, key: str | None) -> Any:
-    from ..server.app import Settings, create_app
+    from ..server.app import ServerSettings, create_app
 
     banned = [phrase for flag in arguments.exclude for phrase in cells.alternatives(flag)]
     banned += [phrase for path in arguments.exclude_file for phrase in banned_phrases(open_text(path, arguments))]
-    settings = Settings(
+    settings = ServerSettings(
         arguments.served_model_name or arguments.model,
         arguments.max_body,
         arguments.max_queue,

@@ -16,14 +16,14 @@ from ...constraints.lazy.wordlist import WordList
 from ...errors import InputError
 from ...forest.graph import read_forest
 from ...plugins.verifier import passages
-from ..jobs.worker import Settings, Verifying
+from ..jobs.worker import Verifying, WorkerSettings
 from .arguments import options
 from .common import open_text
 
 _VERIFIER_FLAGS = ("verifier_label", "question", "evidence", "alpha", "scorer_every", "scorer_margin")
 
 
-def read_settings(arguments: argparse.Namespace) -> tuple[Settings, dict[str, Any]]:
+def read_settings(arguments: argparse.Namespace) -> tuple[WorkerSettings, dict[str, Any]]:
     """Also all that decides the texts besides the requests, and nothing that only decides where they are made.
 
     What was not given is left out of that, so that a flag added in a later release does not disturb a stored job.
@@ -39,7 +39,7 @@ def read_settings(arguments: argparse.Namespace) -> tuple[Settings, dict[str, An
     loading = {"name": arguments.model, "backend": arguments.backend, "max_memory": arguments.max_memory, **shared}
     loading |= {name: getattr(arguments, name) for name in ("quantize", "compile", "allow_unlisted")}
     loading |= {"src_lang": arguments.source_language} if arguments.source_language else {}
-    settings = Settings(
+    settings = WorkerSettings(
         loading=loading | ({"revision": arguments.revision} if arguments.revision else {}),
         options=options(arguments) | _formats(arguments),
         shared={

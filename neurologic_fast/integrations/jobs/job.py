@@ -8,14 +8,14 @@ from typing import Any
 
 from tqdm import tqdm
 
-from ...api.files.requests import Entry, RequestFile
+from ...api.files.requests import FileEntry, RequestFile
 from .output import Output
 
 WINDOW = 64  # requests that are sorted into batches together, and then written together
 
 Records = list[dict[str, Any]]
 # Takes the windows and a function to tell of progress, and gives the records of each window, in order.
-Runner = Callable[[Iterable[list[Entry]], Callable[[int], object]], Generator[Records, None, None]]
+Runner = Callable[[Iterable[list[FileEntry]], Callable[[int], object]], Generator[Records, None, None]]
 
 
 class Job:
@@ -54,7 +54,7 @@ class Job:
         text += f" {self.resumed:,} came from an earlier run." if self.resumed else ""
         return text + (f"\nThe first failure: {self.first_error}" if self.first_error else "")
 
-    def _windows(self, start: int, size: int) -> Iterator[list[Entry]]:
+    def _windows(self, start: int, size: int) -> Iterator[list[FileEntry]]:
         entries = itertools.islice(self._requests, start, None)
         while window := list(itertools.islice(entries, size)):
             yield window

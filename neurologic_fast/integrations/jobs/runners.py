@@ -6,11 +6,11 @@ from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...api.files.requests import Entry
+from ...api.files.requests import FileEntry
 from ...errors import InputError
 from . import cluster
 from .job import Records
-from .worker import Done, Settings, Worker, failure
+from .worker import Done, Worker, WorkerSettings, failure
 
 TRIES = 3  # of a request that loses its worker, and of a worker that is lost before it has loaded its model
 _WINDOWS_AHEAD = 2  # for each worker, of the first that is not yet written
@@ -18,7 +18,7 @@ _CALLS = 2  # on their way to one worker, so that the next is there when one ret
 
 
 def here(
-    settings: Settings, windows: Iterable[list[Entry]], progress: Callable[[int], object]
+    settings: WorkerSettings, windows: Iterable[list[FileEntry]], progress: Callable[[int], object]
 ) -> Generator[Records, None, None]:
     worker = Worker(settings)
     for window in windows:
@@ -26,10 +26,10 @@ def here(
 
 
 def on_ray(
-    settings: Settings,
+    settings: WorkerSettings,
     workers: int,
     address: str | None,
-    windows: Iterable[list[Entry]],
+    windows: Iterable[list[FileEntry]],
     progress: Callable[[int], object],
 ) -> Generator[Records, None, None]:
     """Only this process touches the files, so the machines need not share a disk."""
@@ -54,7 +54,7 @@ def on_ray(
 
 
 class _RayWorker:
-    def start(self, settings: Settings) -> int | InputError:
+    def start(self, settings: WorkerSettings) -> int | InputError:
         """How many requests it runs at once, or a refusal for the user."""
         try:
             self._worker = Worker(settings)
@@ -62,7 +62,7 @@ class _RayWorker:
             return error
         return self._worker.at_once
 
-    def exchange(self, entries: list[Entry]) -> tuple[Done, list[str]]:
+    def exchange(self, entries: list[FileEntry]) -> tuple[Done, list[str]]:
         with warnings.catch_warnings(record=True) as caught:
             return self._worker.exchange(entries), [str(one.message) for one in caught]
 
@@ -73,7 +73,7 @@ class _Actor:
     calls: deque[Any]
     lost_starts: int
     at_once: int = 0  # until it has started
-    holds: dict[int, Entry] = field(default_factory=dict)
+    holds: dict[int, FileEntry] = field(default_factory=dict)
 
 
 class _Pool:
@@ -83,7 +83,7 @@ class _Pool:
 
     def __init__(self, ray: Any, remote: Any, settings: Any, workers: int) -> None:
         self._ray, self._remote, self._settings = ray, remote, settings
-        self.waiting, self._suspects = deque[Entry](), deque[Entry]()
+        self.waiting, self._suspects = deque[FileEntry](), deque[FileEntry]()
         self.done: Done = {}
         self._losses = Counter[int]()
         self._actors = [self._started(0) for _ in range(workers)]

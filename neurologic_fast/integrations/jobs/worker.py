@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ...api.decoder import Decoder, session_of
-from ...api.files.requests import Entry
+from ...api.files.requests import FileEntry
 from ...api.glossary import Glossary
 from ...api.requests import MATCH_OPTIONS, sample_seed
 from ...api.result import Result
@@ -27,7 +27,7 @@ class Verifying(NamedTuple):
 
 
 @dataclass
-class Settings:
+class WorkerSettings:
     """What holds for every request. It travels to each worker."""
 
     loading: dict[str, Any]  # for Decoder.from_pretrained
@@ -44,15 +44,15 @@ class Settings:
 
 
 class Worker:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: WorkerSettings) -> None:
         self._settings = settings
         rules = {name: settings.options[name] for name in MATCH_OPTIONS if name in settings.options}
         self._bans = BanList(settings.banned, **rules)
         decoder = Decoder.from_pretrained(**settings.loading)
         self.session, self._multilingual = session_of(decoder), hasattr(decoder.tokenizer, "src_lang")
         self.at_once = settings.batch_size or (32 if self.session.model.device.type == "cuda" else 8)
-        self._waiting: list[tuple[Entry, Request]] = []
-        self._running: dict[int, Entry] = {}  # by handle
+        self._waiting: list[tuple[FileEntry, Request]] = []
+        self._running: dict[int, FileEntry] = {}  # by handle
         if self.session.model.is_speech_model:
             raise InputError("the command line takes text. For Whisper, pass the audio to Decoder.generate in Python")
         # What is wrong with every request should stop the job before its first line.
@@ -84,14 +84,14 @@ class Worker:
             prompt = [{"role": "user", "content": prompt}] if settings.chat else prompt
         return request | {"prompt": prompt}
 
-    def run(self, entries: Sequence[Entry], progress: Callable[[int], object] = int) -> list[dict[str, Any]]:
+    def run(self, entries: Sequence[FileEntry], progress: Callable[[int], object] = int) -> list[dict[str, Any]]:
         """A record for each entry, in their order."""
         done = self.exchange(entries, progress)
         while len(done) < len(entries):
             done |= self.exchange((), progress)
         return [done[entry.number] for entry in entries]
 
-    def exchange(self, entries: Sequence[Entry], progress: Callable[[int], object] = int) -> Done:
+    def exchange(self, entries: Sequence[FileEntry], progress: Callable[[int], object] = int) -> Done:
         """Take more requests, and work until there is room for others. Without any, work until one ends."""
         done, ready, engine = {}, [], self.session.engine
         for entry in entries:
@@ -113,14 +113,14 @@ class Worker:
                     done[entry.number] = self._record(entry, handle)
                     progress(1)
 
-    def _record(self, entry: Entry, handle: RequestHandle) -> dict[str, Any]:
+    def _record(self, entry: FileEntry, handle: RequestHandle) -> dict[str, Any]:
         try:
             return {"id": entry.id, **record(handle.result())}
         except InputError as error:  # NaN logits or no memory, which show only in the search
             self.session.model.embedding.weight[0, 0].item()  # raises if the device is at fault, and not the request
             return failure(entry, error)
 
-    def _read(self, entry: Entry) -> Request:
+    def _read(self, entry: FileEntry) -> Request:
         if entry.fault:
             raise InputError(entry.fault)
         # The same on a resumed run, and on any worker.
@@ -150,5 +150,5 @@ def record(result: Result) -> dict[str, Any]:
     return fields
 
 
-def failure(entry: Entry, error: object) -> dict[str, Any]:
+def failure(entry: FileEntry, error: object) -> dict[str, Any]:
     return {"id": entry.id, "error": f"line {entry.line}: {error}"}

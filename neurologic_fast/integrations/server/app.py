@@ -32,7 +32,7 @@ _RESPONSES: dict[int | str, dict[str, Any]] = {
 
 
 @dataclass
-class Settings:
+class ServerSettings:
     """The flags of ``serve`` say what these are."""
 
     name: str
@@ -45,7 +45,7 @@ class Settings:
     glossary: Glossary | None = None
 
 
-def create_app(decoder: Decoder, settings: Settings) -> FastAPI:
+def create_app(decoder: Decoder, settings: ServerSettings) -> FastAPI:
     """It warms ``decoder`` up, and takes it over: nothing else may change its model or its tokenizer from then on."""
     session = session_of(decoder)
     if session.model.is_speech_model:
@@ -61,7 +61,7 @@ def create_app(decoder: Decoder, settings: Settings) -> FastAPI:
 
     app = FastAPI(title="neurologic-fast", version=__version__, redoc_url=None, redirect_slashes=False)
     app.add_middleware(
-        Gate, metrics=metrics, key=settings.api_key, most_bytes=settings.max_body, most_open=settings.max_queue
+        Gate, metrics=metrics, key=settings.api_key, max_bytes=settings.max_body, max_open=settings.max_queue
     )
 
     def check_name(name: str | None) -> None:

@@ -29,7 +29,7 @@ _WITHOUT_EFFECT = (
     "user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "parallel_tool_calls",
     "prompt_cache_key", "prompt_cache_retention", "prompt_cache_options",
 )  # fmt: skip
-MOST_CHOICES, _MOST_LIKELIEST = 128, 20
+MAX_CHOICES, _MAX_LIKELIEST = 128, 20
 
 
 class _Strict(BaseModel):
@@ -99,7 +99,7 @@ class Body(_Strict):
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    n: int | None = Field(None, ge=1, le=MOST_CHOICES)
+    n: int | None = Field(None, ge=1, le=MAX_CHOICES)
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     temperature: float | None = Field(None, ge=0, le=2)
@@ -133,11 +133,11 @@ class ChatBody(_Extended):
 
     messages: list[Message] = Field(min_length=1)
     logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=_MOST_LIKELIEST)
+    top_logprobs: int = Field(0, ge=0, le=_MAX_LIKELIEST)
 
 
 class TextBody(_Extended):
     model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "The man", "include": ["kite"], "stop": "."}]})
 
-    prompt: str | Annotated[list[str], Field(min_length=1, max_length=MOST_CHOICES)]
-    logprobs: int | None = Field(None, ge=0, le=_MOST_LIKELIEST)
+    prompt: str | Annotated[list[str], Field(min_length=1, max_length=MAX_CHOICES)]
+    logprobs: int | None = Field(None, ge=0, le=_MAX_LIKELIEST)

@@ -16,9 +16,9 @@ _LEFT = 499  # nginx's status for a client that has gone
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, metrics: Metrics, key: str | None, most_bytes: int, most_open: int) -> None:
+    def __init__(self, app: ASGIApp, metrics: Metrics, key: str | None, max_bytes: int, max_open: int) -> None:
         self._app, self._metrics, self._key = app, metrics, key
-        self._most_bytes, self._most_open, self._open = most_bytes, most_open, 0
+        self._max_bytes, self._max_open, self._open = max_bytes, max_open, 0
         metrics.open.set_function(lambda: self._open)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -39,7 +39,7 @@ class Gate:
                 await self._app(scope, receive, watched)
                 return
             body = await self._body(request)
-            if self._open >= self._most_open:
+            if self._open >= self._max_open:
                 raise Refusal(f"{self._open:,} requests are open. Try again soon", status=429, code="queue_full")
             self._open += 1
             work = asyncio.ensure_future(self._app(scope, _replay(body), watched))
@@ -76,13 +76,13 @@ class Gate:
     async def _body(self, request: Request) -> bytes:
         """A body in chunks does not say its length."""
         body, size = bytearray(), int(request.headers.get("content-length", 0))
-        if size <= self._most_bytes:
+        if size <= self._max_bytes:
             async for chunk in request.stream():
                 body += chunk
-                if (size := len(body)) > self._most_bytes:
+                if (size := len(body)) > self._max_bytes:
                     break
-        if size > self._most_bytes:
-            raise Refusal(f"the body is above the limit of {self._most_bytes:,} bytes", status=413, code="too_large")
+        if size > self._max_bytes:
+            raise Refusal(f"the body is above the limit of {self._max_bytes:,} bytes", status=413, code="too_large")
         return bytes(body)
 
 

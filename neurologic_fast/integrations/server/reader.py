@@ -27,7 +27,7 @@ _NOT_VARIABLES = {*inspect.signature(PreTrainedTokenizerBase.apply_chat_template
 }
 
 
-class Asked(NamedTuple):
+class ParsedBody(NamedTuple):
     requests: list[Request]  # for each prompt, one for each sample
     samples: int
     best: int  # the choices that one request gives: 1, or the length of an n-best list
@@ -39,9 +39,9 @@ class Reader:
     session: Session
     bans: BanList
     glossary: Glossary | None
-    most_beams: int
+    max_beams: int
 
-    def read(self, body: ChatBody | TextBody) -> Asked:
+    def read(self, body: ChatBody | TextBody) -> ParsedBody:
         try:
             return self._read(body)
         except InputError:
@@ -50,7 +50,7 @@ class Reader:
             # JSON has forms that the parser's own checks do not foresee.
             raise Refusal(f"a field has a value of the wrong form: {error!s:.200}") from error
 
-    def _read(self, body: ChatBody | TextBody) -> Asked:
+    def _read(self, body: ChatBody | TextBody) -> ParsedBody:
         fields, prompts, bias = fields_of(body), _prompts(body), self._bias(body.logit_bias)
         fields["exclude"].append(self.bans)
         fields |= {"glossary": self._glossary(fields.get("glossary")), "forest": _forest(fields.get("forest"))}
@@ -61,10 +61,10 @@ class Reader:
         for prompt in prompts:
             request = self.session.parse({"prompt": prompt}, fields)._replace(logit_bias=bias)
             beams = len(prompts) * len(request.tasks) * max(fields.get("num_beams", 1), request.tasks[0].outputs)
-            if beams > self.most_beams:
-                raise Refusal(f"prompts x choices x openers x num_beams is {beams:,}; the limit is {self.most_beams:,}")
+            if beams > self.max_beams:
+                raise Refusal(f"prompts x choices x openers x num_beams is {beams:,}; the limit is {self.max_beams:,}")
             requests += _samples(request)
-        return Asked(requests, len(requests) // len(prompts), request.tasks[0].outputs, _likeliest(body))
+        return ParsedBody(requests, len(requests) // len(prompts), request.tasks[0].outputs, _likeliest(body))
 
     def _bias(self, given: Mapping[str, float]) -> LogitBias | None:
         vocab = self.session.model.vocab

@@ -16,21 +16,21 @@ from ..jobs.worker import record
 from . import logprobs
 from .errors import refusal_of
 from .metrics import Metrics
-from .reader import Asked
+from .reader import ParsedBody
 
 _REPORTED = ("finish_reason", "satisfied", "unmet", "matches", "forced", "strategy", "terms", "opener")
 Json = dict[str, Any]
 
 
 class Reply:
-    def __init__(self, loop: Loop, metrics: Metrics, model: str, chat: bool, asked: Asked, began: float) -> None:
-        self._loop, self._metrics, self._chat, self._asked, self._began = loop, metrics, chat, asked, began
+    def __init__(self, loop: Loop, metrics: Metrics, model: str, chat: bool, parsed: ParsedBody, began: float) -> None:
+        self._loop, self._metrics, self._chat, self._parsed, self._began = loop, metrics, chat, parsed, began
         name = ("chatcmpl-" if chat else "cmpl-") + uuid.uuid4().hex
         self._head = {"id": name, "created": int(time.time()), "model": model}
         self._prompt_tokens = self._cached_tokens = self._written_tokens = 0
 
     async def whole(self) -> Json:
-        async with contextlib.aclosing(self._loop.progress(self._asked.requests, stream=False)) as progress:
+        async with contextlib.aclosing(self._loop.progress(self._parsed.requests, stream=False)) as progress:
             async for handles in progress:
                 for handle in (handle for handle in handles if handle.outcome is not None):
                     handle.result()  # the first error ends them all
@@ -58,7 +58,7 @@ class Reply:
 
     async def _deltas(self) -> AsyncGenerator[list[Json], None]:
         """Those of one step together, so that they take one write."""
-        requests, best, timed = self._asked.requests, self._asked.best, False
+        requests, best, timed = self._parsed.requests, self._parsed.best, False
         if self._chat:
             opening = {"delta": {"role": "assistant", "content": ""}}
             yield [self._delta(index, "") | opening for index in range(len(requests) * best)]
@@ -88,17 +88,17 @@ class Reply:
 
     async def _choices(self, at: int, handle: RequestHandle) -> list[tuple[str, Json]]:
         """The text and the other fields of each choice of a request that has ended."""
-        asked, found, choices = self._asked, handle.result().nbest, []
-        if not at % asked.samples:  # a prompt counts once
+        parsed, found, choices = self._parsed, handle.result().nbest, []
+        if not at % parsed.samples:  # a prompt counts once
             task = handle.request.tasks[0]
             self._prompt_tokens += len(task.source or task.prompt)
             self._cached_tokens += handle.cached_tokens or 0
-        for place in range(asked.best):
+        for place in range(parsed.best):
             result = found[min(place, len(found) - 1)]  # the constraints may allow fewer texts
             choice = {name: value for name, value in record(result).items() if name in _REPORTED}
-            choice |= {"index": at * asked.best + place, "logprobs": None}
-            if asked.likeliest is not None:
-                tokens = await logprobs.scored_tokens(self._loop, handle.request, result, asked.likeliest)
+            choice |= {"index": at * parsed.best + place, "logprobs": None}
+            if parsed.likeliest is not None:
+                tokens = await logprobs.scored_tokens(self._loop, handle.request, result, parsed.likeliest)
                 choice["logprobs"] = logprobs.for_chat(tokens) if self._chat else logprobs.for_text(tokens)
             self._written_tokens += len(result.token_ids)
             self._metrics.choices.labels(str(result.satisfied).lower()).inc()

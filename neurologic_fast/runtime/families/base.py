@@ -15,12 +15,12 @@ from neurologic_kernels.forward import PATH
 
 from ...common.tensors import upload
 from ...errors import ModelError
-from .. import products
+from .. import matmuls
 from ..attention import ATTENTION, ForwardContext, KVStorage, register_attention
 from ..experts import keep_experts_on_device
 from ..int8 import input_samples
+from ..native_matmuls import use_native_matmuls
 from ..native_pass import NativePass, checked_pass
-from ..native_products import use_native_products
 from ..precision import HALVES, compute_dtype, own_forward, widen
 from ..shared_weights import has_hooks, hook_tables, shared_weight_copy
 from .descriptions import DESCRIPTIONS
@@ -61,9 +61,9 @@ class Family(abc.ABC):
         self._hooks, samples = hook_tables(self.module), self._input_samples() if tuning.quantize else {}
         self._stays_on_device = keep_experts_on_device(self.body)
         if tuning.native:
-            self.products, self.copied = use_native_products(self.module, self.body, self.cross_attention, samples)
+            self.matmuls, self.copied = use_native_matmuls(self.module, self.body, self.cross_attention, samples)
         else:
-            self.copied = products.speed_up(self.body, self.head, self.cross_attention, samples, tuning.compile)
+            self.copied = matmuls.speed_up(self.body, self.head, self.cross_attention, samples, tuning.compile)
         if tuning.quantize and not self.copied:
             raise ModelError(f"quantize='int8' finds no plain linear layer in {type(model).__name__}")
         own = set(self.module.parameters())
@@ -79,12 +79,12 @@ class Family(abc.ABC):
         return copy
 
     def _input_samples(self) -> dict[Any, Tensor]:
-        if not (self._tuning.native or (self.device.type == "cpu" and products.has_onednn())) or self.dtype in HALVES:
+        if not (self._tuning.native or (self.device.type == "cpu" and matmuls.has_onednn())) or self.dtype in HALVES:
             raise ModelError(
                 "quantize='int8' needs the native back end, or else a float32 model on an x86 CPU with oneDNN, "
                 f"not {self.dtype} on {self.device}"
             )
-        samples = input_samples(self._copy("eager"), products.is_linear)
+        samples = input_samples(self._copy("eager"), matmuls.is_linear)
         return {self.module.get_submodule(name): inputs for name, inputs in samples.items()}
 
     def native_pass(self) -> NativePass | None:

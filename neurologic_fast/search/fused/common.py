@@ -14,7 +14,7 @@ from ...constraints.matching import BatchMatcher
 WIDTHS = ((16, 64), (256, 256), (1024, 1024))
 
 
-class Automaton(NamedTuple):
+class KernelAutomaton(NamedTuple):
     """One that is not ``used`` has the tables of another, so that it is no other variant of a kernel."""
 
     trie: Trie
@@ -23,12 +23,12 @@ class Automaton(NamedTuple):
     used: bool
 
 
-def automaton(matcher: BatchMatcher, column: int, used: bool) -> Automaton:
+def automaton(matcher: BatchMatcher, column: int, used: bool) -> KernelAutomaton:
     trie, text = matcher.dfa(column if used else BANS)
-    return Automaton(trie, text, 2 * trie.edges.shape[1] + 1, used)
+    return KernelAutomaton(trie, text, 2 * trie.edges.shape[1] + 1, used)
 
 
-def ban_automata(matcher: BatchMatcher) -> tuple[Automaton, ...]:
+def ban_automata(matcher: BatchMatcher) -> tuple[KernelAutomaton, ...]:
     """The tasks' own bans, and then the long lists, of which there is room for one at least."""
     columns = matcher.ban_columns
     return tuple(

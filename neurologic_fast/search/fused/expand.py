@@ -22,9 +22,9 @@ from neurologic_kernels.building_blocks import (
     scan_penalized,
     scan_tiles,
 )  # fmt: skip
-from neurologic_kernels.constants import MOST_POPS
+from neurologic_kernels.constants import MAX_POPS
 from neurologic_kernels.step.expand import required_kernel, shortlist_kernel
-from neurologic_kernels.step.near_draft import near_draft_kernel
+from neurologic_kernels.step.near_baseline import near_baseline_kernel
 
 from ...constraints.matching import BatchMatcher, NextTokens
 from ..expand import Offer, penalizes_logits
@@ -33,7 +33,7 @@ from ..settings import Layout, Settings, SpecialTokens
 from ..state import State
 from .common import ban_automata, widths
 
-TOPS = (64, MOST_POPS)  # the room for a beam's likeliest tokens
+TOPS = (64, MAX_POPS)  # the room for a beam's likeliest tokens
 
 
 class _Required(NamedTuple):
@@ -57,7 +57,7 @@ class Shortlist:
         self._layout, self._settings, self._special, self._state = layout, settings, special, state
         match, tables, device = state.beams.match, matcher.tables, active.device
         (tasks, beams), (n_spellings, longest) = state.beams.alive.shape, tables.spellings.tokens.shape[1:]
-        rows, n, clauses = tasks * beams, matcher.most_constraint_tokens, match.met.shape[2]
+        rows, n, clauses = tasks * beams, matcher.max_constraint_tokens, match.met.shape[2]
         width, f32 = layout.tokens_per_beam + n + (layout.forced_end is not None), torch.float32
         *parts, self._rescored, self.faulty = carve(
             state.length, *[(torch.int64, [tasks, beams, n_spellings])] * 2,
@@ -67,7 +67,7 @@ class Shortlist:
             (f32, [rows, width * layout.objective.changes_scores]), (torch.bool, [tasks, 1]),
         )  # fmt: skip
         self.wanted, self._required, self._offer = NextTokens(*parts[:2]), _Required(*parts[2:5]), Offer(*parts[5:8])
-        self._first = Scan(*parts[8:])  # for a sample near a draft: the model's first choice, legal or not
+        self._first = Scan(*parts[8:])  # for a sample near a baseline: the model's first choice, legal or not
         each, (flags, spellings) = rows_a_program(rows, 1, 256), widths(matcher)
         launch(
             required_kernel, (triton.cdiv(rows, each),), state.length, settings.min_new_tokens, match, tables,
@@ -105,10 +105,10 @@ class Shortlist:
             gumbel_rows(vocab, device) if layout.do_sample else absent(torch.float32, device),
         )
         launch(
-            near_draft_kernel, (triton.cdiv(rows, each),), self._rescored, self._offer, self._first, self._active,
+            near_baseline_kernel, (triton.cdiv(rows, each),), self._rescored, self._offer, self._first, self._active,
             state.length, state.beams.tokens, settings, eos_ids, gumbel, rows, layout.num_beams, width,
-            state.beams.tokens.shape[2], settings.draft.shape[1], len(eos_ids), int(self._raw), int(layout.do_sample),
-            ROWS=each, maxnreg=255,
+            state.beams.tokens.shape[2], settings.baseline.shape[1], len(eos_ids), int(self._raw),
+            int(layout.do_sample), ROWS=each, maxnreg=255,
         )  # fmt: skip
         return self._offer._replace(scores=self._rescored)
 
@@ -122,7 +122,7 @@ class Shortlist:
             self._offer, self.faulty, scores.logits.stride(0), plain.logits.stride(0), rows, vocab, tiles,
             layout.num_beams, k, self._required.tokens.shape[1], self._offer.tokens.shape[1], len(eos_ids),
             beams.match.nodes.shape[2], settings.history.shape[1], beams.tokens.shape[2], layout.no_repeat_ngram_size,
-            -1 if layout.forced_end is None else layout.forced_end, int(self._raw), int(layout.do_sample),
-            ROWS=each, TILES=triton.next_power_of_2(tiles), TOP=top,
+            -1 if layout.forced_end is None else layout.forced_end, int(self._raw),
+            int(layout.do_sample), ROWS=each, TILES=triton.next_power_of_2(tiles), TOP=top,
             num_warps=2 if top <= 64 and tiles <= 32 else 4, maxnreg=255,
         )  # fmt: skip

@@ -10,7 +10,7 @@ from neurologic_kernels.building_blocks import absent, carve, launch, rows_a_pro
 from neurologic_kernels.step.match import filter_kernel, match_kernel
 
 from ...constraints import matching
-from ...constraints.matching import BatchMatcher, Match, MatchState
+from ...constraints.matching import BatchMatcher, BatchState, Match
 from .. import noise
 from ..match import label_weights
 from ..settings import Layout, Settings
@@ -56,7 +56,7 @@ def match(
     *outcome, valid, total, verdict, ends, group, unmet, rank, shortfalls = parts[len(old) :]
     token, logprob = expansion.tokens.flatten(1), expansion.logprobs.flatten(1)
     out = Candidates(
-        valid, token, logprob, total, verdict, Match(MatchState(*parts[: len(old)]), *outcome), ends, group, unmet
+        valid, token, logprob, total, verdict, Match(BatchState(*parts[: len(old)]), *outcome), ends, group, unmet
     )
 
     bans, formula = ban_automata(matcher), automaton(matcher, matching.FORMULA, matcher.has_formula)

@@ -8,7 +8,7 @@ from neurologic_kernels.step.selection import finish_kernel
 from ..settings import Settings
 from ..state import Candidates, Finished, State
 
-MOST_PLACES = 256  # finished outputs. More would spill registers.
+MAX_PLACES = 256  # finished outputs. More would spill registers.
 
 
 def finish(settings: Settings, state: State, candidates: Candidates, rank: Tensor) -> Finished:
@@ -20,6 +20,6 @@ def finish(settings: Settings, state: State, candidates: Candidates, rank: Tenso
     sizes["maxnreg"] = min(255, 2048 // sizes["num_warps"])  # left to itself, ptxas spills to fit a round number
     launch(
         finish_kernel, (tasks,), rank, state.length, settings, candidates, beams, old, new, n, beams.alive.shape[1],
-        places, depth, old.met.shape[2], PLACES=MOST_PLACES, **sizes,
+        places, depth, old.met.shape[2], PLACES=MAX_PLACES, **sizes,
     )  # fmt: skip
     return new

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from neurologic_kernels.building_blocks import empty_selection, select_into
-from neurologic_kernels.constants import MOST_CANDIDATES, MOST_POPS
+from neurologic_kernels.constants import MAX_CANDIDATES, MAX_POPS
 
 from ...common.tensors import unflat
 from .. import lookahead
@@ -16,7 +16,7 @@ from .expand import Shortlist
 from .fork import fork
 from .lookahead import roll_out
 from .match import match
-from .selection import MOST_PLACES, finish
+from .selection import MAX_PLACES, finish
 
 
 class FusedSearch(SearchStep):
@@ -26,7 +26,7 @@ class FusedSearch(SearchStep):
 
     def expand(self, state: State, forward: Forward) -> Expansion:
         layout, settings, plugins = self.layout, self.settings, self.plugins
-        if layout.filtered or plugins.truncates or layout.drawn_from > MOST_POPS or not self._narrow:
+        if layout.filtered or plugins.truncates or layout.drawn_from > MAX_POPS or not self._narrow:
             return dense(super().expand(state, forward))
         shortlist = Shortlist(layout, settings, self.special, self.matcher, state, forward.active)
         for chunk in (
@@ -50,16 +50,16 @@ class FusedSearch(SearchStep):
         return self.ranked(state, candidates) if plugins.rescores else (candidates, rank)
 
     def roll_out(self, plan: lookahead.RolloutPlan) -> lookahead.RolledOut:
-        fits = self._narrow and plan.ranking.base.shape[1] <= MOST_CANDIDATES
+        fits = self._narrow and plan.ranking.base.shape[1] <= MAX_CANDIDATES
         return roll_out(plan) if fits and plan.lookahead.kind in ("greedy", "soft") else super().roll_out(plan)
 
     def finish(self, state: State, candidates: Candidates, rank: Tensor) -> Finished:
-        if rank.shape[1] > MOST_CANDIDATES or self.layout.places > MOST_PLACES:
+        if rank.shape[1] > MAX_CANDIDATES or self.layout.places > MAX_PLACES:
             return dense(super().finish(state, candidates, rank))
         return finish(self.settings, state, candidates, rank)
 
     def select(self, candidates: Candidates, rank: Tensor) -> Tensor:
-        if rank.shape[1] > MOST_CANDIDATES:
+        if rank.shape[1] > MAX_CANDIDATES:
             return super().select(candidates, rank)
         out = empty_selection(rank, self.layout.num_beams)
         select_into(out, rank, candidates.group, candidates.valid, candidates.ends)

@@ -41,8 +41,8 @@ def one_pass(task: Task, blocked: Tensor, backend: str) -> Strategy:
         task.observer(task, "It follows the model, but for these:")
 
     while not main.ended:
-        asks = chooser.asks([(text.tokens, text.state) for text in (main, *rivals.texts)])
-        logits = yield Extend(task, [main.tokens, *rivals.tokens], back_up.settled, asks)
+        scans = chooser.scans([(text.tokens, text.state) for text in (main, *rivals.texts)])
+        logits = yield Extend(task, [main.tokens, *rivals.tokens], back_up.settled, scans)
         main, first, ranked = ranker.ranked(main, logits[:1])
         rivals.follow(logits)
         lacks = first in options.eos_token_id and not all(matcher.met(main.state))

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from neurologic_kernels import vocab_scan
-from neurologic_kernels.constants import MOST_POPS, OFFSETS
+from neurologic_kernels.constants import MAX_POPS, OFFSETS
 
 from ...common.tensors import upload
 from ...constraints.matching import BatchMatcher
 from ...constraints.packed import PackedMatcher, Step
 from ...errors import bad_logits
-from ...search.guess import Ask, Likeliest
+from ...search.guess import Likeliest, ScanRequest
 from ...search.noise import gumbel_rows, hash_combine
 from ...search.penalties import penalize_repeats
 from ...search.task import Task
@@ -47,13 +47,13 @@ class Chooser:
         self._picks = functools.lru_cache(64)(
             lambda ids: upload(torch.tensor([ids], dtype=torch.int64), blocked.device)
         )
-        self._asks: dict[tuple[int, ...], Ask] = {}
+        self._asks: dict[tuple[int, ...], ScanRequest] = {}
 
-    def asks(self, texts: Sequence[tuple[tuple[int, ...], Any]]) -> list[Ask]:
+    def scans(self, texts: Sequence[tuple[tuple[int, ...], Any]]) -> list[ScanRequest]:
         """For ``Extend``: the first scan that ``choices`` makes after each of these tokens and states."""
-        asks = [self._ask(LIKELIEST, self._blocked, *self.matcher.next_tokens(state)) for _, state in texts]
-        self._asks = {tokens: ask for (tokens, _), ask in zip(texts, asks, strict=True)}
-        return asks if asks[0].k <= MOST_POPS else []
+        scans = [self._ask(LIKELIEST, self._blocked, *self.matcher.next_tokens(state)) for _, state in texts]
+        self._asks = {tokens: ask for (tokens, _), ask in zip(texts, scans, strict=True)}
+        return scans if scans[0].k <= MAX_POPS else []
 
     def choices(self, tokens: tuple[int, ...], state: Any, logits: Tensor) -> Choices:
         """Among the likeliest tokens of ``logits`` [1, vocab], the endings, and those of the wanted phrases."""
@@ -96,19 +96,19 @@ class Chooser:
             if regret < math.inf and (shortfall := self._shortfall(token, step, len(tokens) + 1)) is not None:
                 ends = token in options.eos_token_id or step.stopped or len(tokens) + 1 == options.max_new_tokens
                 found.append((shortfall, Choice(token, logprobs[token], regret, step, ends)))
-        least = min((shortfall for shortfall, _ in found), default=0)
-        legal = [choice for shortfall, choice in found if shortfall == least]
+        minimum = min((shortfall for shortfall, _ in found), default=0)
+        legal = [choice for shortfall, choice in found if shortfall == minimum]
         return Choices(first, legal), any(choice.token in order for _, choice in found)
 
     def _drawn_from(self, k: int) -> int:
         vocab = len(self._blocked)
         return min((self._options.top_k or vocab) if self._options.do_sample else k, vocab)
 
-    def _ask(self, k: int, blocked: Tensor, starts: Sequence[int], continues: Sequence[int]) -> Ask:
+    def _ask(self, k: int, blocked: Tensor, starts: Sequence[int], continues: Sequence[int]) -> ScanRequest:
         named = (*starts, *continues, *self._endings)
-        return Ask(max(k, self._drawn_from(k)), blocked, named, len(starts) + len(continues))
+        return ScanRequest(max(k, self._drawn_from(k)), blocked, named, len(starts) + len(continues))
 
-    def _scan(self, ask: Ask, tokens: tuple[int, ...], logits: Tensor) -> Likeliest:
+    def _scan(self, ask: ScanRequest, tokens: tuple[int, ...], logits: Tensor) -> Likeliest:
         if (penalty := self._options.repetition_penalty) != 1:
             seen = upload(torch.tensor([[*self._task.prompt, *tokens]]), logits.device)
             logits = penalize_repeats(logits, seen, seen.new_full((1, 1), penalty, dtype=torch.float32), True)

@@ -36,7 +36,7 @@ class Exits:
         is_json = self._matcher.spec.is_json
         last = self._budget.tight(state) and (refused or (self._budget.out_of_tokens(state) and not is_json))
         # One long string must leave tokens for the values after it.
-        early = is_json and self._budget.slack(state) < min(2 * (len(plan.tokens) - 3), self._matcher.most // 3)
+        early = is_json and self._budget.slack(state) < min(2 * (len(plan.tokens) - 3), self._matcher.maximum // 3)
         if not last and not (early and self._in_one_string(main, len(main.tokens) - _SHORTEST_STRING)):
             return None
         exits = sorted(

@@ -4,7 +4,7 @@ import dataclasses
 
 from ...engine.calls import Calls, Search
 from ...search.task import Task
-from ..drafts import Checker
+from ..unconstrained import Checker
 
 BEAMS = 8
 _SHORTEST, _LONGEST = 6, 36  # tokens beyond those of the phrases. A shorter sentence is seldom more than a list.
@@ -21,12 +21,12 @@ def last_sentence(task: Task, tokens: list[int], closing: list[int], met: bytes,
     """The whole text, with ``closing`` and the end id ``end``. None if no such sentence keeps the constraints."""
     stops = [".", "!", "?", "。"] + ["\n"] * bool(closing)  # after a line break, it would sign off again
     program, rest = task.program.lacking(met, stop=stops), task.after(tokens)
-    most = min(rest.options.max_new_tokens - len(closing) - 1, _LONGEST + program.tokens_needed)
-    if most < 1 or not program.clauses:
+    maximum = min(rest.options.max_new_tokens - len(closing) - 1, _LONGEST + program.tokens_needed)
+    if maximum < 1 or not program.clauses:
         return None
-    least = min(_SHORTEST + program.tokens_needed, most // 2)
+    minimum = min(_SHORTEST + program.tokens_needed, maximum // 2)
     options = dataclasses.replace(
-        rest.options, num_beams=BEAMS, max_new_tokens=most, min_new_tokens=least, do_sample=False,
+        rest.options, num_beams=BEAMS, max_new_tokens=maximum, min_new_tokens=minimum, do_sample=False,
         num_return_sequences=1, eos_token_id=(), **_SEARCH,  # type: ignore[arg-type]
     )  # fmt: skip
     if task.unhinted:  # a model that has ended without a hinted phrase is apt to recite the hint

@@ -17,7 +17,7 @@ class RecasedMatcher(SpecMatcher):
         *firsts, last = self._recased(token)
         for own in firsts:
             step = super().advance(position, own, allow_pending=True)
-            if not step.allowed or step.state.ended or step.state.length == self.most:
+            if not step.allowed or step.state.ended or step.state.length == self.maximum:
                 return step._replace(allowed=False)
             position = step.state
         return super().advance(position, last, allow_pending=allow_pending)

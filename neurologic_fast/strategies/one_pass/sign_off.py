@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from ...constraints.lazy.prose import CLOSERS
 from ...constraints.vocabulary import Vocabulary
 
-_MOST_WORDS, _MOST_TOKENS = 4, 40  # of a line, and of all the lines
+_MAX_WORDS, _MAX_TOKENS = 4, 40  # of a line, and of all the lines
 _LAST_SENTENCE = re.compile(rf"[.!?。][{re.escape(CLOSERS)}]*\s*\Z")
 _NOT_A_NAME = re.compile(r"[!?。:`|{}]|^\s*[-*#\d]")  # a sentence, a heading, code or an item of a list
 
@@ -22,7 +22,7 @@ class SignOff:
     def follow(self, tokens: Sequence[int], settled: int) -> None:
         """It cannot start among the ``settled`` tokens."""
         self.start, self.certain = None, False
-        for at in range(max(settled, len(tokens) - _MOST_TOKENS, 1), len(tokens) + 1):
+        for at in range(max(settled, len(tokens) - _MAX_TOKENS, 1), len(tokens) + 1):
             before = self._text(tokens[max(0, at - 4) : at])
             if _LAST_SENTENCE.search(before) and self._text(tokens[at - 1 : at]).strip():
                 after = before[len(before.rstrip()) :] + self._text(tokens[at:])
@@ -44,4 +44,4 @@ class SignOff:
 
 
 def _is_short(line: str) -> bool:
-    return len(line.split()) <= _MOST_WORDS and not _NOT_A_NAME.search(line)
+    return len(line.split()) <= _MAX_WORDS and not _NOT_A_NAME.search(line)

@@ -84,8 +84,8 @@ class SpecChooser(Chooser):
         return found
 
     def _shortfall(self, token: int, step: Step, length: int) -> int | None:
-        closes, least = token in self._options.eos_token_id, self._options.min_new_tokens
-        return None if not step.allowed or (closes and length <= least) or (step.stopped and length < least) else 0
+        closes, minimum = token in self._options.eos_token_id, self._options.min_new_tokens
+        return None if not step.allowed or (closes and length <= minimum) or (step.stopped and length < minimum) else 0
 
     def _is_word(self, token: int) -> bool:
         return any(map(str.isalnum, self._vocabulary.decode([token])))

@@ -44,7 +44,7 @@ def spec_pass(task: Task, blocked: Tensor, backend: str) -> Strategy:
     if task.observer:
         task.observer(task, "It follows the model, but for these:")
 
-    while not main.ended and main.state.length < matcher.most:
+    while not main.ended and main.state.length < matcher.maximum:
         logits = (yield Extend(shown, [main.tokens, *rivals.tokens], settled)).cpu()
         matcher.patient = len(main.tokens) < _PATIENCE and not (main.overtime or chooser.budget.near(main.state))
         main, first, ranked = ranker.ranked(main, logits[:1])
@@ -124,7 +124,7 @@ class _BackUp(BackUp):
             index
             for index, count in enumerate(self._spec.counts)
             for node, matches in [count.automaton.walk(reading.nodes[index], text)]
-            if not count.raw and reading.sure[index] + matches + self._spec.pending(index, node) > count.most
+            if not count.raw and reading.sure[index] + matches + self._spec.pending(index, node) > count.maximum
         ]
 
         def inside(at: int) -> bool:

@@ -13,11 +13,11 @@ import numpy as np
 
 from ...engine.calls import Calls, Score, Strategy
 from ...search.task import Hypothesis, Task
-from ..drafts import Checker, wanted
 from ..relay import unstreamed
 from ..single import rescored
+from ..unconstrained import Checker, wanted
 from .common import SILENT, Marks
-from .sounds import Span, likeness, spans
+from .sounds import TokenSpan, likeness, spans
 
 # Chosen on bench/speech_dev.txt. Costs are in nats.
 _AFTER = 3  # tokens after the word that are scored too, which shows whether it ends in the right place
@@ -30,7 +30,7 @@ _DOUBT, _EXPECTED = 0.04, 0.03  # likeness for each nat of the model's doubt of 
 
 class Edit(NamedTuple):
     misfit: float
-    span: Span
+    span: TokenSpan
     tokens: list[int]
 
 
@@ -71,7 +71,7 @@ def _edits(task: Task, heard: Hypothesis, words: Mapping[str, float], marks: Mar
     return edits
 
 
-def _trials(task: Task, heard: Hypothesis, words: list[str], marks: Marks) -> Calls[list[tuple[str, Span]]]:
+def _trials(task: Task, heard: Hypothesis, words: list[str], marks: Marks) -> Calls[list[tuple[str, TokenSpan]]]:
     """The likeliest pairs of a word and a span, since each takes a pass of the model."""
     vocabulary, runs = task.program.vocabulary, spans(task.program.vocabulary, heard.tokens)
     fold = str.casefold if task.program.normalization.ignore_case else str
@@ -91,7 +91,7 @@ def _trials(task: Task, heard: Hypothesis, words: list[str], marks: Marks) -> Ca
         begins = np.array(rows)[:, 1:].reshape(len(rows), -1, 2).max(2)  # [tokens, near]
         rank[near] += _EXPECTED * (8 + begins[[one.start for one in runs]].T).clip(0)
 
-    trials: list[tuple[str, Span]] = []
+    trials: list[tuple[str, TokenSpan]] = []
     for at in np.argsort(-rank, axis=None, kind="stable"):
         word, span = words[at // len(runs)], runs[at % len(runs)]
         if sum(word == other and _overlap(span, place) for other, place in trials) < _SPANS_A_PLACE:
@@ -135,5 +135,5 @@ def _applied(task: Task, tokens: list[int], edits: list[Edit]) -> list[int]:
     return best
 
 
-def _overlap(first: Span, second: Span) -> bool:
+def _overlap(first: TokenSpan, second: TokenSpan) -> bool:
     return first.start < second.end and second.start < first.end

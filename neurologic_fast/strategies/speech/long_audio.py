@@ -11,9 +11,9 @@ from collections.abc import Callable, Mapping, Sequence
 from ...constraints.formula import required, text_of
 from ...engine.calls import Calls, Extend, Strategy
 from ...search.task import Hypothesis, Task
-from ..drafts import Checker
 from ..relay import unstreamed
 from ..single import rescored
+from ..unconstrained import Checker
 from .common import SILENT, Marks
 from .sounds import likeness, spans
 

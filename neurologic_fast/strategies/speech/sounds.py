@@ -19,13 +19,13 @@ _FEATURES = 1024
 _ALIKE = str.maketrans("eiouybwvcgqxzjdn", "aaaaapafkkkssstm", "h")
 
 
-class Span(NamedTuple):
+class TokenSpan(NamedTuple):
     start: int  # in tokens
     end: int
     text: str  # with the space before it
 
 
-def spans(vocabulary: Vocabulary, tokens: Sequence[int]) -> list[Span]:
+def spans(vocabulary: Vocabulary, tokens: Sequence[int]) -> list[TokenSpan]:
     """Those that begin and end with a whole word, within one sentence."""
     decoder, text, offsets = codecs.getincrementaldecoder("utf-8")("replace"), "", {0: 0}
     for at, token in enumerate(tokens, 1):
@@ -34,7 +34,7 @@ def spans(vocabulary: Vocabulary, tokens: Sequence[int]) -> list[Span]:
             offsets[at] = len(text)
     cuts = [at for at, offset in offsets.items() if not _inside_word(text[max(0, offset - 1) : offset + 1])]
     pairs = (pair for pair in itertools.combinations(cuts, 2) if pair[1] - pair[0] <= _LONGEST_SPAN)
-    found = (Span(start, end, text[offsets[start] : offsets[end]]) for start, end in pairs)
+    found = (TokenSpan(start, end, text[offsets[start] : offsets[end]]) for start, end in pairs)
     return [
         one
         for one in found

@@ -9,10 +9,10 @@ from bench.synthetic import WORDS, tiny_model
 from neurologic_fast import Decoder, InputError, ModelError
 from neurologic_fast.api import trial
 from neurologic_fast.api.decoder import session_of
-from neurologic_fast.runtime import products
+from neurologic_fast.runtime import matmuls
 from neurologic_fast.search.fused.step import FusedSearch
 
-onednn = pytest.mark.skipif(not products.has_onednn(), reason="needs oneDNN")
+onednn = pytest.mark.skipif(not matmuls.has_onednn(), reason="needs oneDNN")
 
 
 @pytest.mark.parametrize("backend", ["native", pytest.param("torch", marks=onednn)])
@@ -53,7 +53,7 @@ def test_compiled_layers_give_the_same_tokens(bpe, monkeypatch):
 @torch.no_grad()
 def test_the_padded_head(outputs):
     weight, bias, x = torch.randn(outputs, 9), torch.randn(outputs), torch.randn(5, 1, 9)
-    out = products.padded_linear(weight, bias, x)
+    out = matmuls.padded_linear(weight, bias, x)
     torch.testing.assert_close(out, torch.nn.functional.linear(x, weight, bias))
     assert out.stride(0) % 64 == 0
 
@@ -61,11 +61,11 @@ def test_the_padded_head(outputs):
 @pytest.mark.parametrize("kind", ["qwen2", "t5", "bart"])
 def test_projections_that_lie_together_are_merged_without_a_copy(bpe, kind):
     model = tiny_model(kind, VOCAB)
-    for layers in products.siblings(model, None):
-        products.store_together(layers)
+    for layers in matmuls.siblings(model, None):
+        matmuls.store_together(layers)
     check_tree(model, 5e-4, "torch")
     family = session_of(Decoder(model, bpe, "torch")).model
-    assert not family.copied and any(products.is_linear(one) for one in family.body.modules())
+    assert not family.copied and any(matmuls.is_linear(one) for one in family.body.modules())
     assert sum("forward" in vars(one) for one in family.body.modules() if type(one) is torch.nn.Linear) >= 6
 
 

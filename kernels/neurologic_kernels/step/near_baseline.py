@@ -1,4 +1,4 @@
-"""What the offered tokens score near a draft."""
+"""What the offered tokens score near a baseline."""
 
 import triton
 import triton.language as tl
@@ -17,8 +17,8 @@ def _runs(
     tokens: tl.tensor, text: tl.tensor, size: tl.tensor, written: tl.tensor, length: tl.tensor, LONGEST: tl.constexpr
 ) -> tl.tensor:
     """Each token's longest run in the ``size`` tokens of ``text``. The starts of the two texts count as alike."""
-    longest, done, most = tl.zeros(tokens.shape, tl.int32), 0, tl.max(size)
-    while done < most:
+    longest, done, maximum = tl.zeros(tokens.shape, tl.int32), 0, tl.max(size)
+    while done < maximum:
         at = done + tl.arange(0, _POSITIONS)[None, :] + size * 0
         same, run = at < size, tl.zeros(at.shape, tl.int32)
         follower = tl.load(text + at, same, -1).to(tl.int32)
@@ -32,10 +32,10 @@ def _runs(
 
 
 @kernel
-def near_draft_kernel(
+def near_baseline_kernel(
     out: tl.tensor, offer: tl.tensor, first: tl.tensor, active: tl.tensor, lengths: tl.tensor, written: tl.tensor,
     settings: tl.tensor, eos_ids: tl.tensor, gumbel: tl.tensor, rows: int, beams: int, width: int, depth: int,
-    draft_width: int, n_eos: int, raw: int, sampled: int, ROWS: tl.constexpr,
+    baseline_width: int, n_eos: int, raw: int, sampled: int, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A sample's scores count from the best, among which is the model's ``first`` choice. That is column ``width``."""
     row, real, _ = own_rows(None, rows, ROWS)
@@ -43,10 +43,13 @@ def near_draft_kernel(
     task, live = beam // beams, real & (tl.load(active + beam) != 0)
     length, own = tl.load(lengths + task), written + beam * depth
     overdue = tl.maximum(length - tl.load(settings.expected_length + task), 0).to(tl.float32)
-    lacking = tl.maximum(tl.load(settings.draft_length + task) - 1 - length, 0).to(tl.float32)
+    lacking = tl.maximum(tl.load(settings.baseline_length + task) - 1 - length, 0).to(tl.float32)
     ending = _END_BONUS * overdue / tl.load(settings.overrun + task).to(tl.float32)
     ending -= tl.load(settings.brevity_penalty + task) * lacking
-    draft, noise = settings.draft + task * draft_width, noise_row(gumbel, tl.load(settings.seed + task), length + 1, 0)
+    baseline, noise = (
+        settings.baseline + task * baseline_width,
+        noise_row(gumbel, tl.load(settings.seed + task), length + 1, 0),
+    )
     draws = live & (beam * 0 + sampled != 0)
     first_token = tl.maximum(tl.load(first.top_ids + beam, draws, 0), 0)
     first_score = tl.load(first.top_logprobs + beam, draws, float("-inf"))
@@ -59,7 +62,7 @@ def near_draft_kernel(
         token = tl.where(column == width, first_token, tl.load(offer.tokens + cell, offered, 0)).to(tl.int32)
         score = tl.where(column == width, first_score, tl.load(offer.scores + cell, offered, float("-inf")))
         repeats = tl.maximum(_runs(token, own, length, own, length, _LONGEST_RUN) - _FREE_RUN, 0)
-        follows = _runs(token, draft, length * 0 + draft_width, own, length, _FULL_RUN)
+        follows = _runs(token, baseline, length * 0 + baseline_width, own, length, _FULL_RUN)
         score += tl.where(among(token, eos_ids, n_eos), ending, 0.0)
         score -= tl.load(settings.repeat_penalty + task) * repeats.to(tl.float32)
         score -= tl.load(settings.stray_penalty + task) * (1 - follows.to(tl.float32) / _FULL_RUN)

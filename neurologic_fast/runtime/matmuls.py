@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from .int8 import HEAD_OUTLIERS, int8_product
+from .int8 import HEAD_OUTLIERS, int8_matmul
 from .precision import own_forward
 
-Product = Callable[[Tensor], Tensor]
+Matmul = Callable[[Tensor], Tensor]
 _SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("q", "k", "v"), ("gate_proj", "up_proj"), ("wi_0", "wi_1"))
 _PACKED_BYTES = 1 << 30  # prepacking makes a second copy, so only a model up to this size gets it
 _SMALLEST = 1 << 16  # weights. A smaller layer would not repay oneDNN's set-up.
@@ -44,10 +44,10 @@ def merged_groups(body: nn.Module, layers: Iterable[Any], apart: str | None) -> 
     return merged + [[layer] for layer in dict.fromkeys(layers) if layer not in taken]
 
 
-def replace_forwards(group: Sequence[Any], product: Product) -> None:
-    parts = _Merged(product, [len(weight_of(layer)) for layer in group])
+def replace_forwards(group: Sequence[Any], matmul: Matmul) -> None:
+    parts = _Merged(matmul, [len(weight_of(layer)) for layer in group])
     for at, layer in enumerate(group):
-        layer.forward = functools.partial(parts.part, at) if len(group) > 1 else product
+        layer.forward = functools.partial(parts.part, at) if len(group) > 1 else matmul
 
 
 def lay_out(model: Any, native: bool) -> None:
@@ -82,38 +82,38 @@ def speed_up(
     while groups:
         group = groups.pop()
         weights, onednn = list(map(weight_of, group)), _suits_onednn(group[0].weight)
-        bias, product = _bias(group), None
+        bias, matmul = _bias(group), None
         if int8 or (onednn and (packs or not weights[0].is_contiguous())):
             weight = torch.cat(weights) if len(group) > 1 else weights[0].contiguous()
             if int8:
-                product = int8_product(weight.float(), bias, int8.get(group[0]), HEAD_OUTLIERS * (group == [head]))
+                matmul = int8_matmul(weight.float(), bias, int8.get(group[0]), HEAD_OUTLIERS * (group == [head]))
             else:
-                product = _packed_product(weight, bias)
+                matmul = _packed_matmul(weight, bias)
             copied += weights
         elif (whole := _adjacent(weights)) is None:
             groups += [[layer] for layer in group]
         elif onednn:
-            product = functools.partial(onednn_linear, whole, bias)
+            matmul = functools.partial(onednn_linear, whole, bias)
         elif group == [head] and whole.is_cuda and len(whole) % _HEAD_MULTIPLE:
-            product = functools.partial(padded_linear, whole, bias)
+            matmul = functools.partial(padded_linear, whole, bias)
         elif len(group) > 1:
-            product = functools.partial(nn.functional.linear, weight=whole, bias=bias)
-        if product:
-            replace_forwards(group, torch.compiler.disable(product) if opaque and (onednn or int8) else product)
+            matmul = functools.partial(nn.functional.linear, weight=whole, bias=bias)
+        if matmul:
+            replace_forwards(group, torch.compiler.disable(matmul) if opaque and (onednn or int8) else matmul)
     return copied
 
 
 class _Merged:
     """The first sibling to see an input computes for all."""
 
-    def __init__(self, product: Product, sizes: list[int]) -> None:
-        self._product, self._sizes = product, sizes
+    def __init__(self, matmul: Matmul, sizes: list[int]) -> None:
+        self._matmul, self._sizes = matmul, sizes
         self._input: Tensor | None = None
         self._parts: Sequence[Tensor] = ()
 
     def part(self, at: int, x: Tensor) -> Tensor:
         if not at or x is not self._input:
-            self._input, self._parts = x, self._product(x).split(self._sizes, -1)
+            self._input, self._parts = x, self._matmul(x).split(self._sizes, -1)
         part = self._parts[at]
         if at == len(self._sizes) - 1:
             self._input, self._parts = None, ()
@@ -135,7 +135,7 @@ def onednn_linear(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(x.float(), weight, bias, "none", [], "")  # noqa: SLF001
 
 
-def _packed_product(weight: Tensor, bias: Tensor | None) -> Product:
+def _packed_matmul(weight: Tensor, bias: Tensor | None) -> Matmul:
     return functools.partial(onednn_linear, torch.ops.mkldnn._reorder_linear_weight(weight, 16), bias)  # noqa: SLF001
 
 

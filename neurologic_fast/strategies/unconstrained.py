@@ -1,4 +1,4 @@
-"""A draft is the model's own text, written without constraints. It is the result if it keeps them."""
+"""A baseline is the model's own text, written without constraints. It is the result if it keeps them."""
 
 from typing import Any
 
@@ -56,12 +56,12 @@ class Checker:
         )
 
     def better(self, kept: list[Hypothesis], found: list[Hypothesis]) -> list[Hypothesis]:
-        """Drafts that were ``kept`` stand, unless the search has ``found`` more of what a bias asks for."""
+        """Baselines that were ``kept`` stand, unless the search has ``found`` more of what a bias asks for."""
         return found if not kept or self.bias(found[0]) > self.bias(kept[0]) else kept
 
     @property
     def hopes(self) -> bool:
-        """Whether a search could earn a bias, whatever the draft holds."""
+        """Whether a search could earn a bias, whatever the baseline holds."""
         program = self._task.program
         weights = (
             [*program.bias.values(), *(count.weight for count in program.spec.counts)]
