@@ -1,10 +1,12 @@
 """asyncio callers, whose steps run on the engine's own thread."""
 
 import asyncio
+import multiprocessing
 import random
 import threading
 
 import pytest
+import torch
 from samples import random_request
 from test_engine import assert_empty, decoder_for, same
 
@@ -88,3 +90,22 @@ def test_an_error_reaches_its_caller_and_the_loop_goes_on(tiny, monkeypatch):
 
     same(asyncio.run(calls()), tiny.generate("a", max_new_tokens=3))
     settled(tiny)
+
+
+def test_a_forked_child_generates(tiny):
+    request, fork = {"prompt": "the man", "include": "dog", "max_new_tokens": 8}, multiprocessing.get_context("fork")
+    texts, threads = fork.Queue(), torch.get_num_threads()
+
+    def both():
+        torch.ones(1 << 20).sum()  # on this thread's OpenMP team
+        return [asyncio.run(tiny.agenerate(**request)).text, tiny.generate(**request).text]
+
+    child = fork.Process(target=lambda: texts.put(both()), daemon=True)
+    try:
+        torch.set_num_threads(2)
+        expected = both()
+        child.start()
+        assert texts.get(timeout=60) == expected == both()
+    finally:
+        torch.set_num_threads(threads)
+        child.kill()

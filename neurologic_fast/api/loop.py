@@ -9,6 +9,7 @@ from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..common.threads import restarted_after_fork
 from ..engine.request import Request, RequestHandle
 from .session import Session
 
@@ -38,7 +39,12 @@ class Loop:
     """It runs while there are callers, and takes turns at the steps with the threads that call the decoder."""
 
     def __init__(self, session: Session) -> None:
-        self._session, self._lock = session, threading.Lock()
+        self._session = session
+        self.after_fork()
+        restarted_after_fork.add(self)
+
+    def after_fork(self) -> None:
+        self._lock = threading.Lock()
         self._callers: list[_Caller] = []
         self._running = False
         self.failure: Exception | None = None  # of the last step, if no request was at fault

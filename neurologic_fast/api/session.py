@@ -9,6 +9,7 @@ from typing import Any
 from neurologic_kernels import BackendError
 
 from ..common.profiling import Meter
+from ..common.threads import restarted_after_fork
 from ..engine.engine import Engine
 from ..engine.request import Request, RequestHandle
 from ..errors import InputError
@@ -49,6 +50,16 @@ class Session:
             self.parser = RequestParser(self.model, tokenizer, config, self._suppressed, self._budget, self.backend)
         graphs = self.backend == "triton" and self.model.device.type == "cuda"
         self.engine = self.new_engine(CudaQueue(self.model.device) if graphs else None)
+        self._start_threads()
+        restarted_after_fork.add(self)
+
+    def after_fork(self) -> None:
+        """The requests that were running are the parent's."""
+        if self._stepper is not None or not self.engine.idle:
+            self.engine = self.new_engine(None)
+        self._start_threads()
+
+    def _start_threads(self) -> None:
         # A fast tokenizer raises if two threads change its settings at once.
         self.parsing: contextlib.AbstractContextManager[Any] = threading.RLock()
         # For its Loop, started on first use. It stays, since each new thread would fill another of malloc's arenas.
