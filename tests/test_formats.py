@@ -66,12 +66,27 @@ def accepts(tokenizer, text, **constraints):
 
 @pytest.mark.parametrize(
     "expression",
-    [r"\d+", "a+?b?", r"\bab?\b", "(?i)A|b a", r"(?m)^a.*$", r"a$", r"(?<!a)b(?=1)", "a.*b|a", r"[^a]{2,3}", r"\Ba\Z"],
+    [
+        r"\d+",
+        "a+?b?",
+        r"\bab?\b",
+        "(?i)A|b a",
+        r"(?m)^a.*$",
+        r"a$",
+        r"(?<!a)b(?=1)",
+        "a.*b|a",
+        r"[^a]{2,3}",
+        r"\Ba\Z",
+        "a{2}+",
+        "a*+[ab]",
+        "a{1,2}+a",
+    ],
 )
 def test_a_regex_counts_what_re_finds(expression):
     rng, counting, whole = random.Random(0), RegexAutomaton(Nfa(expression)), RegexAutomaton(Nfa(expression, True))
     for text in ("".join(rng.choices("aab 1\nA", k=rng.randrange(10))) for _ in range(400)):
         assert counting.count(text) == len(re.findall(expression, text)), text
+        assert Nfa(expression).spans(text) == [one.span() for one in re.finditer(expression, text)], text
         assert whole.count(text) == bool(re.fullmatch(expression, text)), text
 
 

@@ -2,23 +2,28 @@
 
 import re
 import string
+import sys
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from re import _compiler, _parser  # type: ignore[attr-defined]
 from typing import Any, NamedTuple
 
 from ...common import limits
-from ...errors import ConstraintError
+from ...errors import ConstraintError, InputError, LimitError
 
 CHAR, SPLIT, ASSERT, MATCH, SKIP = range(5)
 # Takes the characters on either side, which are empty at the text's ends, and whether the second is the text's last.
 Assertion = Callable[[str, str, bool], bool]
 _REFUSED = {
     "GROUPREF": "a backreference", "GROUPREF_EXISTS": "a conditional group", "ATOMIC_GROUP": "an atomic group",
-    "POSSESSIVE_REPEAT": "a possessive repeat", "FAILURE": "an empty lookahead",
+    "POSSESSIVE_REPEAT": "a possessive repeat of a group", "FAILURE": "an empty lookahead",
 }  # fmt: skip
 _SETS = ("LITERAL", "NOT_LITERAL", "ANY", "IN")
 _EXAMPLES = (string.ascii_lowercase, string.ascii_uppercase, "1234567890", " \n", string.punctuation, "éÉ中")
+# Beside its ops, a regex's size counts each distinct class as a few, and one more for so many of its characters.
+_SET_SIZE, _FREE_MEMBERS = 3, 64
+# An op, where its match began, and the earlier matches as a linked list.
+_Thread = tuple[int, int, Any]
 
 
 class Op(NamedTuple):
@@ -33,18 +38,25 @@ class CharSet(NamedTuple):
 
 
 class Nfa:
-    """``ops[head]`` tries a match and else skips a character, and a match leads back there, as in ``re.finditer``."""
+    """``ops[head]`` tries a match and else skips a character, and a match leads back there, as in ``re.finditer``.
+
+    With ``whole``, only a match of the whole text counts.
+    """
 
     def __init__(self, text: str, whole: bool = False) -> None:
         self._name, self.sets, self._numbers = f"the regex {text!r:.60}", list[CharSet](), dict[Any, int]()
+        self.ops, self.whole, self.asserts = [Op(MATCH), Op(SKIP)], whole, whole
+        self._size, self._max_size = 0, limits.FORMAT_REGEX_STATES if whole else limits.REGEX_STATES
         try:
             tree = _parser.parse(text)
-            self.ops, self.whole, self.asserts = [Op(MATCH), Op(SKIP)], whole, whole
             end = self._add(ASSERT, 0, lambda _, after, __: not after) if whole else 0
             entry = self._sequence(tree, end, tree.state.flags)
-        except (re.error, OverflowError, RecursionError) as error:
+            min_width = tree.getwidth()[0]
+        except InputError:
+            raise
+        except (re.error, ValueError, OverflowError, RecursionError) as error:
             raise ConstraintError(f"{self._name} is malformed: {error}") from None
-        if not tree.getwidth()[0]:
+        if not min_width and not whole:
             raise ConstraintError(f"{self._name} matches the empty string, so any text would hold it")
         self.head = self._add(SPLIT, self._add(ASSERT, entry, lambda before, *_: not before) if whole else entry, 1)
         self.distances = self._distances()
@@ -53,30 +65,59 @@ class Nfa:
         self.words: list[str] = re.findall(r"[^\W\d_]{2,}", literal)
 
     def can_hold(self, text: str) -> bool:
-        """False if no match has ``text`` inside it. Assertions are taken to hold."""
-        places = set(range(len(self.ops)))
-        for char in text:
-            reading = (self.ops[at] for at in self._reachable(places))
-            places = {op.next for op in reading if op.code == CHAR and self.sets[op.other].holds(char)}
-        return bool(places)
+        """False if ``text`` has a character that no match has."""
+        return all(any(one.holds(char) for one in self.sets) for char in set(text))
 
-    def _reachable(self, places: set[int]) -> Iterator[int]:
-        stack = list(places)
-        while stack:
-            yield (at := stack.pop())
-            if self.ops[at].code in (SPLIT, ASSERT):
-                stack += (new := set(self._targets(self.ops[at])) - places)
-                places |= new
+    def spans(self, text: str, max_steps: int = sys.maxsize) -> list[tuple[int, int]]:
+        """Those of ``re.finditer``, without its backtracking: the time is at most the text's length times the size."""
+        threads: list[_Thread] = [(self.head, 0, None)]
+        steps = 0
+        for at in range(len(text) + 1):
+            before, after, last = text[at - 1 : at], text[at : at + 1], at + 1 == len(text)
+            stack, threads, seen = threads[::-1], [], set()
+            while True:  # up to the thread that skips the character. It cannot fail, so no later one matters.
+                index, start, found = stack.pop()
+                if index in seen:
+                    continue
+                seen.add(index)
+                code, following, other = self.ops[index]
+                start = at if index == self.head else start
+                if code == SKIP:
+                    threads.append((self.head, start, found))
+                    break
+                if code == CHAR and self.sets[other].holds(after):
+                    threads.append((following, start, found))
+                elif code == SPLIT:
+                    stack += (other, start, found), (following, start, found)
+                elif code == MATCH:
+                    stack.append((self.head, at, ((start, at), found)))
+                elif code == ASSERT and other(before, after, last):
+                    stack.append((following, start, found))
+            if (steps := steps + len(seen)) > max_steps:
+                raise LimitError(f"{self._name} takes over {max_steps:,} steps on this text, which is the limit")
+        spans = []
+        while found:
+            span, found = found
+            spans.append(span)
+        return spans[::-1]
+
+    def _grow(self, size: int = 1) -> None:
+        self._size += size
+        if self._size > self._max_size:
+            limits.check(f"the size of {self._name}, with its repeats written out,", self._size, self._max_size)
 
     def _add(self, code: int, following: int, other: Any) -> int:
-        limits.check(f"the size of {self._name}, with its repeats written out,", len(self.ops), limits.REGEX_STATES)
+        self._grow()
         self.ops.append(Op(code, following, other))
         return len(self.ops) - 1
 
     def _sequence(self, items: Any, following: int, flags: int) -> int:
-        for item in reversed(list(items)):
-            following = self._item(item, following, flags)
-        return following
+        entry = following
+        for item in reversed(items.data):
+            entry = self._item(item, entry, flags)
+        if entry == following:  # an empty group adds no op, but to write it out takes time
+            self._grow()
+        return entry
 
     def _item(self, item: Any, following: int, flags: int) -> int:
         name, value = str(item[0]), item[1]
@@ -92,6 +133,11 @@ class Nfa:
         if name in ("MAX_REPEAT", "MIN_REPEAT"):
             minimum, maximum, body = value
             return self._repeat(minimum, maximum, body, following, flags, greedy=name == "MAX_REPEAT")
+        if name == "POSSESSIVE_REPEAT" and _is_set(value[2]):
+            minimum, maximum, body = value
+            self.asserts = True
+            early = self._add(ASSERT, following, self._lookaround(1, body, "ASSERT_NOT", flags))
+            return self._repeat(minimum, maximum, body, following, flags, greedy=True, early=early)
         if name in ("AT", "ASSERT", "ASSERT_NOT"):
             self.asserts = True
             test = (
@@ -100,25 +146,32 @@ class Nfa:
             return self._add(ASSERT, following, test)
         raise ConstraintError(f"{self._name} has {_REFUSED.get(name, name)}, which an automaton cannot match")
 
-    def _repeat(self, minimum: int, maximum: Any, body: Any, following: int, flags: int, greedy: bool) -> int:
-        limits.check(
-            f"a repeat in {self._name}", minimum if maximum is _parser.MAXREPEAT else maximum, limits.REGEX_STATES
-        )
-        entry = following
-        for _ in range(1 if maximum is _parser.MAXREPEAT else maximum - minimum):
+    def _repeat(
+        self, minimum: int, maximum: Any, body: Any, following: int, flags: int, greedy: bool, early: int | None = None
+    ) -> int:
+        """``early`` is the way out before the ``maximum``, if that is not ``following``."""
+        unbounded, entry, out = maximum is _parser.MAXREPEAT, following, following if early is None else early
+        limits.check(f"a repeat in {self._name}", minimum if unbounded else maximum, self._max_size)
+        if maximum == 0:
+            self._grow()
+        for _ in range(1 if unbounded else maximum - minimum):
             split = self._add(SPLIT, 0, 0)
-            again = self._sequence(body, split if maximum is _parser.MAXREPEAT else entry, flags)
-            self.ops[split], entry = Op(SPLIT, again, following) if greedy else Op(SPLIT, following, again), split
+            again = self._sequence(body, split if unbounded else entry, flags)
+            self.ops[split], entry = Op(SPLIT, again, out) if greedy else Op(SPLIT, out, again), split
         for _ in range(minimum):
             entry = self._sequence(body, entry, flags)
         return entry
 
     def _set(self, item: Any, flags: int) -> int:
         """``re`` itself tests the characters, so that classes and case mean what they do there."""
-        key = repr(item), flags
-        if key not in self._numbers:
+        members = tuple(item[1]) if str(item[0]) == "IN" else (item,)
+        if len(members) > _FREE_MEMBERS:
+            self._grow(len(members) // _FREE_MEMBERS)
+        if (key := (members, flags)) not in self._numbers:
+            # To compile a range, re visits each of its characters below U+10000.
+            ranges = (min(value[1], 0xFFFF) - value[0] for op, value in members if str(op) == "RANGE")
+            self._grow(_SET_SIZE + sum(max(0, size) for size in ranges) // _FREE_MEMBERS)
             holds = _compiler.compile(_parser.SubPattern(_parser.State(), [item]), flags).match
-            members = item[1] if str(item[0]) == "IN" else [item]
             own = "".join(
                 chr(v if isinstance(v, int) else v[0]) for op, v in members if str(op) in ("LITERAL", "RANGE")
             )
@@ -141,7 +194,7 @@ class Nfa:
         return tests[name]
 
     def _lookaround(self, direction: int, body: Any, name: str, flags: int) -> Assertion:
-        if len(body) != 1 or str(body[0][0]) not in _SETS:
+        if not _is_set(body):
             kind = "lookahead" if direction > 0 else "lookbehind"
             raise ConstraintError(f"{self._name} has a {kind} of more than one character, which is not supported")
         holds = self.sets[self._set(body[0], flags)].holds
@@ -165,3 +218,7 @@ class Nfa:
                     distances[source] = distances[at] + reads
                     (queue.append if reads else queue.appendleft)(source)
         return distances
+
+
+def _is_set(items: Any) -> bool:
+    return len(items) == 1 and str(items[0][0]) in _SETS

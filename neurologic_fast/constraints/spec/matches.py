@@ -4,6 +4,7 @@ import re
 
 from ..formula import AtMost, Clause, Regex, occurrences, required
 from ..lazy.base import BREAK, LazyAutomaton
+from ..lazy.phrases import nfa_of
 from ..program import Program
 from .json_values import values_of
 
@@ -29,9 +30,8 @@ def _match(clause: Clause, automaton: LazyAutomaton, text: str, before: str) -> 
         return None
     if len(phrases) == 1 and isinstance(phrases[0], Regex):
         strings = re.finditer(f"[^{BREAK}]+", text)
-        spans = [
-            (s.start() + m.start(), s.start() + m.end()) for s in strings for m in re.finditer(phrases[0].text, s[0])
-        ]
+        nfa = nfa_of(phrases[0].text)
+        spans = [(s.start() + start, s.start() + end) for s in strings for start, end in nfa.spans(s[0])]
         return spans[n - 1] if len(spans) >= n else None
     node, sure, end = automaton.start(before), 0, 0
     for at, char in enumerate(text, 1):

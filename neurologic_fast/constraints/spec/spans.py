@@ -6,14 +6,17 @@ from typing import Any, NamedTuple
 
 from ...common import limits
 from ...errors import ConstraintError
-from ..formula import Regex, checked_phrase, listed
+from ..formula import Pattern, Regex, checked_phrase, listed
 from ..lazy.base import DEAD, LazyState
 from ..lazy.phrases import nfa_of
 from ..lazy.prose import Suffixes
 
 # A space is not taken for a flag, or "50% in all" would hold a placeholder.
 _PRINTF = r"%(?:\d+\$|\(\w+\))?[-+#0]?\d*(?:\.\d+)?(?:ll|l|h)?[sdifgexXuc@]"
-_TAG = r"</?[A-Za-z0-9][\w:-]*(?:\s+[\w:@.-]+(?:=(?:\"[^\"]*\"|'[^']*'|[^\s<>]+))?)*\s*/?>"
+# No text can be read as attributes in two ways, or a tag that fails to match would take exponential time.
+_BRACES = r"\{(?:[^{}<]|\{[^{}<]*\})*\}"
+_ATTRIBUTE = rf"[\w:@.-]+(?:=(?:\"[^\"]*\"|'[^']*'|{_BRACES}|[^\s<>\"'{{][^\s<>]*))?|{_BRACES}"
+_TAG = rf"</?[A-Za-z0-9][\w:-]*(?:\s+(?:{_ATTRIBUTE}))*\s*/?>"
 PLACEHOLDERS = rf"\{{\{{[^{{}}\n]+\}}\}}|[$%]?\{{[\w.]*(?:[:!][^{{}}\s]*)?\}}|%%|{_PRINTF}|{_TAG}"
 _URL = r"(?:https?://|www\.)(?:\([^\s()<>]*\)|[^\s()<>\"])*(?:\([^\s()<>]*\)|[^\s()<>\".,;:!?'\]])"
 _OTHERS = rf"{_URL}|(?<![\w.+-])[\w.+-]+@[\w-]+(?:\.[\w-]+)+|&#?\w+;"
@@ -30,14 +33,17 @@ class Span(NamedTuple):
 
 def find_spans(source: str, keep: Any, masks: bool) -> list[tuple[int, int]]:
     """Of two that overlap, the first counts, or else the longer. With ``masks``, text that looks like one is kept."""
-    expressions = [f"{PLACEHOLDERS}|{_OTHERS}" + f"|{MASK}" * masks]
-    for one in [] if keep is True else listed(keep, "keep"):
-        if isinstance(phrase := checked_phrase(one, "keep"), Regex):
-            nfa_of(phrase.text)
-        elif not isinstance(phrase, str):
-            raise ConstraintError(f"keep takes True, or a list of strings and Regex, not {one!r}")
-        expressions.append(phrase.text if isinstance(phrase, Regex) else bounded(phrase))
-    found = {one.span() for expression in expressions for one in re.finditer(expression, source)}
+    given = [] if keep is True else [checked_phrase(one, "keep") for one in listed(keep, "keep")]
+    regexes = [one.text for one in given if isinstance(one, Regex)]
+    limits.check("the number of regexes in keep", len(regexes), limits.REGEXES)
+    found = {one.span() for one in re.finditer(f"{PLACEHOLDERS}|{_OTHERS}" + f"|{MASK}" * masks, source)}
+    for regex in regexes:
+        found.update(nfa_of(regex).spans(source, limits.REGEX_STEPS // len(regexes)))
+    for phrase in given:
+        if isinstance(phrase, Pattern):
+            raise ConstraintError(f"keep takes True, or a list of strings and Regex, not {phrase!r}")
+        if isinstance(phrase, str) and phrase in source:
+            found.update(one.span() for one in re.finditer(bounded(phrase), source))
     spans: list[tuple[int, int]] = []
     for start, end in sorted(found, key=lambda span: (span[0], -span[1])):
         if not spans or start >= spans[-1][1]:
