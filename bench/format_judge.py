@@ -55,12 +55,17 @@ def _caseless(word: str) -> str:
 
 def broken(request: Mapping[str, Any], text: str, before: str = "") -> list[str]:
     """The names of the fields of ``request`` that ``text`` does not keep."""
-    texts, faults = [text], []
+    texts, keys, faults = [text], list[str](), []
     if (schema := request.get("json_schema")) is not None:
         try:
-            jsonschema.validate(json.loads(text), schema)
+            jsonschema.validate(json.loads(text), schema, format_checker=jsonschema.FormatChecker())
         except (ValueError, jsonschema.ValidationError):
             return ["json_schema"]
+        objects: list[list[str]] = []
+        json.loads(text, object_pairs_hook=lambda pairs: objects.append([key for key, _ in pairs]))
+        if any(len(set(one)) < len(one) for one in objects):
+            return ["json_schema"]
+        keys = [key for one in objects for key in one if json.dumps(key) not in json.dumps(schema)]  # the model's own
         texts, before = list(strings(json.loads(text, object_pairs_hook=lambda pairs: [v for _, v in pairs]))), ""
 
     def holds(clause: Any) -> bool:
@@ -77,7 +82,7 @@ def broken(request: Mapping[str, Any], text: str, before: str = "") -> list[str]
     tests = {
         "include": lambda clauses: all(map(holds, clauses)),
         "clauses": lambda clauses: all(map(holds, clauses)),
-        "exclude": lambda bans: not any(occurrences(ban, texts, before, ban=True) for ban in bans),
+        "exclude": lambda bans: not any(occurrences(ban, texts + keys, before, ban=True) for ban in bans),
         "regex": lambda expression: re.fullmatch(expression, text),
         "starts_with": text.startswith,
         "ends_with": text.endswith,

@@ -10,7 +10,7 @@ from tape import Queue, Tape, TapeQueue, queued
 from bench.launches import launches_by_step
 from neurologic_fast import Decoder
 from neurologic_fast.api.decoder import session_of
-from neurologic_fast.strategies.one_pass import choices
+from neurologic_fast.strategies.one_pass import scans
 
 LONG = {"prompt": "the man", "include": ["red wine", "dog"], "exclude": "cat", "max_new_tokens": 60}
 PENALIZED = {"repetition_penalty": 1.2, "do_sample": True, "top_k": 8, "top_p": 0.9, "seed": 3}
@@ -63,7 +63,7 @@ def test_the_kernels_write_the_same_text_without_a_blocking_read(bpe, device):
         with Tape(uploads=True).recording(), mock.patch.object(queue, "record", lambda work: work):
             advance(slots)
 
-    with mock.patch.object(engine, "_advance", guarded), mock.patch.object(choices, "vocab_scan", side_effect=OSError):
+    with mock.patch.object(engine, "_advance", guarded), mock.patch.object(scans, "vocab_scan", side_effect=OSError):
         assert decoder.generate(**request).token_ids == expected.token_ids
     assert queue.late_reads >= len(expected.token_ids) and queue.blocking_reads == 0
 

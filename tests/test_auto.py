@@ -7,11 +7,12 @@ import torch
 from samples import wordy_model
 from test_real_models import exact
 
-from bench import ablations
 from bench.judge import has, rescore
 from bench.natural import repeats
 from neurologic_fast import Decoder, Glossary
 from neurologic_fast.api.decoder import session_of
+from neurologic_fast.search import objectives
+from neurologic_fast.strategies import revision
 
 WEATHER = (
     "translate English to German: The weather is nice. We will send the invoice tomorrow, after the meeting has ended. "
@@ -198,12 +199,23 @@ REVISED = {
 }
 
 
-@pytest.mark.parametrize("rule", ablations.REVISION)
+REVISION_RULES = {
+    "stray": (revision, "_STRAY_PENALTY", 0.0),
+    "brevity": (revision, "_BREVITY_PENALTY", 0.0),
+    "shortest": (revision, "_SHORTEST", 0.0),
+    "repeat": (revision, "_STRICT", 0.0),
+    "margin of a place": (revision, "_NEARLY_AS_LIKELY", 0.0),
+    "end bonus": (objectives, "_END_BONUS", 0.0),
+    "quoted source": (revision, "_quoted", lambda *_: []),
+}
+
+
+@pytest.mark.parametrize("rule", REVISION_RULES)
 def test_each_rule_of_a_revision_changes_the_text_for_which_it_is_there(rule, request, monkeypatch):
     model, prompt, options, wanted = REVISED[rule]
     decoder, options = request.getfixturevalue(model), {"max_new_tokens": 100} | options
     assert wanted in decoder.generate(prompt, **options).text
-    monkeypatch.setattr(*ablations.REVISION[rule])
+    monkeypatch.setattr(*REVISION_RULES[rule])
     assert wanted not in decoder.generate(prompt, **options).text
 
 

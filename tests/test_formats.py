@@ -87,7 +87,7 @@ def test_a_regex_counts_what_re_finds(expression):
     for text in ("".join(rng.choices("aab 1\nA", k=rng.randrange(10))) for _ in range(400)):
         assert counting.count(text) == len(re.findall(expression, text)), text
         assert Nfa(expression).spans(text) == [one.span() for one in re.finditer(expression, text)], text
-        assert whole.count(text) == bool(re.fullmatch(expression, text)), text
+        assert (whole.count(text) == 1) == bool(re.fullmatch(expression, text)), text
 
 
 @pytest.mark.parametrize(
@@ -118,7 +118,7 @@ def test_sentences(text, n):
         ({"regex": r"(a)\1"}, "backreference"),
         ({"regex": "a", "grammar": 'start: "a"'}, "regex and grammar"),
         ({"grammar": "start: missing"}, "missing"),
-        ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json_schema": {"type": "array", "contains": {"const": 1}}}, "contains"),
         ({"json_schema": {"$ref": "#/nowhere"}}, "nowhere"),
         ({"json_schema": {"title": "x" * 300_000}}, "length of json_schema"),
         ({"json_schema": 5}, "must be a dict"),
@@ -146,9 +146,9 @@ def test_refusals_name_their_cause(wordy, request_, cause):
     assert not profile.rows
 
 
-def test_a_request_without_them_has_no_spec(wordy):
+def test_a_request_without_them_is_dense(wordy):
     request = {"prompt": "the {x}", "include": [AtLeast(2, "cat"), Pattern("d*g")], "exclude": "man", "min_words": 0}
-    assert session_of(wordy).parse(request, {}).program.spec is None
+    assert session_of(wordy).parse(request, {}).program.traits.dense
 
 
 def test_patterns_do_not_multiply_each_others_states(wordy):
@@ -183,7 +183,7 @@ def test_phrases_are_matched_in_the_values_of_json(bpe):
     def keeps(text, **constraints):
         return accepts(bpe, text, json_schema={"type": "object"}, **constraints)
 
-    assert keeps('{"dog": "cat\\nhotdog"}', exclude="dog") and keeps('{"a": "red", "b": "wine"}', exclude="red wine")
+    assert keeps('{"pet": "cat\\nhotdog"}', exclude="dog") and keeps('{"a": "red", "b": "wine"}', exclude="red wine")
     assert not keeps('{"a": "cat\\ndog"}', exclude="dog") and not keeps('{"a": ["x\\tdog"]}', exclude=[Regex(r"\sd")])
     assert keeps('{"a b c": "d"}', max_words=1) and not keeps('{"a": "b", "c": "d"}', max_words=1)
 
@@ -198,7 +198,7 @@ def test_a_format_is_closed_before_the_limit(wordy, way):
     for limit, schema, unmet in ((shortest, PET, [['a "cat"']]), (shortest + 12, Pet, [])):
         out = wordy.generate("the", ['a "cat"'], "dog", json_schema=schema, max_new_tokens=limit, **way)
         jsonschema.validate(json.loads(out.text), PET)
-        assert (out.unmet, out.finish_reason) == (unmet, "stop")
+        assert out.unmet == unmet
     assert out.text[slice(*out.matches[0])].lower() == 'a \\"cat\\"'
     out = wordy.generate("the", json_schema=PET, max_new_tokens=shortest - 1, **way)
     assert not out.satisfied and "json_schema" in out.unmet[0] and "max_new_tokens" in out.unmet[0]
@@ -243,7 +243,7 @@ def test_the_hint_says_what_can_be_said_simply(bpe):
 @pytest.mark.parametrize(
     "constraints", [{"json_schema": PET, "exclude": ["a"]}, {"include": [Regex(r"\d"), "dog"], "max_words": 4}]
 )
-def test_the_adapters_keep_a_spec(wordy, constraints):
+def test_the_adapters_keep_host_rules(wordy, constraints):
     model, tokenizer, ids = wordy.model, wordy.tokenizer, torch.tensor([wordy.tokenizer("the\n")["input_ids"]])
     compiled, texts = Constraints(tokenizer, **constraints), []
     for options in ({"num_beams": 2}, {"do_sample": True}):

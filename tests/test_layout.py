@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+from collections import Counter
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -34,3 +35,9 @@ def test_no_import_points_up_or_goes_round():
 
 def test_every_triton_kernel_is_in_kernels():
     assert [path.name for path in FILES.values() if "triton.language" in path.read_text(encoding="utf-8")] == []
+
+
+def test_no_two_classes_share_a_name():
+    trees = [ast.parse(path.read_text(encoding="utf-8")) for path in FILES.values()]
+    names = Counter(node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef))
+    assert len(names) > 100 and [name for name, count in names.items() if count > 1] == []

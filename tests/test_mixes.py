@@ -46,7 +46,7 @@ def object_of(*required, **properties):
 SCHEMAS = [
     (lambda text: text, TEXT),
     (lambda text: [text], {"type": "array", "items": TEXT, "minItems": 1}),
-    (lambda text: {"a": text}, {"type": "object"}),
+    (lambda text: {"k": text}, {"type": "object"}),
     (lambda text: {"n": 3, "dog": text}, object_of("n", n=NUMBER, dog=TEXT)),
     (
         lambda text: {"say": text, "ok": True, "n": [3, 3]},

@@ -8,8 +8,7 @@ from samples import wordy_model
 from bench import fused_cases
 from bench.launches import launches_by_step
 from neurologic_fast import Decoder
-from neurologic_fast.constraints.matching import BatchMatcher
-from neurologic_fast.constraints.packed import PackedMatcher
+from neurologic_fast.constraints.packed import Phrases
 from neurologic_fast.constraints.program import Program
 
 RULES = ("include", "exclude", "clauses", "ordered", "bias")
@@ -34,21 +33,20 @@ def test_the_pool_equals_its_reference(bpe):
 def test_a_packed_state_advances_as_the_reference_does(bpe, name):
     rules = {rule: value for rule, value in fused_cases.CASES[name].items() if rule in RULES}
     program, rng = Program(bpe, **{"exclude": "cat", "stop": "."} | rules).anywhere(), random.Random(0)
-    matchers = [BatchMatcher.of([program], backend=backend) for backend in ("native", "torch")]
-    ours, theirs = map(PackedMatcher, matchers)
+    ours, theirs = (Phrases(program, backend=backend) for backend in ("native", "torch"))
     words = [
         bpe(text)["input_ids"] for text in (" red wine", " dog", " ha", " cat", " pets wall", "🦊", ".", " old stone")
     ]
     states = set()
     for _ in range(8):
-        state = ours.pack(matchers[0].start([[]]))
+        state = ours.start("").packed
         for token in (token for word in rng.choices(words, k=5) for token in word[: rng.choice([1, 9, 9])]):
-            step = ours.advance(state, token)
-            assert step == theirs.advance(state, token)
-            states.add(state := step.state)
+            step = ours.step(state, token, False)
+            assert step == theirs.step(state, token, False)
+            states.add(state := step.packed)
     assert len(states) > 3
     with pytest.raises(ValueError, match="too short"):
-        ours.advance(state[:-9], 0)
+        ours.step(state[:-9], 0, False)
 
 
 def test_a_step_asks_torch_for_little_more_than_its_new_state(bpe):

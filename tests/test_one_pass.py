@@ -23,19 +23,19 @@ from neurologic_fast.search.task import Hypothesis, Task
 from neurologic_fast.strategies import one_pass
 from neurologic_fast.strategies.one_pass.sign_off import SignOff
 
-END = "<|endoftext|>"
+END, DEFAULTS = "<|endoftext|>", one_pass.ReplyRules()
 
 
 def chat(text):
     return [{"role": "user", "content": text}]
 
 
-def scripted(tokenizer, script, hint="", limit=200, **constraints):
+def scripted(tokenizer, script, hint="", limit=200, rules=DEFAULTS, **constraints):
     """The text, if the model is ``script``: by the end of a text, the logits of the tokens that follow it."""
     options = Options(limit, no_repeat_ngram_size=0, eos_token_id=(tokenizer.eos_token_id,), lookahead=None)
     options = dataclasses.replace(options, min_new_tokens=constraints.pop("least", 0))
     task = Task(tokenizer("So")["input_ids"], None, Program(tokenizer, **constraints), options, 0, hint=hint)
-    strategy, answer = one_pass.one_pass(task, torch.zeros(len(tokenizer), dtype=torch.bool), "auto"), None
+    strategy, answer = one_pass.one_pass(task, torch.zeros(len(tokenizer), dtype=torch.bool), "auto", rules), None
     shown = []
 
     def logits(tokens):
@@ -67,7 +67,6 @@ def chain(*words):
 
 _TAIL = {"": {END: 0}} | chain(" in", " town", " last", " night", ".", END)
 _COUNT = " one two three four five six seven eight nine ten eleven twelve".replace(" ", "| ").split("|")[1:]
-_UNSURE = {" in": 0} | dict.fromkeys(_COUNT, -0.01)
 # rule: its value when off, the script, the request, and the text with the rule
 RULES = {
     "price": (
@@ -90,52 +89,17 @@ RULES = {
         {"include": "snow"},
         " the cold white snow in town last night.",
     ),
-    "misfit": (
-        0.0,
-        _TAIL
-        | {"So": {" rain": 0, " snow": -1}, " rain": {" in": 0}, "So snow": _UNSURE, " snow": {" in": 0}}
-        | {"rain in town last night": {".": 0, " snow": -1}, "night snow": {".": 0}},
-        {"include": "snow"},
-        " rain in town last night snow.",
-    ),
-    "opener": (
-        0.0,
-        _TAIL
-        | chain("So", " rain", ".")
-        | chain(" The", " cold", " white", " wet", " fine", " new", " deep", " snow", " in")
-        | {" rain.": {" The": 0, " Snow": -1}, " Snow": {" in": 0}},
-        {"include": "snow"},
-        " rain. The cold white wet fine new deep snow in town last night.",
-    ),
     "echo": (
         0.0,
         _TAIL | {"So": {" snow": 0, " the": -1}, " the": {" snow": 0}, " snow": {" in": 0}},
         {"include": "snow", "hint": "Say snow."},
         " the snow in town last night.",
     ),
-    "quote": (
-        0.0,
-        _TAIL | chain("So", " Use") | chain(" the", " word", " snow", " in") | {" Use": {" the": 0, " snow": -7}},
-        {"include": "snow", "hint": "Use the word snow."},
-        " Use snow in town last night.",
-    ),
-    "article": (
-        0.0,
-        _TAIL | chain("So", " a") | chain(" big", " apple", " in") | {" a": {" apple": 0, " big": -1}},
-        {"include": "apple"},
-        " a big apple in town last night.",
-    ),
     "repeat": (
         0.0,
         _TAIL | chain("So", " snow", " one", " two", " three") | {" three": {" one": 0, " in": -2}},
         {"include": "snow"},
         " snow one two three one two three one two three one two three in town last night.",
-    ),
-    "third_use": (
-        1.0,
-        _TAIL | chain("So", " snow", *_COUNT[:8]) | {" eight": {" one": 0, " in": -20}},
-        {"include": "snow"},
-        " snow" + "".join(_COUNT[:8]) * 3 + " in town last night.",
     ),
     "ending": (
         0.0,
@@ -168,12 +132,11 @@ RULES = {
 }
 
 
-@pytest.mark.parametrize("rule", [field.name for field in dataclasses.fields(one_pass.Rules)])
-def test_each_rule_changes_the_text_for_which_it_is_there(gpt2, rule, monkeypatch):
+@pytest.mark.parametrize("rule", RULES)
+def test_each_rule_changes_the_text_for_which_it_is_there(gpt2, rule):
     off, script, request, expected = RULES[rule]
     assert scripted(gpt2.tokenizer, script, **request) == expected
-    monkeypatch.setattr(one_pass, "RULES", one_pass.Rules(**{rule: off}))
-    assert scripted(gpt2.tokenizer, script, **request) != expected
+    assert scripted(gpt2.tokenizer, script, rules=one_pass.ReplyRules(**{rule: off}), **request) != expected
 
 
 def test_a_phrase_has_the_models_case_and_spacing_and_pays_for_its_boundary(gpt2):

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..common import limits
+from ..constraints.lazy.prose import SENTENCE_MARKS
 from ..constraints.program import Program
 
 # Whoever sets one of these is asking for the search that it belongs to.
@@ -18,7 +19,6 @@ _TRANSFORMERS = {
 }  # fmt: skip
 _TRANSLATION = {"num_beams": 5, "early_stopping": False}
 SENTENCE, PARAGRAPH, REPLY = 32, 256, 1024  # tokens
-_SENTENCE_WORDS = 32
 
 
 def task_prefixes(model_config: Any) -> list[str]:
@@ -44,23 +44,21 @@ def model_settings(config: Any) -> dict[str, Any]:
     }
 
 
-def for_spec(program: Program) -> dict[str, Any]:
-    """A format and a source's spans repeat their tokens."""
-    return {"no_repeat_ngram_size": 0} if program.spec and (program.spec.format or program.spec.spans) else {}
+def for_repeats(program: Program) -> dict[str, Any]:
+    return {"no_repeat_ngram_size": 0} if program.traits.repeats else {}
 
 
-def room_for_spec(program: Program) -> int:
+def room_for_rules(program: Program) -> int:
     """Tokens that a default limit must reach, so that it does not come before the limits that the caller gave."""
-    if not program.spec:
+    traits = program.traits
+    if traits.dense:
         return 0
-    shape = program.spec.shape
-    words = min(shape.max_words or REPLY, _SENTENCE_WORDS * (shape.max_sentences or REPLY), REPLY // 2)
-    room = 2 * words + 16 if shape.max_words or shape.max_sentences else PARAGRAPH * bool(program.spec.format)
+    room = 2 * min(traits.max_words, REPLY // 2) + 16 if traits.max_words else PARAGRAPH * traits.structured
     return max(room, 2 * program.tokens_needed + SENTENCE)
 
 
 def one_sentence(program: Program) -> bool:
-    return any(stop.strip() in ".!?。" for stop in program.stops if stop.strip())
+    return any(stop.strip() in SENTENCE_MARKS for stop in program.stops)
 
 
 def lengths(
@@ -76,11 +74,11 @@ def lengths(
             room = max(128, 3 * source) if source else REPLY if chat else SENTENCE
             room = max(room, PARAGRAPH) if program.stops and not one_sentence(program) else room
             maximum = max(room, 2 * program.tokens_needed + 8)
-        maximum = max(maximum, room_for_spec(program))
+        maximum = max(maximum, room_for_rules(program))
         # A context without room for even a sentence is refused later, by name.
         room = max(SENTENCE, context - prompt) if context else maximum
         maximum = max(min(maximum, limits.NEW_TOKENS, room), given.get("min_new_tokens", 0))
     minimum = config.min_new_tokens or (config.min_length or 0) - prompt
-    if program.spec and program.spec.reshapes:  # the caller has said what the text is to be
+    if program.traits.reshapes:  # the caller has said what the text is to be
         minimum = 0
     return {"max_new_tokens": maximum, "min_new_tokens": max(0, min(minimum, maximum))}

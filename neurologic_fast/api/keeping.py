@@ -4,8 +4,8 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ..constraints.spec.shape import FORMATS
-from ..constraints.spec.spans import Span, find_spans, spans_of
+from ..constraints.shape import FORMATS
+from ..constraints.spans import Span, find_spans, spans_of
 from ..constraints.vocabulary import Vocabulary
 from ..engine.calls import Strategy
 from ..engine.request import Request

@@ -20,11 +20,10 @@ from ..search.options import Options, resolve
 from ..search.settings import layout_of, special_tokens
 from ..search.task import Task
 from ..strategies.keywords import keywords
-from ..strategies.one_pass import RIVALS, one_pass
-from ..strategies.one_pass.spec_pass import spec_pass
+from ..strategies.one_pass import BRANCHES, one_pass
 from ..strategies.reshaped import reshaped
 from ..strategies.revision import revision
-from ..strategies.single import single_search, steered
+from ..strategies.single import Hint, single_search, steered
 from . import defaults, hints
 from .glossary import glossed
 from .prompts import Framing, Prompts
@@ -66,23 +65,22 @@ class Planner:
         task, lengths = self._task(request, program, given)
         options, text = task.options, isinstance(request.prompt, str)
         short = defaults.one_sentence(program) or options.max_new_tokens <= _SHORT
-        short |= bool(program.spec and 0 < 3 * (program.spec.shape.max_words or 0) <= 2 * _SHORT)  # 1.5 tokens a word
-        wanted = program.clauses or (program.spec and program.spec.steered)
+        traits = program.traits
+        short |= 0 < 3 * (program.shape.max_words or 0) <= 2 * _SHORT  # 1.5 tokens a word
         one_row = task.source is None and options.num_beams == 1 and task.forced_end is None
         hint, penalty = request.hint if isinstance(request.hint, str) else "", options.length_penalty
         strategy: Callable[[Task], Strategy]
         if program.unconstrained and not (one_row and program.stops and options.min_new_tokens):
             name, strategy, searched = "plain", single_search, options
-        elif wanted and short and task.source is None and text and not (program.spec and program.spec.format):
-            searched = self._wide(program, defaults.for_spec(program) | lengths | dict(given))
+        elif traits.requires and short and task.source is None and text and not traits.structured:
+            searched = self._wide(program, defaults.for_repeats(program) | lengths | dict(given))
             penalty, (start, context) = searched.length_penalty, self._in_context(task, request)
             name, strategy = "keywords", functools.partial(keywords, wide=searched, prompt=start, hint=context)
         elif one_row:
-            searched = dataclasses.replace(options, num_beams=1 + RIVALS)
+            searched = dataclasses.replace(options, num_beams=1 + BRANCHES)
             hint = hints.hint_for(request.prompt, program) if request.hint is True and not text else hint
-            name, write = "one_pass", spec_pass if program.spec else one_pass
-            strategy = functools.partial(write, blocked=self._blocked(task), backend=self._backend)
-        elif program.spec and program.spec.reshapes:
+            name, strategy = "one_pass", functools.partial(one_pass, blocked=self._blocked(task), backend=self._backend)
+        elif traits.reshapes:
             searched = self._narrow(program, options, given) if program.clauses else options
             hint = (
                 hints.hint_for(request.prompt, program)
@@ -96,7 +94,8 @@ class Planner:
             name, strategy = "revision", functools.partial(revision, narrow=searched, glossed=source)
         prompt, hint = self._hinted(task, request, hint)
         largest = task._replace(prompt=prompt, options=searched, program=program)
-        whole = functools.partial(steered, strategy=strategy, prompt=prompt, hint=hint, length_penalty=penalty)
+        own = Hint(hint, hints.wording_of(hint, request.prompt, program) if hint and request.hint is True else "")
+        whole = functools.partial(steered, strategy=strategy, prompt=prompt, hint=own, length_penalty=penalty)
         return Plan(name, task, whole, largest)
 
     def _task(self, request: PromptRequest, program: Program, given: Mapping[str, Any]) -> tuple[Task, dict[str, int]]:
@@ -105,7 +104,7 @@ class Planner:
         config = defaults.for_task(self._config, model.config, request.prompt)
         chat = not isinstance(request.prompt, str) or (self._prompts.chats and not defaults.one_sentence(program))
         lengths = defaults.lengths(config, given, program, len(ids), len(source or ()), chat, model.context_length)
-        own = defaults.model_settings(config) | defaults.for_spec(program) | lengths
+        own = defaults.model_settings(config) | defaults.for_repeats(program) | lengths
         if given.get("do_sample") or given.get("temperature") == 0:
             own["num_beams"] = 1
         options = resolve(own | dict(given), "fast", kind="unconstrained", encoder_decoder=False)

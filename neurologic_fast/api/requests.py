@@ -11,8 +11,8 @@ import torch
 from ..common import limits
 from ..constraints.formula import listed
 from ..constraints.program import Program
-from ..constraints.spec.shape import Shape
-from ..constraints.spec.spans import Span
+from ..constraints.shape import Shape
+from ..constraints.spans import Span
 from ..constraints.vocabulary import Vocabulary
 from ..engine.request import Request
 from ..errors import InputError, LimitError
@@ -64,7 +64,7 @@ class RequestParser:
         program = self.constraints(given, terms, kept.spans)
         given, prompt = given | {"prompt": kept.prompt}, given["prompt"]
         parsed = self._speech.parse(given, program) if self._speech else self._request(given, program, terms)
-        if program.spec and program.spec.masked:
+        if program.traits.masked:
             starts = [self._prompts.tokens(prompt, opener, _framing(given)) for opener in parsed.openers]
             parsed = keeping.unmasking(parsed, kept.spans, starts)
         if given.get("include_stop") is None or flag("include_stop", given["include_stop"]):
@@ -167,26 +167,14 @@ class RequestParser:
             kind = "unconstrained" if constraints.unconstrained else "bans"
         if given.get("forest") is not None:
             kind = "forest"
-            if constraints and constraints.spec:
-                what = (
-                    constraints.spec.format.name
-                    if constraints.spec.format
-                    else next(iter(constraints.spec.rules), ["a bias"])[0]
-                )
-                raise InputError(f"{what!s:.80} does not go with a forest, which takes plain phrases and patterns")
+            if constraints:
+                constraints.refuse_host_rules("does not go with a forest, which takes plain phrases and patterns")
             if given.get("stop"):
                 raise InputError("stop does not go with a forest, which says itself where a sentence ends")
-        if constraints and constraints.spec:
-            room = min(defaults.room_for_spec(constraints), (self._model.context_length or limits.NEW_TOKENS) // 2)
-            own = (
-                defaults.for_spec(constraints)
-                | {
-                    "max_new_tokens": max(
-                        room, 128 if self._model.encoder_decoder else 32, own.get("min_new_tokens", 0)
-                    )
-                }
-                | own
-            )
+        if constraints and not constraints.traits.dense:
+            room = min(defaults.room_for_rules(constraints), (self._model.context_length or limits.NEW_TOKENS) // 2)
+            room = max(room, 128 if self._model.encoder_decoder else 32, own.get("min_new_tokens", 0))
+            own = defaults.for_repeats(constraints) | {"max_new_tokens": room} | own
         preset, scored = "fast" if preset == "auto" else preset, given.get("scorer") is not None
         return resolve(own, preset, kind=kind, encoder_decoder=self._model.encoder_decoder, scored=scored)
 

@@ -52,7 +52,7 @@ class SpeechParser:
             biases = checked_bias(given["bias"]).items()
             given["bias"] = {phrase: weight for phrase, weight in biases if weight < 0 or isinstance(phrase, Regex)}
         if len(recording) > 1:
-            others += map(repr, program.spec.clauses if program.spec else ())
+            others += [repr(clause) for clause in program.given if clause not in program.clauses]
             if others or not self._marks:
                 cause = others[0] if others else "a generation config without no_timestamps_token_id"
                 raise InputError(f"{cause} does not go with audio of more than {recording.window_seconds:g} seconds")

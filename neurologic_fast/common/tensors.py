@@ -96,8 +96,8 @@ def pad(fill: Any = 0, *dims: str) -> Any:
 def resize(tree: Tree, padding: Tree, widths: Widths) -> Tree:
     """Pad or crop each tensor to ``widths``. ``padding`` is a tree of the same form, with ``pad(...)`` as leaves."""
 
-    def resized(x: Tensor, spec: tuple[Any, tuple[str, ...]]) -> Tensor:
-        fill, dims = spec
+    def resized(x: Tensor, padding: tuple[Any, tuple[str, ...]]) -> Tensor:
+        fill, dims = padding
         shape = (*x.shape[: x.dim() - len(dims)], *(widths[name] for name in dims))
         if shape == x.shape:
             return x

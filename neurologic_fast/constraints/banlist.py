@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterable, Sequence
 
-from neurologic_kernels.trie import AFTER, BEFORE
+from neurologic_kernels.trie import BEFORE
 
 from ..common import limits
 from .automaton import Automaton, Entry, TooManyStates, compile_phrases
@@ -11,12 +11,14 @@ from .formula import Pattern, Phrase, Regex, checked_phrase, listed
 from .lazy.base import LazyAutomaton
 from .lazy.phrases import counter, nfa_of
 from .phrases import MatchRules
-from .symbols import INSIDE, Normalization, symbols
+from .symbols import INSIDE, Normalization, left_context, symbols
 
 
-def nodes_in(automaton: Automaton, text: str, normalization: Normalization, whole_words: bool) -> list[int]:
-    """Those that ``text`` passes through. With ``whole_words`` its ends are word boundaries."""
-    left, right = ([AFTER], [BEFORE]) if whole_words else ([], [INSIDE])
+def nodes_in(
+    automaton: Automaton, text: str, normalization: Normalization, whole_words: bool, before: str = ""
+) -> list[int]:
+    """Those that ``text`` passes through. With ``whole_words`` it stands between ``before`` and a word boundary."""
+    left, right = ([left_context(before)], [BEFORE]) if whole_words else ([], [INSIDE])
     return automaton.path(bytes([*left, *symbols(text, normalization), *right]))
 
 
@@ -41,9 +43,9 @@ class Bans:
             except TooManyStates:
                 continue
 
-    def find(self, text: str, whole_words: bool) -> Phrase | None:
+    def find(self, text: str, whole_words: bool, before: str = "") -> Phrase | None:
         """Among those of the automaton."""
-        found = self.automaton.found[nodes_in(self.automaton, text, self.normalization, whole_words)]
+        found = self.automaton.found[nodes_in(self.automaton, text, self.normalization, whole_words, before)]
         return next((self.phrases[index] for index in found[found >= 0]), None)
 
     def find_on_host(self, text: str, whole_words: bool) -> Phrase | None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..common import limits
 from .program import Program
-from .spec.shape import Shape
+from .shape import Shape
 
 
 class Constraints:

@@ -45,10 +45,9 @@ class Matcher:
         programs = [one.__wrapped__ for one in ([constraints] if isinstance(constraints, Constraints) else constraints)]
         if len({(program.vocabulary, program.normalization) for program in programs}) != 1:
             raise ConstraintError("a matcher needs one or more constraints with the same tokenizer and ignore_case")
-        if any(program.spec and program.spec.has_rules for program in programs):
-            raise ConstraintError(
-                "a Matcher has only tensors, and cannot hold a Regex, AtMost, a format, a length, or so many patterns. "
-                "Use BitmaskMatcher or ConstraintProcessor"
+        for program in programs:
+            program.refuse_host_rules(
+                "does not fit a Matcher, which has only tensors. Use BitmaskMatcher or ConstraintProcessor"
             )
         self._matcher = BatchMatcher.of(programs, torch.device(device), backend)
 

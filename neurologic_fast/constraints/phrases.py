@@ -93,6 +93,11 @@ def _variants(text: str) -> list[str]:
     return list(dict.fromkeys([unicodedata.normalize("NFC", text), *map("".join, chosen)]))
 
 
+def has_inner_capital(text: str) -> bool:
+    """As in "iPhone" or "McAdam", but not "NASA"."""
+    return any(one.islower() and following.isupper() for one, following in itertools.pairwise(text))
+
+
 def word_start(text: str, at: int) -> int:
     while at and is_word(text[at - 1]):
         at -= 1

@@ -5,8 +5,10 @@ import contextlib
 import copy
 import functools
 import itertools
+import json
+import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,7 @@ from ..common import limits
 from ..errors import ConstraintError
 from .automaton import Automaton, Entry, TooManyStates, aho_corasick, compile_phrases
 from .banlist import BanList, Bans, nodes_in
+from .contradictions import check_consistent, check_spelling
 from .formula import (
     AtLeast,
     AtMost,
@@ -40,14 +43,14 @@ from .formula import (
 )
 from .inflect import inflections
 from .letter_case import only_case
-from .phrases import MatchRules, sample, word_start
+from .phrases import MatchRules, has_inner_capital, sample, word_start
+from .rules import HostRules
+from .shape import Shape
 from .solver import conflict
-from .spec.contradictions import check_consistent, check_spelling
-from .spec.shape import Shape
-from .spec.spans import Span
-from .spec.spec import Spec
+from .spans import Span
 from .spellings import OFFERED, Speller, Spelling, count_constraint_tokens
 from .symbols import Normalization, left_context, symbols
+from .traits import Traits, traits_of
 from .vocabulary import Vocabulary
 
 STOP_NORMALIZATION = Normalization(ignore_case=False, exact=True)
@@ -59,7 +62,7 @@ class Program:
     """One request's formula, which never changes. ``Constraints`` describes the arguments.
 
     ``terms`` are a glossary's clauses, which keep no order and are inflected already. ``given`` has every clause.
-    Those that automata of at most ``states`` can match in tensors are ``clauses``, and the others are the ``spec``'s.
+    Those that automata of at most ``states`` can match in tensors are ``clauses``, and ``host`` has the others.
     """
 
     def __init__(
@@ -122,13 +125,14 @@ class Program:
         self._check_order()
         self.spellings = self._spell()
 
-        self.spec: Spec | None = None
+        self.shape, self.derived = shape, dict[Any, Any]()  # the second is for tables that the adapters build from it
+        self.host: HostRules | None = None
         others = [clause for clause in self.given if on_host(clause, kinds)]
         bias = {phrase: weight for phrase, weight in bias.items() if phrase not in self.bias}
-        if others or bias or spans or self.case or shape != Shape() or any(bans.on_host for bans in own + shared):
-            self.spec = Spec(shape, others, own + shared, bias, spans, rules, inflect)
-            check_consistent(self.spec, self.given, own + shared, rules)
-            check_spelling(self.spec, self.vocabulary)
+        if others or bias or spans or shape != Shape() or any(bans.on_host for bans in own + shared):
+            self.host = HostRules(self.vocabulary, shape, others, own + shared, bias, spans, rules, inflect)
+            check_consistent(self.host, self.given, own + shared, rules)
+            check_spelling(self.host, self.vocabulary)
 
     def _divide(self, bias: dict[Phrase, float], kinds: Any) -> list[Entry]:
         """Takes the clauses and biases without those ``kinds`` of phrase for the tensors, and gives their entries."""
@@ -136,7 +140,7 @@ class Program:
         self.clauses = [clause for clause, away in zip(self.given, hosted, strict=True) if not away]
         self.bias = {phrase: weight for phrase, weight in bias.items() if not isinstance(phrase, kinds)}
         self.ordered = hosted[: self.in_order].count(False)
-        # Where each given clause stands among ``clauses`` and then the spec's rules.
+        # Where each given clause stands among ``clauses`` and then the host's rules.
         self.places = np.argsort(hosted, kind="stable").argsort().tolist()
 
         # To the search, each earlier occurrence that an AtLeast needs is a clause too. These follow the caller's.
@@ -186,22 +190,67 @@ class Program:
 
     @property
     def unconstrained(self) -> bool:
-        return not (self.clauses or self.ban_lists or self.bias or self.spec)
+        return not (self.clauses or self.ban_lists or self.bias or self.host)
 
     @property
-    def tokens_needed(self) -> int:
-        """To write the shortest spelling of each clause."""
+    def traits(self) -> Traits:
+        return traits_of(self.host, bool(self.clauses), self.bias.values(), bool(self.ban_lists))
+
+    @property
+    def phrase_tokens(self) -> int:
+        """To write the shortest spelling of each of ``clauses``."""
         shortest: dict[int, int] = {}
         for one in self.spellings:
             shortest[one.clause] = min(len(one.tokens), shortest.get(one.clause, len(one.tokens)))
-        own = self.spec.tokens_needed if self.spec else 0
-        return own + sum(shortest.get(flag, 0) for flag in range(len(self.goals)))
+        return sum(shortest.get(flag, 0) for flag in range(len(self.goals)))
+
+    @property
+    def tokens_needed(self) -> int:
+        return self.phrase_tokens + (self.host.tokens_needed if self.host else 0)
+
+    @property
+    def recasing(self) -> Callable[[str], str] | None:
+        """``case``, unless that would change JSON's own words."""
+        schema = self.host and self.host.json and self.host.json.schema
+        own = json.dumps([True, schema.constants, list(map(bytes.decode, schema.named_keys))]) if schema else ""
+        return self.case if self.case and self.case(own) == own else None
+
+    @property
+    def exact_phrases(self) -> list[str]:
+        """The required phrases with both cases inside a word, such as "iPhone", which look wrong in any other."""
+        phrases = (one for clause in self.clauses for one in required(clause) if isinstance(one, str))
+        return [] if self.case else [one for one in phrases if has_inner_capital(one)]
+
+    def refuse_host_rules(self, reason: str) -> None:
+        """``reason`` says why, after the name of the first of them."""
+        if host := self.host:
+            names = [host.shape.format, *(rule.name for rule in (*host.rules, *host.anchored, *host.kept)), "a bias"]
+            raise ConstraintError(f"{next(filter(None, names))!s:.80} {reason}")
 
     def tensors_only(self) -> "Program":
-        """Without its spec, and without its stop strings, which must wait for that too."""
+        """Without its host rules, and without its stop strings, which must wait for those too."""
         other = copy.copy(self)
-        other.spec, other.stops, other.stop_automaton = None, [], None
+        other.host, other.stops, other.stop_automaton, other.shape = None, [], None, Shape()
         return other
+
+    def for_search(self) -> "Program":
+        """What the tensors of a search can match, for its groups and its lookahead. They read tokens as they stand."""
+        host = self.host
+        if not host or not (host.json or host.masked):
+            return self.tensors_only()
+        phrases = [*self.bias, *(one for clause in self.clauses for one in (*required(clause), *negated(clause)))]
+        hidden = set(re.findall(r"\w+|\S", " ".join(span.text + " " + span.source for span in host.spans).casefold()))
+        plain = all(
+            isinstance(one, str) and hidden.isdisjoint(re.findall(r"\w+|\S", one.casefold())) for one in phrases
+        )
+        if host.json or not plain or not self._whole_words:
+            return self.without_constraints()
+        other = self.tensors_only()
+        other.ban_lists, other.ban_automaton, other.long_bans = [], None, ()
+        return other
+
+    def bans_only(self) -> "Program":
+        return self.lacking([1] * len(self.goals), stop=[])
 
     def stops_only(self) -> "Program":
         return self if self.unconstrained else Program(self.tokenizer, stop=self.stops)
@@ -240,6 +289,13 @@ class Program:
     def raised(self, text: str) -> set[int]:
         """The flags that are up wherever ``text`` stands as a phrase."""
         return set(np.flatnonzero(self.fired(text).any(0)).tolist())
+
+    def negated_in(self, text: str, before: str) -> set[Phrase]:
+        """The phrases of ``Not`` that ``text`` holds. ``before`` is the prompt's last character."""
+        if not (self.negated and self.automaton):
+            return set()
+        fired = self.automaton.flags[nodes_in(self.automaton, text, self.normalization, True, before)]
+        return {phrase for flag, phrase in enumerate(self.negated, len(self.goals)) if fired[:, flag].any()}
 
     def fired(self, text: str) -> np.ndarray:
         """[symbols, flags]: where in that phrase they go up."""

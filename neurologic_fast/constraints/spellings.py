@@ -11,6 +11,7 @@ from neurologic_kernels.constants import OFFERED
 
 from .characters import is_word, plain, unspaced, visible
 from .formula import LONGEST_ENDING, Cased, Pattern, Phrase, Stem, text_of
+from .phrases import has_inner_capital
 from .vocabulary import Vocabulary
 
 _WORD_FORMS, _PATTERN_FORMS = 5, 12
@@ -33,7 +34,7 @@ class Speller(NamedTuple):
         found: dict[tuple[int, ...], Spelling] = {}
         for phrase in phrases:
             for parts in self._instances(phrase) if isinstance(phrase, Pattern) else [[text_of(phrase)]]:
-                if capital and not isinstance(phrase, Cased):
+                if capital and not isinstance(phrase, Cased) and not has_inner_capital(parts[0].split(" ")[0]):
                     parts = [parts[0][0].upper() + parts[0][1:], *parts[1:]]
                 lower = self.ignore_case and not isinstance(phrase, Cased)
                 found |= {one.tokens: one for one in self._spelled(parts, flag, lower)}

@@ -59,8 +59,8 @@ _TYPES = Tables(Spellings(*"qqqqf????"), *"?qq??hf")  # type: ignore[arg-type]
 def build_tables(programs: Sequence[Program], widths: Widths) -> Tables:
     """On the host."""
 
-    def blank(spec: tuple[int, tuple[str, ...]], code: str) -> np.ndarray:
-        return np.full((len(programs), *(widths[name] for name in spec[1])), spec[0], np.dtype(code))
+    def blank(padding: tuple[int, tuple[str, ...]], code: str) -> np.ndarray:
+        return np.full((len(programs), *(widths[name] for name in padding[1])), padding[0], np.dtype(code))
 
     spellings: list[np.ndarray] = list(map(blank, TABLES_PADDING.spellings, _TYPES.spellings))  # type: ignore[arg-type]
     others: list[np.ndarray] = list(map(blank, TABLES_PADDING[1:], _TYPES[1:]))  # type: ignore[arg-type]

@@ -23,6 +23,7 @@ _MARKUP = " \n\t*`#>/-—"
 _WORD = re.compile(rb"[\w\x80-\xff]")
 _THINKING = (b"<think>", b"</think>")
 _CONTINUATION = bytes(range(0x80, 0xC0))
+_REMEMBERED = 2048
 _known: "weakref.WeakKeyDictionary[Any, Vocabulary]" = weakref.WeakKeyDictionary()
 
 
@@ -41,11 +42,15 @@ class Vocabulary:
         self._tokenizer = weakref.ref(tokenizer)  # a strong reference would keep the entry in _known for ever
         self.entries = len(tokenizer)
         self._texts: dict[tuple[Normalization, torch.device], TokenText] = {}
-        self._holding: dict[bytes, list[int]] = {}
         self._kinds: dict[torch.device, torch.Tensor] = {}
         self._backend = getattr(tokenizer, "backend_tokenizer", None)
         pieces, self.special = pieces_of(tokenizer)
         self.pieces = [b"" if index in self.special else pieces.get(index, b"") for index in range(max(pieces) + 1)]
+        self.written = np.array(list(map(bool, self.pieces)))  # [vocab]: those that have a text
+        self._longest = max(map(len, self.pieces))
+        self.spell_bytes = functools.lru_cache(_REMEMBERED)(self._spell_bytes)
+        self.holding = functools.lru_cache(_REMEMBERED)(self._holding)
+        self.matching = functools.lru_cache(_REMEMBERED // 64)(self._matching)
         self.missing = set(range(len(self.pieces))) - set(pieces)
         marks = {piece: index for index, piece in pieces.items() if piece in _THINKING}
         self.thinking = tuple(map(marks.__getitem__, _THINKING)) if len(marks) == 2 else ()  # its start and end ids
@@ -104,10 +109,16 @@ class Vocabulary:
         """The special tokens whose names, such as ``<|im_end|>``, stand in any of ``texts``."""
         return [token for text in texts if isinstance(text, str) for name, token in self._names if name in text]
 
-    def holding(self, byte: bytes) -> list[int]:
-        if byte not in self._holding:
-            self._holding[byte] = [index for index, piece in enumerate(self.pieces) if byte in piece]
-        return self._holding[byte]
+    def _holding(self, data: bytes) -> list[int]:
+        return [index for index, piece in enumerate(self.pieces) if data in piece]
+
+    def starting(self, data: bytes) -> list[int]:
+        return [token for token in self.holding(data) if self.pieces[token].startswith(data)]
+
+    def _matching(self, expression: str) -> np.ndarray:
+        """[vocab] bool, which must not be changed"""
+        search = re.compile(expression).search
+        return np.array([bool(search(piece.decode(errors="replace"))) for piece in self.pieces])
 
     def words(self, expression: str, maximum: int) -> list[str]:
         """The first tokens that match a regular expression whole. Tokenizers list the commonest first."""
@@ -117,17 +128,25 @@ class Vocabulary:
         """Tokens whose bytes are exactly ``text``: the tokenizer's own choice if it fits, or else the fewest."""
         # The call through transformers takes ten times as long as the tokenizer behind it.
         ids = self._backend.encode(text, add_special_tokens=False).ids if self._backend else self._encode(text)
-        return ids if self.decode(ids) == text and self.special.isdisjoint(ids) else self.spell_shortest(text)
+        return ids if self.decode(ids) == text and self.special.isdisjoint(ids) else self.spell_shortest(text.encode())
 
     def byte(self, value: int) -> int:
         """The token of that one byte, or -1."""
         return self._ids.get(bytes([value]), -1)
 
-    def spell_shortest(self, text: str) -> list[int] | None:
-        data = text.encode()
+    def _spell_bytes(self, data: bytes) -> tuple[int, ...] | None:
+        """``data`` may begin and end inside a character."""
+        try:
+            tokens = self.spell(data.decode()) if data else []
+        except UnicodeDecodeError:
+            tokens = self.spell_shortest(data)
+        return None if tokens is None else tuple(tokens)
+
+    def spell_shortest(self, data: bytes) -> list[int] | None:
         best: dict[int, list[int]] = {0: []}
         for end in range(1, len(data) + 1):
-            ways = [(start, self._ids[data[start:end]]) for start in best if data[start:end] in self._ids]
+            starts = (start for start in range(max(0, end - self._longest), end) if start in best)
+            ways = [(start, self._ids[data[start:end]]) for start in starts if data[start:end] in self._ids]
             if ways:
                 start, token = min(ways, key=lambda way: len(best[way[0]]))
                 best[end] = [*best[start], token]

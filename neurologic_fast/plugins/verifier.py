@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..common import limits
+from ..constraints.lazy.prose import SENTENCE_MARKS
 from ..errors import InputError, LimitError, ModelError
 from ..runtime.loading import load_classifier
 from .scorer import Scorer
@@ -21,7 +22,7 @@ _LONGEST = 512  # for a model that states no limit
 def claim(question: str, answer: str, complete: bool) -> str:
     """What the classifier reads beside the evidence. The full stop tells a whole answer from the start of one."""
     text = f"{question.strip()} {answer.strip()}".strip()
-    return text + "." if complete and not answer.strip().endswith((".", "!", "?")) else text
+    return text + "." if complete and not answer.strip().endswith(SENTENCE_MARKS) else text
 
 
 def passages(evidence: Any) -> list[str]:

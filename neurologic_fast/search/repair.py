@@ -1,13 +1,11 @@
 """The last resort of a search that met a dead end: finish its text without the model.
 
 The search reserves tokens for each unmet clause, but cannot foresee that a ban, an n-gram rule or a clause with a
-negation will block the way. The repair backs up, and tries the required phrases in every order that matters.
+negation will block the way. The repair backs up to a place from which the text has a completion.
 """
 
-import torch
-
-from ..constraints.completion import completions
-from ..constraints.matching import BatchMatcher
+from ..constraints.completion import FIRST_EFFORT, Completer
+from ..constraints.packed import Phrases
 from .task import Hypothesis, Task
 
 _CHECKPOINT = 8  # the repair tries every so many tokens on its way back, so a stream can prove that it will stop there
@@ -34,22 +32,21 @@ class Replay:
     """One text of a task, matched on the host."""
 
     def __init__(self, task: Task, unusable: set[int]) -> None:
-        self._task, self._unusable, self._matcher = task, unusable, BatchMatcher.of([task.program])
-        self._states = [self._matcher.start([task.prompt])]
+        self._task, self._unusable, self._phrases = task, unusable, Phrases(task.program)
+        self._states = [self._phrases.start(task.program.vocabulary.last_character(task.prompt))]
         self.tokens: list[int] = []
         self.clean = 0  # the length of the longest start that breaks no constraint by ending
         self.satisfied = 0  # and of the longest that meets every clause too
 
     def extend(self, tokens: list[int]) -> None:
         for token in tokens:
-            match = self._matcher.advance(self._states[-1], torch.tensor([[[token]]]))
-            self._states.append(match.state)
+            self._states.append(step := self._phrases.step(self._states[-1].packed, token, False))
             self.tokens.append(token)
-            self.clean = len(self.tokens) if match.can_end else self.clean
-            self.satisfied = len(self.tokens) if match.satisfied else self.satisfied
+            self.clean = len(self.tokens) if step.can_end else self.clean
+            self.satisfied = len(self.tokens) if step.satisfied else self.satisfied
 
     def met(self, length: int) -> list[bool]:
-        return self._states[length].met[0, 0, : len(self._task.program.clauses)].tolist()
+        return list(map(bool, self._phrases.status(self._states[length]).met[: len(self._task.program.clauses)]))
 
     def repaired(self) -> list[int] | None:
         """A start of the text and a way on from it that meets every clause. It keeps all that was ever satisfied."""
@@ -66,12 +63,12 @@ class Replay:
         return cut if cut > max(known, self.satisfied) and self._completed(cut) else self.satisfied
 
     def _completed(self, cut: int) -> list[int] | None:
-        options = self._task.options
-        minimum, maximum = options.min_new_tokens - cut, options.max_new_tokens - cut
-        for rest in completions(
-            self._matcher, self._states[cut], minimum, maximum - (self._task.forced_end is not None)
-        ):
-            whole = self.tokens[:cut] + rest
-            if self._unusable.isdisjoint(whole) and set(whole[:-1]).isdisjoint(options.eos_token_id):
-                return whole
-        return None
+        options, start = self._task.options, self.tokens[:cut]
+        if not self._unusable.isdisjoint(start) or not set(start).isdisjoint(options.eos_token_id):
+            return None
+        room = options.max_new_tokens - cut - (self._task.forced_end is not None)
+        completer = Completer(self._phrases, self._unusable.union(options.eos_token_id))
+        # Each place gets a short search, and the start a long one.
+        effort = FIRST_EFFORT // 16 if cut else FIRST_EFFORT
+        found = completer.complete(self._states[cut], room, effort=effort, minimum=options.min_new_tokens - cut)
+        return found and [*start, *found.tokens]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from ..constraints.check import check
 from ..constraints.program import Program
 
 
@@ -21,7 +22,7 @@ def safe_end(text: str, start: int, program: Program, before: str) -> int:
     """The first place from ``start`` on where ``text`` can end and keep its constraints. ``before`` precedes it.
 
     The stop string may be part of a required phrase, like the full stop of "Inc.", or of a word that is banned
-    without it.
+    without it, or be a word that a count needs. A word is then kept whole.
     """
     if program.unconstrained:
         return start
@@ -29,10 +30,8 @@ def safe_end(text: str, start: int, program: Program, before: str) -> int:
     skipped = min(start, len(thought + mark))
     answer, before = text[skipped:], text[:skipped][-1:] or before
 
-    def verdict(part: str) -> tuple[object, ...]:
-        banned = any(bans.find(part, True) for bans in program.ban_lists)
-        flags = program.raised(part) if program.negated else None
-        return program.matches(part, before), banned, flags, program.spec and program.spec.verdict(part, before)
-
-    whole = verdict(answer)
-    return next(end for end in range(start, len(text) + 1) if verdict(text[skipped:end]) == whole)
+    whole = check(program, answer, before)
+    ends = (
+        end for end in range(start, len(text) + 1) if end in (start, len(text)) or not text[end - 1 : end + 1].isalnum()
+    )
+    return next(end for end in ends if check(program, text[skipped:end], before) == whole)

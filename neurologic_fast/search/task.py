@@ -7,8 +7,8 @@ from typing import Any, Literal, NamedTuple, Protocol
 from torch import Tensor
 
 from ..constraints.program import Program
-from ..constraints.spec.matcher import SpecMatcher
-from ..constraints.spec.spans import Span, restored
+from ..constraints.spans import Span, restored
+from ..constraints.tracker import Tracker
 from .objectives import Likelihood, Objective
 from .options import Options
 from .stops import possible_start, safe_end, stop_start
@@ -88,11 +88,12 @@ class Task(NamedTuple):
     forced_end: int | None = None  # the end id that takes the last place within max_new_tokens
     counted: int = 0  # tokens of the prompt that the length penalty counts, as transformers does a forced start id
     hint: str = ""  # what was added to the caller's prompt
+    hint_wording: str = ""  # an expression for words of the hint that the text must not recite
     unhinted: Sequence[int] = ()  # the caller's prompt, if there is a hint
     written: int = 0  # tokens at the end of the prompt that an earlier search wrote
     hidden_stops: Sequence[str] = ()  # those that are left out of its text
     masks: Sequence[Span] = ()  # that stand in for spans of its source
-    respell: Callable[[list[int]], list[int]] | None = None  # the output's tokens, for those that the model is given
+    respell: Callable[[int], Sequence[int]] | None = None  # the output's tokens, for one that the model is given
     earlier: Sequence[int] = ()  # tokens of the output that are not in the prompt: earlier windows of a recording
     never_first: Sequence[int] = ()  # an output that begins with one of these tokens is written again
 
@@ -126,17 +127,27 @@ class Task(NamedTuple):
 
     def whole_text(self, tokens: list[int], *, final: bool = True) -> str:
         """With its stop string, and with masks."""
-        cut, tokens = len(self.prompt) - self.written, self.respell(tokens) if self.respell else tokens
+        cut, tokens = (
+            len(self.prompt) - self.written,
+            [own for one in tokens for own in self.respell(one)] if self.respell else tokens,
+        )
         final = final and not self.program.stops  # the limit may cut a character that no constraint has guarded
         return self.program.vocabulary.continuation(
             self.prompt[:cut], [*self.earlier, *self.prompt[cut:], *tokens], final=final
         )
 
-    def spec_matcher(self, kind: type[SpecMatcher] = SpecMatcher) -> SpecMatcher:
-        options = self.options
-        return kind(
-            self.program, self.prompt, options.max_new_tokens, options.eos_token_id, self.forced_end is not None
+    def tracker(self, recase: bool = False, steers: bool = True) -> Tracker:
+        options, reserved = self.options, int(self.forced_end is not None)
+        return Tracker(
+            self.program, self.prompt, options.max_new_tokens, options.eos_token_id, reserved, recase, steers
         )
+
+    def without_hint(self) -> "Task":
+        """After the caller's own prompt."""
+        if not self.unhinted:
+            return self
+        prompt = [*self.unhinted, *self.prompt[len(self.prompt) - self.written :]]
+        return self._replace(prompt=prompt, hint="", hint_wording="", unhinted=())
 
     def after(self, tokens: list[int]) -> "Task":
         """Its rest, once these have been written."""

@@ -9,6 +9,8 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
+from ..constraints.lazy.prose import SENTENCE_MARKS
+from ..constraints.packed import Phrases
 from ..engine.calls import Calls, Score, Search, Strategy
 from ..search.objectives import NearBaseline
 from ..search.options import Options
@@ -20,7 +22,8 @@ _STRAY_PENALTY, _BREVITY_PENALTY = 1.5, 2.0  # nats
 _SHORTEST = 0.82  # of the baseline's length
 _SOFT, _STRICT = 1.0, 6.0  # nats for each token by which a repeat grows
 _NEARLY_AS_LIKELY = 2.0  # nats. A sentence where a phrase could begin so nearly as well as anywhere may have to change.
-_SENTENCE_ENDS = tuple(mark.encode() for mark in ".!?。\n,;")  # a translation often joins its sentences with commas
+# A translation often joins its sentences with commas.
+_CLAUSE_ENDS = tuple(mark.encode() for mark in (*SENTENCE_MARKS, "\n", ",", ";"))
 
 
 def revision(task: Task, narrow: Options, glossed: Sequence[int] | None) -> Strategy:
@@ -37,7 +40,7 @@ def revision(task: Task, narrow: Options, glossed: Sequence[int] | None) -> Stra
         return (yield from rescored(task, found))
 
     baseline = (others[0] if others else baselines)[0]
-    cut = 0 if task.program.spec else (yield from _unchanged(steering, checker, baseline.tokens))
+    cut = (yield from _unchanged(steering, checker, baseline.tokens)) if task.program.traits.dense else 0
     search = _near(
         steering._replace(program=task.program.anywhere(), options=narrow.after(task.written)), baseline, cut
     )
@@ -48,18 +51,19 @@ def revision(task: Task, narrow: Options, glossed: Sequence[int] | None) -> Stra
 
 def _unchanged(task: Task, checker: Checker, baseline: list[int]) -> Calls[int]:
     """The tokens of the first sentences, which neither break a constraint, nor have or should have a phrase."""
-    program, matcher, steps = task.program, checker.matcher, checker.steps(baseline)
+    program, phrases, steps = task.program, checker.constraint.dense(), checker.states(baseline)
+    assert isinstance(phrases, Phrases)
     pieces = [program.vocabulary.pieces[token] for token in baseline]
     cuts = [
         at
         for at in range(1, min(len(steps), len(baseline) - 1))
-        if pieces[at - 1].endswith(_SENTENCE_ENDS)
+        if pieces[at - 1].endswith(_CLAUSE_ENDS)
         and pieces[at][:1].isspace()
-        and matcher.same_match(steps[at - 1].state, matcher.start(task.prompt + baseline[:at]))
+        and phrases.same_match(steps[at - 1], phrases.start(program.vocabulary.last_character(baseline[:at])))
     ]
     if not cuts or task.outputs > 1 or checker.hopes:
         return 0
-    met, first = matcher.met(steps[-1].state), len(baseline)
+    met, first = phrases.status(steps[-1]).met, len(baseline)
     starts = [one for one in program.spellings if not met[one.clause]]
     rows = (yield Score(task, baseline, [one.tokens[0] for one in starts])) if starts else []
     for clause in {one.clause for one in starts}:

@@ -1,11 +1,17 @@
 """One search for the likeliest text, and what every strategy has around it."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from ..engine.calls import Score, Search, Strategy
 from ..search.task import Hypothesis, Task
-from .spec_search import with_spec
+from .host_search import with_host_rules
 from .thinking import think
+
+
+class Hint(NamedTuple):
+    text: str = ""
+    wording: str = ""  # an expression for those of its words that a text must not recite
 
 
 def single_search(task: Task) -> Strategy:
@@ -16,16 +22,19 @@ def answer(task: Task, strategy: Callable[[Task], Strategy] = single_search) -> 
     """``strategy``, after a thinking model's thought."""
     thought, logprobs = yield from think(task)
     writing = strategy(task.after(thought))
-    found = yield from with_spec(writing) if task.program.spec else writing
+    found = yield from writing if task.program.traits.dense else with_host_rules(writing)
     return [one.after(thought, logprobs)._replace(thinking=len(thought)) for one in found]
 
 
 def steered(
-    task: Task, strategy: Callable[[Task], Strategy], prompt: list[int], hint: str, length_penalty: float
+    task: Task, strategy: Callable[[Task], Strategy], prompt: list[int], hint: Hint, length_penalty: float
 ) -> Strategy:
     """``answer`` after a ``prompt`` that may have a hint, with the log-probabilities and scores of the caller's own."""
-    found = yield from answer(task._replace(prompt=prompt, hint=hint, unhinted=task.prompt if hint else ()), strategy)
-    if hint:
+    unhinted = task.prompt if hint.text else ()
+    found = yield from answer(
+        task._replace(prompt=prompt, hint=hint.text, hint_wording=hint.wording, unhinted=unhinted), strategy
+    )
+    if hint.text:
         found = yield from rescored(task, found)
     return [one.normalized(one.logprob, length_penalty) for one in found]
 

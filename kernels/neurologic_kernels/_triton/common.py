@@ -45,17 +45,17 @@ def run(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> Non
         kernel[grid](*args, **constants)
 
 
-def carve(like: Tensor, *specs: tuple[torch.dtype, Sequence[int]]) -> list[Tensor]:
+def carve(like: Tensor, *parts: tuple[torch.dtype, Sequence[int]]) -> list[Tensor]:
     """Uninitialised tensors of these types and shapes, from one allocation."""
     starts = [0]
-    for dtype, shape in specs:
+    for dtype, shape in parts:
         starts.append(starts[-1] + -(-math.prod(shape) * dtype.itemsize // 16) * 16)  # Triton compiles by alignment
     typed = functools.cache(like.new_empty(starts[-1] + 16, dtype=torch.uint8).view)
     return [
         typed(dtype).as_strided(
             shape, [math.prod(shape[at + 1 :]) for at in range(len(shape))], start // dtype.itemsize
         )
-        for (dtype, shape), start in zip(specs, starts, strict=False)
+        for (dtype, shape), start in zip(parts, starts, strict=False)
     ]
 
 

@@ -5,18 +5,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .. import trie as spec
+from .. import trie as reference
 from ..backend import interpreting
 from ..trie import TokenText, Trie, TrieMatch
 from .common import kernel, launch
 
-AT_END = tl.constexpr(spec.AT_END)
-NEVER = tl.constexpr(spec.NEVER)
-_PAD = tl.constexpr(spec.PAD)
-_BEFORE = tl.constexpr(spec.BEFORE)
-_REPLACEMENT = tl.constexpr(spec.REPLACEMENT)
-_REPLACEMENT_SYMBOLS = tl.constexpr(spec.REPLACEMENT_SYMBOLS)
-_CHAR_SYMBOLS = tl.constexpr(spec.CHAR_SYMBOLS)
+AT_END = tl.constexpr(reference.AT_END)
+NEVER = tl.constexpr(reference.NEVER)
+_PAD = tl.constexpr(reference.PAD)
+_BEFORE = tl.constexpr(reference.BEFORE)
+_REPLACEMENT = tl.constexpr(reference.REPLACEMENT)
+_REPLACEMENT_SYMBOLS = tl.constexpr(reference.REPLACEMENT_SYMBOLS)
+_CHAR_SYMBOLS = tl.constexpr(reference.CHAR_SYMBOLS)
 
 
 @triton.jit

@@ -8,7 +8,7 @@ import unicodedata
 from typing import Any
 
 from ...constraints.formula import listed
-from ...constraints.spec.shape import Shape
+from ...constraints.shape import Shape
 from ...errors import InputError
 from ...search.options import CHOICES, Options
 from . import cells

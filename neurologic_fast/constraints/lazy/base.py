@@ -1,26 +1,31 @@
 """A deterministic automaton that counts matches, and builds a state only when a text first reaches it."""
 
+import heapq
+import itertools
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 DEAD = 1 << 24  # what a step adds to the count when no later text can mend it
-BREAK = "\ud800"  # parts the strings of a JSON value. No valid text holds a surrogate.
+TEXT_BREAK = "\ud800"  # parts the strings of a JSON value. No valid text holds a surrogate.
+_DETOURS = 64  # states that the search for a path may visit beyond its length
 
 
 class LazyState:
-    __slots__ = ("at_end", "distance", "edges", "key")
+    __slots__ = ("at_end", "distance", "edges", "key", "way")
 
     def __init__(self, key: Any, at_end: int, distance: int) -> None:
         self.key = key
         self.at_end = at_end  # the matches that would be added if the text ended here
         self.distance = distance  # about how many characters it takes to get one more than those
         self.edges: dict[str, tuple[LazyState, int]] = {}
+        self.way: tuple[str, LazyState | None] | None = None  # the first move of its path, and the rest
 
 
 class LazyAutomaton:
     """A subclass describes a state by a hashable key, and gives ``_step``."""
 
     bans_early = False  # a token that would leave the text ending in a match too many is refused at once
+    can_die = False  # a step can add DEAD
 
     def __init__(self, start: Hashable) -> None:
         self._nodes: dict[Hashable, LazyState] = {}
@@ -55,8 +60,43 @@ class LazyAutomaton:
         """Texts that may bring the next match closer, or make the text fit to end."""
         return ()
 
+    def path(self, node: LazyState) -> str:
+        """A short text that gives one more match, or none."""
+        if node.way is None:
+            self._find_path(node)
+        moves, following = [], node
+        while following.way:
+            move, rest = following.way
+            moves.append(move)
+            if rest is None:
+                break
+            following = rest
+        return "".join(moves)
+
+    def _find_path(self, start: LazyState) -> None:
+        """Best first, by the distance. The states on the way remember it, since texts keep coming back to them."""
+        order, parents = itertools.count(), dict[LazyState, tuple[LazyState, str] | None]({start: None})
+        heap = [(start.distance, 0, start)]
+        for _ in range(2 * start.distance + _DETOURS):
+            if not heap:
+                break
+            node = heapq.heappop(heap)[2]
+            for move in () if node.way and node.way[0] else self.moves(node):
+                after, matches = self.walk(node, move)
+                if node.at_end < matches + after.at_end < DEAD:
+                    node.way = move, None
+                    break
+                if matches + after.at_end == node.at_end and after not in parents:
+                    parents[after] = node, move
+                    heapq.heappush(heap, (after.distance, next(order), after))
+            if node.way and node.way[0]:
+                while parent := parents[node]:
+                    parent[0].way, node = (parent[1], node), parent[0]
+                return
+        start.way = "", None
+
     def _edge(self, node: LazyState, char: str) -> tuple[LazyState, int]:
-        key, matches = self._break(node) if char == BREAK else self._step(node.key, char)
+        key, matches = self._break(node) if char == TEXT_BREAK else self._step(node.key, char)
         return node.edges.setdefault(char, (self.node(key), matches))
 
     def _break(self, node: LazyState) -> tuple[Hashable, int]:
@@ -72,7 +112,7 @@ class LazyAutomaton:
         return 1
 
 
-class AnyOf(LazyAutomaton):
+class Alternation(LazyAutomaton):
     """The matches of several. With ``apart``, a match restarts the others, so that two that overlap count once."""
 
     bans_early = True

@@ -1,5 +1,6 @@
 """A regular expression in Python's syntax, as a Thompson automaton whose branches keep their order of preference."""
 
+import itertools
 import re
 import string
 import sys
@@ -18,10 +19,13 @@ _REFUSED = {
     "GROUPREF": "a backreference", "GROUPREF_EXISTS": "a conditional group", "ATOMIC_GROUP": "an atomic group",
     "POSSESSIVE_REPEAT": "a possessive repeat of a group", "FAILURE": "an empty lookahead",
 }  # fmt: skip
+ANYTHING = "ǂ"  # a letter that no phrase is likely to hold
+_OUTLINES = 32
+_WORD, _LINE_BREAK = _parser.parse(r"\w\n")
 _SETS = ("LITERAL", "NOT_LITERAL", "ANY", "IN")
 _EXAMPLES = (string.ascii_lowercase, string.ascii_uppercase, "1234567890", " \n", string.punctuation, "éÉ中")
-# Beside its ops, a regex's size counts each distinct class as a few, and one more for so many of its characters.
-_SET_SIZE, _FREE_MEMBERS = 3, 64
+# Beside its ops, a regex's size counts a few for an assertion or a new class, and one for so many characters of that.
+_SET_SIZE, _FREE_MEMBERS = 3, 32
 # An op, where its match began, and the earlier matches as a linked list.
 _Thread = tuple[int, int, Any]
 
@@ -51,6 +55,7 @@ class Nfa:
             tree = _parser.parse(text)
             end = self._add(ASSERT, 0, lambda _, after, __: not after) if whole else 0
             entry = self._sequence(tree, end, tree.state.flags)
+            self.outlines = _outlines(tree) if whole else []
             min_width = tree.getwidth()[0]
         except InputError:
             raise
@@ -63,6 +68,7 @@ class Nfa:
         # The words that every match has.
         literal = "".join(chr(value) if str(name) == "LITERAL" else "\0" for name, value in tree)
         self.words: list[str] = re.findall(r"[^\W\d_]{2,}", literal)
+        self.opening = "" if tree.state.flags & re.IGNORECASE else literal.partition("\0")[0]  # of every match
 
     def can_hold(self, text: str) -> bool:
         """False if ``text`` has a character that no match has."""
@@ -140,6 +146,7 @@ class Nfa:
             return self._repeat(minimum, maximum, body, following, flags, greedy=True, early=early)
         if name in ("AT", "ASSERT", "ASSERT_NOT"):
             self.asserts = True
+            self._grow(_SET_SIZE)
             test = (
                 self._anchor(str(value), flags) if name == "AT" else self._lookaround(value[0], value[1], name, flags)
             )
@@ -167,7 +174,10 @@ class Nfa:
         members = tuple(item[1]) if str(item[0]) == "IN" else (item,)
         if len(members) > _FREE_MEMBERS:
             self._grow(len(members) // _FREE_MEMBERS)
-        if (key := (members, flags)) not in self._numbers:
+        if (key := (members, flags)) not in self._numbers and str(item[0]) == "LITERAL" and not flags & re.IGNORECASE:
+            self._numbers[key] = len(self.sets)
+            self.sets.append(CharSet(chr(item[1]).__eq__, chr(item[1])))
+        elif key not in self._numbers:
             # To compile a range, re visits each of its characters below U+10000.
             ranges = (min(value[1], 0xFFFF) - value[0] for op, value in members if str(op) == "RANGE")
             self._grow(_SET_SIZE + sum(max(0, size) for size in ranges) // _FREE_MEMBERS)
@@ -181,8 +191,8 @@ class Nfa:
         return self._numbers[key]
 
     def _anchor(self, name: str, flags: int) -> Assertion:
-        lines, word = bool(flags & re.MULTILINE), self.sets[self._set(_parser.parse(r"\w")[0], flags)].holds
-        self._set(_parser.parse(r"\n")[0], flags)  # a line break is a kind of its own
+        lines, word = bool(flags & re.MULTILINE), self.sets[self._set(_WORD, flags)].holds
+        self._set(_LINE_BREAK, flags)  # a line break is a kind of its own
         tests: dict[str, Assertion] = {
             "AT_BEGINNING": lambda before, after, last: not before or (lines and before == "\n"),
             "AT_BEGINNING_STRING": lambda before, after, last: not before,
@@ -218,6 +228,20 @@ class Nfa:
                     distances[source] = distances[at] + reads
                     (queue.append if reads else queue.appendleft)(source)
         return distances
+
+
+def _outlines(items: Any) -> list[str]:
+    """Texts of which each match is one, but that ANYTHING stands for the parts that are not literal."""
+    outlines = [""]
+    for is_literal, run in itertools.groupby(items, lambda item: str(item[0]) == "LITERAL"):
+        for name, value in [("LITERALS", "".join(chr(point) for _, point in run))] if is_literal else run:
+            branches = value[1] if str(name) == "BRANCH" else [value[3]] if str(name) == "SUBPATTERN" else []
+            ways = [value] if is_literal else [way for branch in branches for way in _outlines(branch)]
+            if str(name) in ("MAX_REPEAT", "MIN_REPEAT") and value[:2] == (0, 1):
+                ways = ["", *_outlines(value[2])]
+            ways = ways if 0 < len(ways) * len(outlines) <= _OUTLINES else [ANYTHING]
+            outlines = [start + way for start in outlines for way in ways]
+    return outlines
 
 
 def _is_set(items: Any) -> bool:

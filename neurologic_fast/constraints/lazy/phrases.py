@@ -9,7 +9,7 @@ from ..automaton import Entry, Positions
 from ..formula import Pattern, Phrase, Regex
 from ..phrases import MatchRules, forms
 from ..symbols import aliases, left_context, symbols
-from .base import AnyOf, LazyAutomaton, LazyState
+from .base import Alternation, LazyAutomaton, LazyState
 from .nfa import Nfa
 from .regex import RegexAutomaton
 
@@ -19,7 +19,7 @@ def counter(phrases: Sequence[Phrase], rules: MatchRules) -> LazyAutomaton:
     parts: list[LazyAutomaton] = [RegexAutomaton(nfa_of(one.text)) for one in phrases if isinstance(one, Regex)]
     if others := tuple(one for one in phrases if not isinstance(one, Regex)):
         parts.append(PhraseAutomaton(others, rules))
-    return parts[0] if len(parts) == 1 else AnyOf(parts, apart=not rules.ban)
+    return parts[0] if len(parts) == 1 else Alternation(parts, apart=not rules.ban)
 
 
 nfa_of = functools.lru_cache(64)(Nfa)

@@ -1,18 +1,19 @@
 """Words, sentences, and a text's two ends. docs/formats.md has the definitions."""
 
+import re
 import string
 from collections.abc import Hashable, Iterable, Sequence
 
 from .base import DEAD, LazyAutomaton, LazyState
 
-CLOSERS = "\"'”’»)]*_"  # may stand between a sentence's mark and the space after it
+_CLOSERS = "\"'”’»)]*_"  # may stand between a sentence's mark and the space after it
 _MARKS, _FULL_WIDTH_MARKS = ".!?…", "。！？"
+SENTENCE_MARKS = tuple(_MARKS + _FULL_WIDTH_MARKS)
 _INITIALS = [f"{letter}." for letter in string.ascii_lowercase if letter not in "ai"]
 _SHORT_FORMS = "mr. mrs. ms. dr. prof. st. vs. e.g. i.e. u.s. u.k. p.s. p.p.s. a.m. p.m."
-ABBREVIATIONS = (*_INITIALS, *_SHORT_FORMS.split())
-_STARTS = {word[:size] for word in ABBREVIATIONS for size in range(len(word) + 1)}
+_ABBREVIATIONS = (*_INITIALS, *_SHORT_FORMS.split())
+_STARTS = {word[:size] for word in _ABBREVIATIONS for size in range(len(word) + 1)}
 _BETWEEN, _INSIDE, _MARKED = range(3)
-_SURE_OVERLAP = 4  # characters. A text that ends in fewer of an ending's first has most likely not begun it.
 
 
 class Words(LazyAutomaton):
@@ -57,12 +58,23 @@ class Sentences(LazyAutomaton):
             return (_BETWEEN, word), 0
         if char in _FULL_WIDTH_MARKS or (place == _MARKED and char.isspace()):
             return (_BETWEEN, ""), 0
-        marked = (char in _MARKS and word not in ABBREVIATIONS) or (place == _MARKED and char in CLOSERS)
+        marked = (char in _MARKS and word not in _ABBREVIATIONS) or (place == _MARKED and char in _CLOSERS)
         return (_MARKED if marked else _INSIDE, word), 0
+
+
+count_sentences = Sentences(()).count
+
+
+def ends_sentence(text: str) -> bool:
+    """Whether a word after ``text`` and a space would begin a new one. The number of a list's item is no sentence."""
+    line = text.rstrip().rpartition("\n")[2]
+    return bool(re.search(r"[^\W\d_]", line)) and count_sentences(line + " a") > count_sentences(line)
 
 
 class StartsWith(LazyAutomaton):
     """Its key is the characters written of ``text``."""
+
+    can_die = True
 
     def __init__(self, text: str) -> None:
         self._text = text
@@ -102,11 +114,13 @@ class EndsWith(Suffixes):
 
     def moves(self, node: LazyState) -> Iterable[str]:
         (text,), written = self._texts, len(node.key)
-        ways = [" " + text] * text[0].isalnum() + [text, " " + text]
-        return [text[written:], *ways] if written >= _SURE_OVERLAP else [*ways, text[written:]]
+        return [" " + text, text, text[written:]]
 
     def _step(self, key: str, char: str) -> tuple[Hashable, int]:
         return super()._step(key, char)[0], 0
 
     def _at_end(self, key: str) -> int:
         return key == self._texts[0]
+
+    def _distance(self, key: str) -> int:
+        return max(1, len(self._texts[0]) - len(key))

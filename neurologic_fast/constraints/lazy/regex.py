@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
-from .base import BREAK, LazyAutomaton, LazyState
+from .base import DEAD, TEXT_BREAK, LazyAutomaton, LazyState
 from .nfa import ASSERT, CHAR, MATCH, SKIP, SPLIT, Nfa
 
 Threads = tuple[tuple[int, int], ...]  # an op, and the matches before it; the one that re would try first comes first
@@ -18,11 +18,11 @@ class _Key(NamedTuple):
 class RegexAutomaton(LazyAutomaton):
     """A Pike machine. A match is certain once every thread that is left has it."""
 
-    bans_early = True
-
     def __init__(self, nfa: Nfa) -> None:
         self._nfa, self._like = nfa, dict[Hashable, str]()
-        super().__init__(_Key(((nfa.head, 0),), "", 0))
+        self.bans_early, self.can_die = not nfa.whole, nfa.whole
+        threads = ((nfa.head, 0),)
+        super().__init__(_Key(threads, "", self._closure(threads, "", "")[-1][1] if nfa.whole else 0))
 
     def kind(self, char: str) -> Hashable:
         return tuple(bool(one.holds(char)) for one in self._nfa.sets)
@@ -34,7 +34,7 @@ class RegexAutomaton(LazyAutomaton):
         return dict.fromkeys([*examples, " ", "\n"])
 
     def _edge(self, node: LazyState, char: str) -> tuple[LazyState, int]:
-        like = char if char in ("\n", BREAK) else self._like.setdefault(self.kind(char), char)
+        like = char if char in ("\n", TEXT_BREAK) else self._like.setdefault(self.kind(char), char)
         return super()._edge(node, char) if like == char else node.edges.setdefault(char, self.walk(node, like))
 
     def _step(self, key: _Key, char: str) -> tuple[Hashable, int]:
@@ -44,6 +44,8 @@ class RegexAutomaton(LazyAutomaton):
         ending = self._read(key, char, last=True) if char == "\n" else threads
         sure = min(matches for _, matches in threads)
         at_end = self._closure(ending, before, "")[-1][1] - sure
+        if self._nfa.whole and len(threads) == 1 and not at_end:  # only the thread that skips is left
+            return _Key(threads, before, 0), DEAD
         return _Key(tuple((at, matches - sure) for at, matches in threads), before, at_end), sure
 
     def _read(self, key: _Key, char: str, last: bool) -> Threads:
@@ -67,6 +69,8 @@ class RegexAutomaton(LazyAutomaton):
                     return found
             elif code == SPLIT:
                 stack += (other, matches), (following, matches)
+            elif code == MATCH and self._nfa.whole:
+                return [(at, 1)]
             elif code == MATCH:
                 stack.append((self._nfa.head, matches + 1))
             elif code == ASSERT and other(before, after, last):
@@ -79,5 +83,6 @@ class RegexAutomaton(LazyAutomaton):
         distances, head = self._nfa.distances, self._nfa.head
         # A whole text cannot begin again, so its last thread is as good as lost.
         threads = key.threads[:-1] if self._nfa.whole and key.before else key.threads
-        ways = (distances[at] + max(0, key.at_end - matches) * distances[head] for at, matches in threads)
+        again = 0 if self._nfa.whole else distances[head]
+        ways = (distances[at] + max(0, key.at_end - matches) * again for at, matches in threads)
         return max(1, min(ways, default=len(distances)))

@@ -22,18 +22,18 @@ class Outcomes(NamedTuple):
 
 
 class TokenTrie:
-    """The tokens' texts, a level for each place. Tokens with a part of a character have no text here."""
+    """The tokens' texts, a level for each place. The start of a character at a token's end is left out."""
 
     @staticmethod
     def of(vocabulary: Vocabulary) -> "TokenTrie":
         return _tries.get(vocabulary) or _tries.setdefault(vocabulary, TokenTrie(vocabulary))
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        texts = [codecs.decode(piece, "utf-8", "replace") for piece in vocabulary.pieces]
-        self.partial = np.array(["\ufffd" in text for text in texts])
-        self.texts = ["" if "\ufffd" in text else text for text in texts]
+        decoded = [_whole_characters(piece) for piece in vocabulary.pieces]
+        self.texts = [text or "" for text in decoded]
+        self.valid = np.array([text is not None for text in decoded]) & vocabulary.written  # after a whole character
+        self.continues_character = np.array([b"\x80" <= piece[:1] < b"\xc0" for piece in vocabulary.pieces])
         self.continues_word = np.array([text[:1].isalnum() and not unspaced(text[0]) for text in self.texts])
-        self.ends_sentence = np.array([not set(text).isdisjoint(".!?…。！？") for text in self.texts])
         lengths = np.array(list(map(len, self.texts)))
         points, chars = np.unique(np.frombuffer("".join(self.texts).encode("utf-32-le"), "<u4"), return_inverse=True)
         self.chars = list(map(chr, points))
@@ -47,6 +47,13 @@ class TokenTrie:
             ends = lengths[tokens] == depth + 1
             self.levels.append((pairs // len(points), pairs % len(points), tokens[ends], own[ends]))
             tokens, parents = tokens[~ends], own[~ends]
+
+
+def _whole_characters(piece: bytes) -> str | None:
+    try:
+        return codecs.utf_8_decode(piece, "strict", False)[0]
+    except UnicodeDecodeError:
+        return None
 
 
 class VocabularyWalker:

@@ -4,31 +4,27 @@ Token t is allowed if bit t % 32 of word t // 32 is set.
 """
 
 import copy
-import weakref
 from collections import OrderedDict
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ...constraints.compiled import Constraints
-from ...constraints.packed import PackedMatcher
+from ...constraints.deadline import FORBIDDEN
+from ...constraints.guard import Guard
+from ...constraints.tracker import Position
 from ...errors import InputError
 from ...search.options import whole_number
-from .guard import FORBIDDEN, Guard, end_ids, guard_of
-from .spec_bitmask import SpecBitmask
+from .ends import end_ids
 
 _REMEMBERED = 4096
-_masks: "weakref.WeakKeyDictionary[Guard, OrderedDict[Any, np.ndarray]]" = weakref.WeakKeyDictionary()
 
 
 class _Step(NamedTuple):
-    state: Any
-    satisfied: bool
-    ended: bool = False
-    length: int = 0
+    position: Position
     before: "_Step | None" = None
 
 
@@ -47,23 +43,14 @@ class BitmaskMatcher:
         max_new_tokens: int | None = None,
         eos_token_id: int | Sequence[int] | None = None,
     ) -> None:
-        self._ends = end_ids(constraints, eos_token_id)
-        program, self._spec = constraints.__wrapped__, None
-        if program.bias or (program.spec and program.spec.biased):
+        ends, program = end_ids(constraints, eos_token_id), constraints.__wrapped__
+        if program.traits.biased:
             raise InputError("a bitmask cannot hold a bias. Use ConstraintProcessor")
         self._maximum = None if max_new_tokens is None else whole_number("max_new_tokens", max_new_tokens, 1)
         self._tokens = range(len(program.vocabulary))
-        if program.spec and program.spec.has_rules:
-            self._spec = SpecBitmask(program, list(map(int, prompt)), self._maximum, self._ends)
-            self._first = self._step = _Step(self._spec.first, self._spec.satisfied(self._spec.first))
-            return
-        self._guard = guard_of(constraints, self._ends, torch.device("cpu"))
-        self._masks = _masks.setdefault(self._guard, OrderedDict())
-        # More tokens than these change no mask.
-        self._ample = sum(2 * len(one.tokens) + 4 for one in program.spellings) + program.tokens_needed + 8
-        self._packed = PackedMatcher(self._guard.matcher)
-        state = self._packed.start(list(map(int, prompt)))
-        self._first = self._step = _Step(state, all(self._packed.met(state)))
+        self._guard = Guard(program, self._maximum, ends)
+        self._masks = program.derived.setdefault((BitmaskMatcher, ends), OrderedDict())
+        self._first = self._step = _Step(self._guard.start(list(map(int, prompt))))
 
     def fill_next_token_bitmask(self, bitmask: Tensor, index: int = 0) -> bool:
         """Write row ``index`` of the caller's int32 ``bitmask`` on the CPU. Returns True: it has to be applied."""
@@ -74,15 +61,14 @@ class BitmaskMatcher:
             raise InputError(f"index is {index}, but the bitmask has {len(rows)} rows")
         if self.is_terminated():
             raise InputError("the sequence has ended. Call rollback() or reset()")
-        words = _packed_bits(self._spec.allowed(self._step.state)) if self._spec else self._words()
+        words = self._words()
         rows[index, : len(words)], rows[index, len(words) :] = words[: rows.shape[1]], 0
         return True
 
     def _words(self) -> np.ndarray:
-        remaining = None if self._maximum is None else self._maximum - self._step.length - 1
-        key = self._step.state, None if remaining is None or remaining > self._ample else remaining
-        if (words := self._masks.get(key)) is None:
-            cost = self._guard.check(self._packed.unpack(key[0]), key[1]).cost[0]
+        key = self._guard.key(self._step.position)
+        if key is None or (words := self._masks.get(key)) is None:
+            cost = self._guard.verdicts([self._step.position])[0].cost[0]
             words = self._masks[key] = _packed_bits((cost <= min(int(cost.min()), FORBIDDEN - 1)).numpy())
             if len(self._masks) > _REMEMBERED:
                 self._masks.popitem(last=False)
@@ -90,19 +76,15 @@ class BitmaskMatcher:
 
     def accept_token(self, token_id: int) -> bool:
         """False, and no change, for a token that breaks a constraint, or an end id that leaves a clause unmet."""
-        step, token = self._step, int(token_id)
-        if self.is_terminated() or token not in self._tokens:
+        if self.is_terminated() or int(token_id) not in self._tokens:
             return False
-        match = (self._spec or self._packed).advance(step.state, token)
-        if not (match.satisfied if token in self._ends and not self._spec else match.allowed):
-            return False
-        ended = token in self._ends or match.stopped
-        self._step = _Step(match.state, match.satisfied, ended, step.length + 1, step)
-        return True
+        if after := self._guard.advance(self._step.position, int(token_id)):
+            self._step = _Step(after, self._step)
+        return after is not None
 
     def rollback(self, num_tokens: int = 1) -> None:
-        if whole_number("num_tokens", num_tokens, 0) > self._step.length:
-            raise InputError(f"cannot roll back {num_tokens} tokens: only {self._step.length} were accepted")
+        if whole_number("num_tokens", num_tokens, 0) > (length := self._step.position.length):
+            raise InputError(f"cannot roll back {num_tokens} tokens: only {length} were accepted")
         for _ in range(num_tokens):
             self._step = self._step.before or self._first
 
@@ -114,11 +96,11 @@ class BitmaskMatcher:
 
     def is_terminated(self) -> bool:
         """By an end id, a stop string or ``max_new_tokens``."""
-        return self._step.ended or self._step.length == self._maximum
+        return self._step.position.ended or self._step.position.length == self._maximum
 
     def is_satisfied(self) -> bool:
         """Whether the text would meet every clause if it ended here."""
-        return self._step.satisfied
+        return self._step.position.status.satisfied
 
 
 def _packed_bits(allowed: np.ndarray) -> np.ndarray:

@@ -15,13 +15,13 @@ from ...api.result import Result
 from ...api.session import Session
 from ...common.tensors import padded
 from ...constraints.formula import listed
-from ...constraints.spec.shape import Shape
-from ...constraints.spec.spans import find_spans, spans_of
+from ...constraints.shape import Shape
+from ...constraints.spans import find_spans, spans_of
 from ...constraints.vocabulary import Vocabulary
 from ...engine.request import Request
 from ...errors import InputError
+from ...plugins.host_scores import HostProcessors
 from ...plugins.processors import CallersProcessors
-from ...plugins.spec import SpecProcessors
 from ...runtime.families import Features
 from ...search.options import check_names
 from ...search.task import Task
@@ -149,7 +149,7 @@ class _Batch:
     def _requests(self, given: dict[str, Any], plan: Translation, programs: list[Any]) -> list[Request]:
         session, requests = self._session, []
         options = session.parser.options(
-            given | plan.options, max(programs, key=lambda one: (len(one.clauses), bool(one.spec)))
+            given | plan.options, max(programs, key=lambda one: (len(one.clauses), not one.traits.dense))
         )
         samples, seed = (
             options.num_return_sequences if options.do_sample else 1,
@@ -161,7 +161,7 @@ class _Batch:
             reserved = int(self._config.forced_eos_token_id is not None)
             parts = plan.processors, plan.warpers, plan.criteria
             callers = CallersProcessors(prefix.repeat_interleave(samples, 0), *parts, reserved)
-            callers = SpecProcessors(callers) if any(program.spec for program in programs) else callers
+            callers = callers if all(program.traits.dense for program in programs) else HostProcessors(callers)
         for index, (prompt, source, program) in enumerate(zip(self._prompts, self._sources, programs, strict=True)):
             task = Task(
                 prompt + plan.forced_start, source, program, options, 0,

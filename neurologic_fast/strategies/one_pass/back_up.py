@@ -1,60 +1,94 @@
 """A ban blocks only a phrase's last token. Backing up to its first leaves no stump."""
 
-from ...constraints.packed import PackedMatcher, Step
-from ...search.task import Task
-from .choices import Choice
-from .text import Rules, Text, report
+import difflib
+import re
 
-_REACH, _RETRIES = 6, 4  # tokens that a ban can take back, and how often before the text gets further
+from ...constraints.tracker import Tracker
+from ...search.task import Task
+from .ranking import Ranked
+from .text import Text, report
+
+_SPARE, _SHARE = 48, 1.5  # tokens that it may take back in all: so many, and so many more for each of the text
+_WATCHED, _ALIKE = 8, 0.7  # tokens after a blocked word in which one like it is taken for a respelling; and how like
+_WORD = re.compile(r"[^\W\d_]{4,}")
 
 
 class BackUp:
-    def __init__(self, task: Task, matcher: PackedMatcher, rules: Rules) -> None:
-        unwanted = bool(task.program.ban_lists) or min(task.program.bias.values(), default=0) < 0
-        unwanted |= bool(task.program.spec and task.program.spec.limits)
-        self._task, self._matcher, self._reach = task, matcher, _REACH * (unwanted and rules.back_up)
-        self._phrases = matcher
-        self.settled = self._retries = 0  # the first counts the tokens that nothing can take back
+    """It changes nothing among the ``settled`` tokens."""
 
-    def settle(self, main: Text, forks: list[int]) -> None:
-        if (settled := min([len(main.tokens) - self._reach, *forks])) > self.settled:
-            self.settled, self._retries = settled, 0
+    def __init__(self, task: Task, tracker: Tracker) -> None:
+        self._task, self._tracker, self._vocabulary = task, tracker, task.program.vocabulary
+        self._exact = task.program.exact_phrases
+        self._avoided: dict[tuple[int, ...], frozenset[int]] = {}  # after a text, the tokens that led to a ban
+        self._taken_back = 0
+        self._blocked, self._blocked_at = "", 0  # the last word that was refused
 
-    def earlier(self, main: Text, first: int, best: Choice) -> Text | None:
-        """Where a ban or a bias has put the model's ``first`` aside: the next best choice where its phrase began.
+    def from_pending(self, ranking: Ranked) -> Text | None:
+        """The model has not gone on so as to make its last tokens legal."""
+        main, at = ranking.text, len(ranking.text.tokens)
+        while at and main.choices[at - 1].pending:
+            at -= 1
+        redeemed = any(one.token == ranking.first for one in ranking.choices[:1])
+        return None if at == len(main.tokens) or redeemed else main.until(at)._replace(strict=True)
 
-        That is taken if it costs less than the ``best`` here, or if a stump would be left.
+    def from_ban(self, ranking: Ranked, settled: int) -> Text | None:
+        """Where a ban or a bias has put the model's choice aside: the text up to where its phrase began.
+
+        That is taken if the next best choice there costs less than the best here, or if a stump would be left.
         """
-        if not (best.regret > 0 and self._reach and self._retries < _RETRIES):
+        main, best = ranking.text, next(iter(ranking.choices), None)
+        if (best and best.token == ranking.first) or (count := self._blame(main, ranking.first, settled)) is None:
+            start = self._word_start(main, best.token, len(main.tokens), settled) if best and self._blocked else None
+            respells = best and start is not None and not best.status.guided and self._respells(main, start, best.token)
+            return self.avoiding(main, start) if respells and start is not None else None
+        at = self._word_start(main, ranking.first, len(main.tokens) - count, settled)
+        words = _WORD.findall(self._vocabulary.decode([*main.tokens[at:], ranking.first]).casefold())
+        self._blocked, self._blocked_at = words[-1] if words else "", len(main.tokens)
+        if at == len(main.tokens):
             return None
-        tokens, step = main.tokens, self._matcher.advance(main.state, first)
-        if step.allowed and self._matcher.earned(step.state) >= self._matcher.earned(main.state):
+        inside = self._vocabulary.continues_word(main.tokens[-1], ranking.first) or not main.status.can_end
+        stump = not best or (ranking.refused and (inside or not main.status.closed))
+        cheaper = best and main.choices[at].runner_up - main.choices[at].regret < best.regret
+        return self.avoiding(main, at) if stump or cheaper else None
+
+    def from_wrong_case(self, main: Text, settled: int) -> Text | None:
+        """A phrase such as "iPhone" is met in any case, but is written in its own."""
+        if not self._exact or not main.choices or sum(main.status.met) <= sum(main.positions[-2].status.met):
             return None
-        at, stump = self._start(main, first, step)
-        if at == len(tokens) or not (left := self._usable(main.others[at])):
+        for at in reversed(range(settled, len(main.tokens))):
+            text = self._vocabulary.decode(list(main.tokens[at:]))
+            for phrase in self._exact:
+                if found := re.search(re.escape(phrase), text, re.IGNORECASE):
+                    self._exact = [one for one in self._exact if one != phrase]
+                    tokens = self._vocabulary.spell(text[: found.start()] + phrase)
+                    return main.until(at).forcing(tokens) if tokens and found[0] != phrase else None
+        return None
+
+    def _blame(self, main: Text, token: int, settled: int) -> int | None:
+        tokens = [*(self._task.prompt[-1], *main.tokens)[settled:], token]
+        return self._tracker.blame(main.position, tokens)
+
+    def _word_start(self, main: Text, token: int, at: int, settled: int) -> int:
+        """Of the word that the token at ``at`` is in, if that is in reach. ``token`` follows the text."""
+        tokens, start = (*main.tokens, token), at
+        while start > 0 and self._vocabulary.continues_word(tokens[start - 1], tokens[start]):
+            if (start := start - 1) < settled:
+                return at
+        return start
+
+    def _respells(self, main: Text, start: int, token: int) -> bool:
+        """A word of one token is a real word. A model that is kept from a longer one changes a letter of it."""
+        if start == len(main.tokens) or len(main.tokens) > self._blocked_at + _WATCHED:
+            return False
+        words = _WORD.findall(self._vocabulary.decode([*main.tokens[start:], token]).casefold())
+        return bool(words) and difflib.SequenceMatcher(None, words[-1], self._blocked).ratio() >= _ALIKE
+
+    def avoiding(self, main: Text, at: int) -> Text | None:
+        """The text before ``at``, which is not to go on as it has."""
+        text, avoided = main.until(at), self._avoided.get(main.tokens[:at], frozenset())
+        if at == len(main.tokens) or main.tokens[at] in avoided or self._taken_back > _SPARE + _SHARE * at:
             return None
-        choice, *others = left
-        if not stump and choice.regret - main.choices[at].regret >= best.regret:
-            return None
-        text = main.until(at).then(choice, others)
+        self._avoided[text.tokens] = avoided | {main.tokens[at]}
+        self._taken_back += len(main.tokens) - at + 1
         report(self._task, "Backing up", at, text, main)
-        self._retries += 1
-        return text
-
-    def _start(self, main: Text, first: int, step: Step) -> tuple[int, bool]:
-        """Where the phrase began that ``first`` would complete, and whether a stump is left without it."""
-        tokens, starts = main.tokens, range(len(main.tokens), self.settled - 1, -1)
-        at = next((at for at in starts if self._unwanted(tokens[:at], (*tokens[at:], first))), len(tokens))
-        return at, at < len(tokens) and not step.allowed and self._task.program.vocabulary.continues_word(
-            tokens[-1], first
-        )
-
-    def _usable(self, choices: list[Choice]) -> list[Choice]:
-        return choices
-
-    def _unwanted(self, before: tuple[int, ...], tokens: tuple[int, ...]) -> bool:
-        """Whether these tokens alone hold a banned phrase, or one with a bias against it."""
-        state = self._phrases.start([*self._task.prompt[-4:], *before[-4:]])
-        for token in tokens:
-            state = (step := self._phrases.advance(state, token, allow_pending=True)).state
-        return not step.can_end or self._phrases.earned(state) < 0
+        return text._replace(avoided=self._avoided[text.tokens], strict=True)

@@ -1,148 +1,155 @@
 """The tokens that may follow a text, for a strategy that chooses among them on the host."""
 
-import functools
 import math
-from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from neurologic_kernels import vocab_scan
-from neurologic_kernels.constants import MAX_POPS, OFFSETS
+from neurologic_kernels.constants import MAX_POPS
 
 from ...common.tensors import upload
-from ...constraints.matching import BatchMatcher
-from ...constraints.packed import PackedMatcher, Step
-from ...errors import bad_logits
-from ...search.guess import Likeliest, ScanRequest
-from ...search.noise import gumbel_rows, hash_combine
-from ...search.penalties import penalize_repeats
+from ...constraints.completion import NOTHING
+from ...constraints.exits import Mark
+from ...constraints.interface import Aim, Leeway, Likeliest
+from ...constraints.lazy.prose import SENTENCE_MARKS
+from ...constraints.tracker import Position, Tracker, likeliest_by
+from ...search.guess import ScanRequest
 from ...search.task import Task
+from .scans import Scanner, Scores
+from .text import Choice, Text
 
-LIKELIEST = 6
-
-
-class Choice(NamedTuple):
-    token: int
-    logprob: float  # with the repetition penalty, if there is one
-    regret: float  # how far it falls short of the token that the model would write, legal or not
-    step: Step
-    ends: bool
+LIKELIEST, _WANTED = 6, 12  # tokens that are tried: of all, and of those that start a phrase
+_UNLIKELY = 3.0  # nats. Under a word list, the mask is needed unless a word has less regret.
 
 
 class Choices(NamedTuple):
     first: int  # the token that the model would write
-    legal: list[Choice]  # those from which the clauses can best be met in time
+    legal: list[Choice]  # those from which the plain phrases can best be met in time
+    late: bool = False  # the first is legal, but leaves too few tokens for those
+    mark: Mark | None = None
 
 
 class Chooser:
-    """Its rules are those of a search's expand and match, for one row."""
+    """Its rules are those of a search's expand and match, for one row. ``blocked`` [vocab] is never written."""
 
-    def __init__(self, task: Task, blocked: Tensor, backend: str, matcher: Any = None) -> None:
-        self._task, self._options, self._blocked, self._backend = task, task.options, blocked, backend
-        self.matcher: Any = matcher or PackedMatcher(BatchMatcher.of([task.program]))
-        spelled = (task.program.vocabulary.spell(stop) for stop in task.program.stops)
-        self._endings = [*task.options.eos_token_id, *(ids[0] for ids in spelled if ids)]
-        self._picks = functools.lru_cache(64)(
-            lambda ids: upload(torch.tensor([ids], dtype=torch.int64), blocked.device)
+    def __init__(self, task: Task, tracker: Tracker, blocked: Tensor, backend: str) -> None:
+        self._options, self._tracker, self._blocked = task.options, tracker, blocked
+        self._vocabulary, self._traits = task.program.vocabulary, task.program.traits
+        self._scanner = Scanner(task, len(blocked), backend)
+        self._endings = [*task.options.eos_token_id, *self._first_tokens(task.program.stops)]
+        spelled = map(self._vocabulary.spell, SENTENCE_MARKS if self._traits.plans_end else ())
+        self._marks = [ids[0] for ids in spelled if ids and len(ids) == 1]
+        self._scans: dict[tuple[int, ...], ScanRequest] = {}
+
+    def scans(self, texts: Sequence[Text]) -> list[ScanRequest]:
+        """For ``Extend``: the first scan that ``choices`` makes after each. Host rules need the whole row for that."""
+        self._scans = {text.tokens: self._request(text, list) for text in texts} if self._traits.dense else {}
+        return (
+            [self._scans[text.tokens] for text in texts]
+            if self._scans and self._scans[texts[0].tokens].k <= MAX_POPS
+            else []
         )
-        self._asks: dict[tuple[int, ...], ScanRequest] = {}
 
-    def scans(self, texts: Sequence[tuple[tuple[int, ...], Any]]) -> list[ScanRequest]:
-        """For ``Extend``: the first scan that ``choices`` makes after each of these tokens and states."""
-        scans = [self._ask(LIKELIEST, self._blocked, *self.matcher.next_tokens(state)) for _, state in texts]
-        self._asks = {tokens: ask for (tokens, _), ask in zip(texts, scans, strict=True)}
-        return scans if scans[0].k <= MAX_POPS else []
-
-    def choices(self, tokens: tuple[int, ...], state: Any, logits: Tensor) -> Choices:
+    def choices(self, text: Text, logits: Tensor) -> Choices:
         """Among the likeliest tokens of ``logits`` [1, vocab], the endings, and those of the wanted phrases."""
-        k, wanted = LIKELIEST, self.matcher.next_tokens(state)
-        while True:
-            found, likely = self._among(tokens, state, logits, k, self._blocked, *wanted)
-            if likely or k >= len(self._blocked):
-                return found
-            k *= 8
+        scan = self._scans.pop(text.tokens, None)
+        scan = scan or self._request(text, list if self._traits.dense else likeliest_by(logits[0].float().numpy()))
+        scores = self._scanner.scores(scan, LIKELIEST, text.tokens, logits)
+        first = scores.order[0]
+        mark = min(
+            (Mark(token, scores.regret(token)) for token in self._marks), key=lambda one: one.regret, default=None
+        )
+        if text.forced and (forced := self._forced(text, scores)):
+            return Choices(first, [forced], mark=mark)
+        named = self._named(text, scan, scores)
+        found = self._legal(text, scores, [*scores.order, *named])
+        likely = [one for one in found if one.token in scores.order]
+        if self._traits.sparse and all(one.token != first for one in likely):
+            likely = [one for one in likely if one.regret < _UNLIKELY and self.is_word(one.token)]
+        if text.guarded and text.position.completion == NOTHING:  # it has no next token to fall back on
+            likely = [one for one in likely if one.status.can_end or self._tracker.completion(one.position)]
+        if not likely:
+            found = self._legal(text, *self._masked(text, scores, logits, named))
+        shortfalls = [self._shortfall(text, choice) for choice in found]
+        fewest = min(shortfalls, default=0)
+        legal = [one for one, shortfall in zip(found, shortfalls, strict=True) if shortfall == fewest < math.inf]
+        late = any(one.token == first for one in found) and all(one.token != first for one in legal)
+        return Choices(first, legal, late, mark)
 
-    def _among(
-        self,
-        tokens: tuple[int, ...],
-        state: Any,
-        logits: Tensor,
-        k: int,
-        blocked: Tensor,
-        starts: Sequence[int],
-        continues: Sequence[int],
-    ) -> tuple[Choices, bool]:
-        """Also whether one of the ``k`` likeliest is legal."""
-        options, ask = self._options, self._asks.pop(tokens, None) or self._ask(k, blocked, starts, continues)
-        named, drawn = ask.named, self._drawn_from(k)
-        lse, ids, top, picked = ask.found or self._scan(ask, tokens, logits)
-        if not math.isfinite(lse):
-            raise bad_logits(logits.dtype)
-        logprobs = dict(zip(ids, top, strict=True)) | dict(zip(named, picked, strict=True))
-        repeated = self._repeated(tokens)
-        order = [token for token in ids if token >= 0 and token not in repeated]
-        values = self._drawn(order[:drawn], logprobs, len(tokens)) if options.do_sample else {}
-        order = [*sorted(values, key=values.__getitem__, reverse=True), *order[len(values) :]][:k]
-        first = order[0] if order else ids[0]
+    def is_word(self, token: int) -> bool:
+        return any(map(str.isalnum, self._vocabulary.decode([token])))
 
-        found = []
-        for token in dict.fromkeys([*order, *(one for one in named if one not in repeated or one in continues)]):
-            regret = max(logprobs[first] - logprobs[token], 1e-3 * (token != first))
-            if token in values:  # a draw that has lost by little costs little, but so does a likely token
-                regret = max(min(values[first] - values[token], regret + 1), 1e-3 * (token != first))
-            step = self.matcher.advance(state, token)
-            if regret < math.inf and (shortfall := self._shortfall(token, step, len(tokens) + 1)) is not None:
-                ends = token in options.eos_token_id or step.stopped or len(tokens) + 1 == options.max_new_tokens
-                found.append((shortfall, Choice(token, logprobs[token], regret, step, ends)))
-        minimum = min((shortfall for shortfall, _ in found), default=0)
-        legal = [choice for shortfall, choice in found if shortfall == minimum]
-        return Choices(first, legal), any(choice.token in order for _, choice in found)
+    def _request(self, text: Text, likeliest: Likeliest) -> ScanRequest:
+        starts, continues = self._tracker.constraint.candidates(text.position.state, likeliest)
+        repeated = self._scanner.repeated(text.tokens)  # a phrase that has begun outranks that rule
+        wanted = [*(token for token in starts if token not in repeated), *continues]
+        if text.guarded and (completion := self._tracker.completion(text.position)):
+            wanted += completion.tokens[:1]
+        others = [*self._endings, *self._marks, *(text.forced[0] if text.forced else ())]
+        return self._scanner.request(LIKELIEST, self._blocked, wanted, others)
 
-    def _drawn_from(self, k: int) -> int:
-        vocab = len(self._blocked)
-        return min((self._options.top_k or vocab) if self._options.do_sample else k, vocab)
+    def _named(self, text: Text, scan: ScanRequest, scores: Scores) -> list[int]:
+        """Of many phrases, only the cheapest few could win a row. A bias can outweigh any regret."""
+        wanted = list(scan.named[: scan.wanted])
+        if len(wanted) > _WANTED and not self._traits.biased:
+            needed = wanted[-1:] if text.guarded else []
+            needed += self._tracker.constraint.candidates(text.position.state, lambda _: [])[1]
+            wanted = [*sorted(wanted, key=scores.logprobs.__getitem__)[-_WANTED:], *needed]
+        return [*wanted, *self._endings]
 
-    def _ask(self, k: int, blocked: Tensor, starts: Sequence[int], continues: Sequence[int]) -> ScanRequest:
-        named = (*starts, *continues, *self._endings)
-        return ScanRequest(max(k, self._drawn_from(k)), blocked, named, len(starts) + len(continues))
+    def _masked(self, text: Text, scores: Scores, logits: Tensor, named: Sequence[int]) -> tuple[Scores, list[int]]:
+        """The likeliest of all legal tokens, with their regrets still counted from the model's own choice."""
+        legal = self._tracker.constraint.mask(text.position.state)[: len(self._blocked)]
+        illegal = np.pad(~legal, (0, len(self._blocked) - len(legal)), constant_values=True)
+        illegal[[*text.avoided, *self._scanner.repeated(text.tokens)]] = True
+        blocked = self._blocked | upload(torch.from_numpy(illegal), self._blocked.device)
+        scan = self._scanner.request(4 * LIKELIEST, blocked, (), ())
+        more = self._scanner.scores(scan, 4 * LIKELIEST, text.tokens, logits)
+        order = [token for token in more.order if token >= 0]
+        return Scores(
+            scores.order, more.logprobs | scores.logprobs, more.draws | scores.draws if scores.draws else {}
+        ), [*order, *named]
 
-    def _scan(self, ask: ScanRequest, tokens: tuple[int, ...], logits: Tensor) -> Likeliest:
-        if (penalty := self._options.repetition_penalty) != 1:
-            seen = upload(torch.tensor([[*self._task.prompt, *tokens]]), logits.device)
-            logits = penalize_repeats(logits, seen, seen.new_full((1, 1), penalty, dtype=torch.float32), True)
-        scan = vocab_scan(logits, ask.k, blocked=ask.blocked, pick=self._picks(ask.named), backend=self._backend)
-        return Likeliest(*(part.tolist()[0] for part in scan))
+    def _legal(self, text: Text, scores: Scores, tokens: Iterable[int]) -> list[Choice]:
+        """The model's own token may count on the next, as long as the text is its own. In JSON, a number always may."""
+        hopes = not text.strict and not (text.steered and text.status.in_text)
+        completion = text.position.completion if text.guarded else None
+        avoided, found = text.avoided.difference(completion.tokens[:1] if completion else ()), []
+        for token in dict.fromkeys(tokens):
+            if token >= 0 and token not in avoided:
+                choice = self._choice(text, scores, token, Leeway.NONE)
+                if not choice and hopes and token == scores.order[0]:
+                    choice = self._choice(text, scores, token, Leeway.PENDING)
+                found += [choice] if choice else []
+        return found
 
-    def _drawn(self, ids: list[int], logprobs: dict[int, float], length: int) -> dict[int, float]:
-        """The tokens within ``top_p``, with the noise that a search would add to each."""
-        options = self._options
-        shares = [math.exp((logprobs[token] - logprobs[ids[0]]) / options.temperature) for token in ids]
-        left, values = options.top_p * sum(shares) if options.top_p < 1 else math.inf, {}
-        key = int(hash_combine(self._task.seed, length + 1, 0)) % OFFSETS
-        noise = gumbel_rows(len(self._blocked), torch.device("cpu"))[key].numpy()[ids].tolist()
-        for token, share, own in zip(ids, shares, noise, strict=True):
-            if left <= 0:
-                break
-            values[token], left = logprobs[token] + options.temperature * own, left - share
-        return values
+    def _forced(self, text: Text, scores: Scores) -> Choice | None:
+        tokens = sorted(text.forced[0], key=scores.regret)
+        choices = filter(None, (self._choice(text, scores, token, Leeway.FORCED) for token in tokens))
+        return next((one for one in choices if not text.guarded or self._tracker.completion(one.position)), None)
 
-    def _repeated(self, tokens: tuple[int, ...]) -> Collection[int]:
-        """The tokens that ``no_repeat_ngram_size`` forbids."""
-        if not (n := self._options.no_repeat_ngram_size):
-            return ()
-        text = (*self._task.prompt, *tokens)
-        return {
-            text[at + n - 1] for at in range(len(text) - n + 1) if text[at : at + n - 1] == text[len(text) - n + 1 :]
-        }
-
-    def _shortfall(self, token: int, step: Step, length: int) -> int | None:
-        """The tokens that it would lack to meet every clause, or None if it is not legal."""
-        options, closes = self._options, token in self._options.eos_token_id
-        early = (closes and length <= options.min_new_tokens) or (step.stopped and length < options.min_new_tokens)
-        if not step.allowed or early or (closes and not step.satisfied):
+    def _choice(self, text: Text, scores: Scores, token: int, leeway: Leeway) -> Choice | None:
+        regret, position = scores.regret(token), self._tracker.advance(text.position, token, leeway)
+        if position is None or regret == math.inf or self._is_early(token, position):
             return None
-        if length < options.max_new_tokens:
-            return max(0, step.need - (options.max_new_tokens - length))
-        return (step.satisfied and step.need > 0) - 2 * sum(self.matcher.met(step.state)) if step.can_end else None
+        ends = position.ended or position.length == self._options.max_new_tokens
+        return Choice(token, scores.logprobs[token], regret, position, ends, leeway is Leeway.PENDING)
+
+    def _is_early(self, token: int, position: Position) -> bool:
+        minimum = self._options.min_new_tokens
+        return position.ended and position.length < minimum + (token in self._options.eos_token_id)
+
+    def _shortfall(self, text: Text, choice: Choice) -> float:
+        """The tokens that it would lack for its plain phrases. A guarded text has its completions instead."""
+        status, left = choice.status, self._options.max_new_tokens - choice.position.length
+        if text.guarded or self._tracker.aim is Aim.FORMAT:
+            return 0
+        if left > 0:
+            return max(0, status.need - left)
+        return (status.satisfied and status.need > 0) - 2 * sum(status.met) if status.can_end else math.inf
+
+    def _first_tokens(self, texts: Sequence[str]) -> list[int]:
+        return [ids[0] for ids in map(self._vocabulary.spell, texts) if ids]

@@ -2,9 +2,12 @@
 
 import dataclasses
 
+from ...constraints.lazy.prose import SENTENCE_MARKS
+from ...constraints.tracker import Tracker
 from ...engine.calls import Calls, Search
-from ...search.task import Task
-from ..unconstrained import Checker
+from ...search.task import Hypothesis, Task
+from ..finish import finished
+from .text import Text
 
 BEAMS = 8
 _SHORTEST, _LONGEST = 6, 36  # tokens beyond those of the phrases. A shorter sentence is seldom more than a list.
@@ -17,10 +20,22 @@ _SEARCH = {
 }
 
 
-def last_sentence(task: Task, tokens: list[int], closing: list[int], met: bytes, end: int) -> Calls[list[int] | None]:
-    """The whole text, with ``closing`` and the end id ``end``. None if no such sentence keeps the constraints."""
-    stops = [".", "!", "?", "。"] + ["\n"] * bool(closing)  # after a line break, it would sign off again
-    program, rest = task.program.lacking(met, stop=stops), task.after(tokens)
+def could_help(task: Task, tracker: Tracker, main: Text) -> bool:
+    """Whether the text is prose that lacks only plain phrases, and has room for a sentence."""
+    status, traits = main.status, task.program.traits
+    if traits.structured or traits.masked or traits.sparse or tracker.respell:
+        return False
+    only_phrases = 0 < status.missing == status.met[: len(task.program.goals)].count(0)
+    roomy = traits.dense or tracker.constraint.advance(main.position.state, b" It" + b" is" * _SHORTEST) is not None
+    return only_phrases and roomy and len(main.tokens) >= task.options.min_new_tokens
+
+
+def last_sentence(
+    task: Task, tracker: Tracker, tokens: list[int], closing: list[int], met: bytes
+) -> Calls[Hypothesis | None]:
+    """The whole text, with ``closing``. None if no such sentence keeps the constraints."""
+    stops = [*SENTENCE_MARKS, *(["\n"] if closing else [])]  # after a line break, it would sign off again
+    program, rest = task.program.lacking(met, stop=stops), task.after(tokens).without_hint()
     maximum = min(rest.options.max_new_tokens - len(closing) - 1, _LONGEST + program.tokens_needed)
     if maximum < 1 or not program.clauses:
         return None
@@ -29,11 +44,9 @@ def last_sentence(task: Task, tokens: list[int], closing: list[int], met: bytes,
         rest.options, num_beams=BEAMS, max_new_tokens=maximum, min_new_tokens=minimum, do_sample=False,
         num_return_sequences=1, eos_token_id=(), **_SEARCH,  # type: ignore[arg-type]
     )  # fmt: skip
-    if task.unhinted:  # a model that has ended without a hinted phrase is apt to recite the hint
-        rest = rest._replace(prompt=[*task.unhinted, *rest.prompt[len(rest.prompt) - rest.written :]])
     found = yield Search(rest._replace(program=program, options=options))
-    whole = [*tokens, *next((one for one in found if one.finish_reason == "stop"), found[0]).tokens, *closing]
-    steps = Checker(task).steps([*whole, end])
-    if any(step.stopped for step in steps[:-2]) or len(steps) < len(whole) or not steps[len(whole) - 1].satisfied:
+    best = next((one for one in found if one.finish_reason == "stop"), found[0])
+    positions = tracker.replay(whole := [*tokens, *best.tokens, *closing])
+    if len(positions) <= len(whole) or positions[-1].status.missing or not tracker.completion(positions[-1]):
         return None
-    return whole if steps[len(whole) - 1].stopped else [*whole, end]
+    return finished(task, tracker, whole, positions[-1], cut=best.finish_reason == "length")

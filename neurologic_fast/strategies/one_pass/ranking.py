@@ -1,89 +1,126 @@
 """The order of a row's choices: the model's own, but for biases, loops, echoes of the hint, and an end that is due."""
 
-import re
+import functools
+import itertools
+import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 
+from ...constraints.exits import Mark
+from ...constraints.lazy.prose import ends_sentence
+from ...constraints.tracker import Tracker
 from ...search.task import Task
-from .choices import Choice, Chooser
-from .text import Rules, Text
+from .choices import Chooser
+from .text import Choice, ReplyRules, Text
 
 _FREE_RUN, _LONGEST_RUN = 5, 16  # tokens before a token that also stand before an earlier use of it
-_TAIL, _FIRST_WORD = 4, 1 / 6  # tokens that hold an article or a text's first two words; a share of Rules.quote
-# Only where the spelling leaves no doubt: not "a unit", "a euro", "a one-off", "an hour" or "an MRI".
-_WRONG_ARTICLE = re.compile(rb"\b[Aa] (?:[ai]|e(?![uw])|o(?!n[ce]|n\Z))[a-z]*\Z|\b[Aa]n [b-df-gj-np-tv-wy-z][a-z]*\Z")
+_SOUGHT = 4  # choices of a guarded text for which a new completion is sought. The others must fit the last one.
+_TAIL = 12  # tokens that show the end of a sentence
+
+
+class Ranked(NamedTuple):
+    text: Text  # with what its logits have shown
+    first: int  # the token that the model would write
+    choices: list[Choice]  # the legal ones, best first
+    mark: Mark | None
+
+    @property
+    def refused(self) -> bool:
+        return all(one.token != self.first for one in self.choices)
+
+    def taking(self, choice: Choice) -> Text:
+        runner_up = min((one.regret for one in self.choices if one is not choice), default=math.inf)
+        return self.text.then(choice._replace(runner_up=runner_up, mark=self.mark))
 
 
 class Ranker:
-    def __init__(self, task: Task, chooser: Chooser, rules: Rules) -> None:
-        self._task, self._chooser, self._matcher, self._rules = task, chooser, chooser.matcher, rules
-        self._pieces = task.program.vocabulary.pieces
+    def __init__(self, task: Task, tracker: Tracker, chooser: Chooser, rules: ReplyRules) -> None:
+        self._task, self._tracker, self._chooser, self._rules = task, tracker, chooser, rules
+        self._vocabulary, self._traits = task.program.vocabulary, task.program.traits
+        self._letters: dict[bytes, str] = {}
+        self._letter = functools.cache(self._letter_of)
         self._prompt = self._alike(task.prompt)
 
-    def ranked(self, text: Text, logits: Tensor) -> tuple[Text, int, list[Choice]]:
-        """The text with what its logits have shown, the model's own token, and the legal choices, best first."""
-        first, legal = self._chooser.choices(text.tokens, text.state, logits)
-        if self._is_end(first) and all(one.token != first for one in legal):
-            text = text._replace(overtime=True)
+    def ranked(self, text: Text, logits: Tensor) -> Ranked:
+        first, legal, late, mark = self._chooser.choices(text, logits)
+        if text.forced and len(legal) == 1 and legal[0].token in text.forced[0]:
+            return Ranked(text, legal[0].token, legal, mark)
+        text, refused = text._replace(forced=(), cut=text.cut or late), all(one.token != first for one in legal)
+        if refused and self.is_end(first):
+            text = text._replace(overtime=text.overtime + 1)
         if self._task.hint and self._task.program.clauses and self._would_echo(text):
-            legal = [one._replace(regret=one.regret + self._rules.echo * one.step.guided) for one in legal]
-        legal = [
-            one._replace(regret=one.regret + cost) if (cost := self._misworded(text, one)) else one for one in legal
-        ]
-        repeats, earned = self._repeats(text, legal), self._matcher.earned
-        spent = len(text.tokens) / self._task.options.max_new_tokens
-        ending = text.loops + text.overtime * self._rules.ending * (1 + 3 * spent**2)
-        legal.sort(key=lambda one: one.regret + repeats.get(one.token, 0) - earned(one.step.state) - ending * one.ends)
-        if repeats.get(first) and legal[0].token != first:
-            text = text._replace(loops=text.loops + 1)
-        return text, first, legal
+            legal = [one._replace(regret=one.regret + self._rules.echo * one.status.guided) for one in legal]
+        if self._traits.sparse and refused:  # a mark is seldom a way to say what a word would have said
+            is_word = self._chooser.is_word
+            legal = [one if is_word(one.token) else one._replace(regret=one.regret + self._rules.word) for one in legal]
+        repeats, spent = self._repeats(text, legal), len(text.tokens) / self._task.options.max_new_tokens
+        ending = text.loops + bool(text.overtime) * self._rules.ending * (1 + 3 * spent**2)
+        legal.sort(key=lambda one: one.regret + repeats.get(one.token, 0) - one.status.bias - ending * one.ends)
+        if legal and legal[0].token != first:
+            text = text._replace(loops=text.loops + bool(repeats.get(first)))
+            legal = self._without_cuts(text, first, legal)
+        if text.guarded:
+            completions = (self._tracker.completion(one.position, at < _SOUGHT) for at, one in enumerate(legal))
+            legal = legal[next((at for at, found in enumerate(completions) if found), len(legal)) :]
+        return Ranked(text, first, legal, mark)
 
-    def _is_end(self, token: int) -> bool:
-        task = self._task
-        return token in task.options.eos_token_id or any(
-            one.encode() in self._pieces[token] for one in task.program.stops
-        )
+    def is_end(self, token: int) -> bool:
+        stops, piece = self._task.program.stops, self._vocabulary.pieces[token]
+        return token in self._tracker.ends or any(stop.encode() in piece for stop in stops)
+
+    def _without_cuts(self, text: Text, first: int, legal: list[Choice]) -> list[Choice]:
+        """In place of the model's choice, an end id must not cut a sentence, nor a word be glued to the last."""
+        vocabulary, ends = self._vocabulary, self._tracker.ends
+        if not self._traits.structured and not ends_sentence(vocabulary.decode(list(text.tokens[-_TAIL:]))):
+            legal = [one for one in legal if one.token == first or one.token not in ends] or legal
+        if text.tokens and vocabulary.pieces[first][:1] == b" " and self._may_part(text):
+            glued = (one for one in legal if vocabulary.continues_word(text.tokens[-1], one.token))
+            unwanted = {one.token for one in glued if not one.status.guided and not one.position.completion}
+            legal = [one for one in legal if one.token not in unwanted] or legal
+        return legal
+
+    def _may_part(self, text: Text) -> bool:
+        """Whether the last word may end here. Else the format has refused the space, and not the next word."""
+        return self._tracker.constraint.advance(text.position.state, b" ") is not None
 
     def _would_echo(self, text: Text) -> bool:
         """Whether a phrase that began here would be the first word, or have only a comma between it and another."""
-        if self._matcher.under_way(text.state):
+        if text.status.under_way:
             return False
-        if len(text.tokens) < 3 and not any(map(str.isalnum, self._task.program.vocabulary.decode(list(text.tokens)))):
+        if len(text.tokens) < 3 and not any(map(self._chooser.is_word, text.tokens)):
             return True
-        return len(text.tokens) > 1 and self._pieces[text.tokens[-1]] == b"," and text.choices[-2].step.guided
-
-    def _misworded(self, text: Text, choice: Choice) -> float:
-        """The cost of opening with the hint's own words, or of a phrase after the wrong English article."""
-        opens, begins = self._task.hint and len(text.tokens) < _TAIL, choice.step.guided
-        if not (opens or begins):
-            return 0.0
-        written = b"".join(self._pieces[token] for token in (*text.tokens[-_TAIL:], choice.token))
-        words, hinted = written.lower().strip(b' "').split(), self._task.hint.lower().encode().split()
-        if opens and words in (hinted[:1], hinted[:2]):
-            return self._rules.quote * (_FIRST_WORD if len(words) == 1 else 1)
-        wrong = begins and _WRONG_ARTICLE.search(written) and not self._matcher.under_way(text.state)
-        return self._rules.article * bool(wrong)
+        after_comma = len(text.tokens) > 1 and self._vocabulary.pieces[text.tokens[-1]] == b","
+        return after_comma and text.choices[-2].status.guided
 
     def _repeats(self, text: Text, legal: list[Choice]) -> dict[int, float]:
         """The cost of each token that would lengthen a repeat. One that the prompt has too may be a copy."""
-        written = self._alike(text.tokens) if text.steered else ""
+        if not text.steered or not text.status.in_text:
+            return {}
+        own = len(text.tokens)
+        if self._traits.structured:  # one string may well say what another has said
+            own = sum(1 for _ in itertools.takewhile(lambda one: one.status.in_text, reversed(text.choices)))
+        written = self._alike(text.tokens[len(text.tokens) - own :])
         if len(written) <= _FREE_RUN or written[-_FREE_RUN - 1 :] not in written[:-1]:
             return {}
+        if self._traits.structured and not any(
+            map(str.isalpha, self._vocabulary.decode(list(text.tokens[-_FREE_RUN:])))
+        ):
+            return {}  # and a row of figures may be all noughts
         tails = [written[-run:] for run in range(_FREE_RUN + 1, min(_LONGEST_RUN, len(written)) + 1)]
 
-        def weight(run: str, begins_word: bool) -> float:
-            """A third use is dearer than a second, but not inside a word, which would be misspelt."""
-            uses, given = written.count(run), self._prompt.count(run)
-            return self._rules.third_use if uses > 1 and begins_word and not given else uses >= max(1, given)
+        def cost(last: str) -> float:
+            runs = (tail + last for tail in tails)
+            return self._rules.repeat * sum(written.count(run) >= max(1, self._prompt.count(run)) for run in runs)
 
-        continues_word = self._task.program.vocabulary.continues_word
-        return {
-            one.token: self._rules.repeat * sum(weight(tail + last, begins) for tail in tails)
-            for one in legal
-            for last, begins in [(self._alike([one.token]), not continues_word(text.tokens[-1], one.token))]
-        }
+        return {one.token: cost(self._letter(one.token)) for one in legal}
 
     def _alike(self, tokens: Sequence[int]) -> str:
         """A character for each token, so that str's own methods find runs of them."""
-        return "".join(map(chr, tokens))
+        return "".join(map(self._letter, tokens))
+
+    def _letter_of(self, token: int) -> str:
+        """A model that is kept from repeating a word turns to its other cases."""
+        piece = self._vocabulary.pieces[token] if token < len(self._vocabulary) else b""
+        return self._letters.setdefault(piece.lower().strip() or piece, chr(len(self._letters)))

@@ -3,11 +3,10 @@
 import re
 from collections.abc import Sequence
 
-from ...constraints.lazy.prose import CLOSERS
+from ...constraints.lazy.prose import ends_sentence
 from ...constraints.vocabulary import Vocabulary
 
 _MAX_WORDS, _MAX_TOKENS = 4, 40  # of a line, and of all the lines
-_LAST_SENTENCE = re.compile(rf"[.!?。][{re.escape(CLOSERS)}]*\s*\Z")
 _NOT_A_NAME = re.compile(r"[!?。:`|{}]|^\s*[-*#\d]")  # a sentence, a heading, code or an item of a list
 
 
@@ -23,8 +22,8 @@ class SignOff:
         """It cannot start among the ``settled`` tokens."""
         self.start, self.certain = None, False
         for at in range(max(settled, len(tokens) - _MAX_TOKENS, 1), len(tokens) + 1):
-            before = self._text(tokens[max(0, at - 4) : at])
-            if _LAST_SENTENCE.search(before) and self._text(tokens[at - 1 : at]).strip():
+            last = self._text(tokens[at - 1 : at]).strip()
+            if last and not last[-1].isalnum() and ends_sentence(before := self._text(tokens[max(0, at - 12) : at])):
                 after = before[len(before.rstrip()) :] + self._text(tokens[at:])
                 (rest, *lines), (first, whole, _) = after.split("\n"), after.lstrip().partition("\n")
                 if not rest.strip() and "." not in first and all(map(_is_short, lines)):

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...constraints.lazy.prose import ends_sentence
 from ...engine.calls import Calls, Score, Strategy
 from ...search.task import Hypothesis, Task
 from ..relay import unstreamed
@@ -55,7 +56,7 @@ def _edits(task: Task, heard: Hypothesis, words: Mapping[str, float], marks: Mar
     vocabulary, tokens, logprobs, edits = task.program.vocabulary, heard.tokens, heard.token_logprobs, []
     for word, span in (yield from _trials(task, heard, list(words), marks)):
         before, after = tokens[: span.start], tokens[span.end : span.end + _AFTER]
-        opens = vocabulary.decode(before).rstrip()[-1:] in ".!?" and word.islower()
+        opens = (not (said := vocabulary.decode(before)).strip() or ends_sentence(said)) and word.islower()
         new = vocabulary.spell(" " * span.text[0].isspace() + (word[0].upper() + word[1:] if opens else word))
         hint = _hint(task, [word], marks, len(tokens) + len(new or ()))
         if not new or not hint:
@@ -119,9 +120,9 @@ def _applied(task: Task, tokens: list[int], edits: list[Edit]) -> list[int]:
     taken: list[Edit] = []
 
     def met(text: list[int]) -> int:
-        steps = checker.steps(text)
-        whole = len(steps) == len(text) and steps[-1].can_end and not any(step.stopped for step in steps[:-1])
-        return sum(checker.matcher.met(steps[-1].state)) if whole else -1
+        statuses = list(map(checker.constraint.status, checker.states(text)))
+        whole = len(statuses) == len(text) and statuses[-1].can_end and not any(one.stopped for one in statuses[:-1])
+        return sum(statuses[-1].met) if whole else -1
 
     for edit in sorted(edits):
         if any(_overlap(edit.span, other.span) for other in taken):

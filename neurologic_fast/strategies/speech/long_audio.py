@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
 from ...constraints.formula import required, text_of
+from ...constraints.interface import Leeway
 from ...engine.calls import Calls, Extend, Strategy
 from ...search.task import Hypothesis, Task
 from ..relay import unstreamed
@@ -94,10 +95,11 @@ def _places(task: Task, checker: Checker, parts: list[Hypothesis]) -> dict[int, 
 
 def _met(checker: Checker, parts: list[Hypothesis]) -> bytes:
     """For each goal."""
-    state = checker.matcher.start([])
-    for token in _tokens(parts):
-        state = checker.matcher.advance(state, token, allow_pending=True).state
-    return checker.matcher.met(state)
+    constraint, pieces = checker.constraint, checker.constraint.vocabulary.pieces
+    state = constraint.start("")
+    for token in _tokens(parts):  # a stop string that a window has passed over is no reason to stop counting
+        state = constraint.advance(state, pieces[token], token, Leeway.FORCED) or constraint.advance(state, b" ")
+    return constraint.status(state).met
 
 
 def _without_end(task: Task, one: Hypothesis) -> Hypothesis:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...constraints.characters import is_word, unspaced
+from ...constraints.lazy.prose import count_sentences
 from ...constraints.vocabulary import Vocabulary
 
 _LONGEST_SPAN = 16  # tokens
@@ -41,7 +42,7 @@ def spans(vocabulary: Vocabulary, tokens: Sequence[int]) -> list[TokenSpan]:
         if one.text.strip()
         and is_word(one.text.lstrip()[0])
         and is_word(one.text[-1])
-        and not re.search(r"\w\w[.!?] |[。！？]", one.text)
+        and count_sentences(one.text) == 1
     ]
 
 

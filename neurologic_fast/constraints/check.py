@@ -1,0 +1,113 @@
+"""The verdict on a returned text. It reads the text afresh, and knows nothing of the search that wrote it."""
+
+import copy
+import itertools
+import json
+import re
+from typing import NamedTuple
+
+from .formula import AtMost, Clause, Regex, negated, occurrences, on_host, required
+from .lazy.base import TEXT_BREAK, LazyAutomaton
+from .lazy.phrases import nfa_of
+from .program import Program
+from .rules import HostRules, Rule
+
+Place = tuple[int, int]  # a start and an end in the text
+_STRING = re.compile(r'"((?:[^"\\]|\\.)*+)(")?(\s*:)?', re.DOTALL)
+_CHARACTER = re.compile(r"\\u[dD][89abAB]\w\w\\u\w{4}|\\u[0-9a-fA-F]{4}|\\[\"\\/bfnrt]|[^\\]")
+
+
+class Verdict(NamedTuple):
+    unmet: list[Clause | str]  # the clauses in the caller's order, and then the names of the other rules
+    matches: list[Place | None]  # for each clause
+
+
+def check(program: Program, text: str, before: str, cut_at: int | None = None) -> Verdict:
+    """``before`` is the prompt's last character. ``cut_at`` is the limit on tokens, if that has cut the text."""
+    host, values, places, keys = program.host, text, None, list[str]()
+    if host and host.json:
+        (values, places, keys), before = _strings(text), ""
+    plain = values.replace(TEXT_BREAK, "\0")
+    found, absent = program.matches(plain, before), set(program.negated) - program.negated_in(plain, before)
+    holds = [bool(place or absent & set(negated(one))) for one, place in zip(program.clauses, found, strict=True)]
+    names: list[Clause | str] = [f"the ban of {ban!r}" for ban in _bans_in(program, plain, before)]
+    if host:
+        clauses, others = host.rules[: len(host.clauses)], host.rules[len(host.clauses) :] + host.kept
+        found += [_match(rule.name, rule.counts[0].automaton, values, before) for rule in clauses]
+        holds += [_holds(rule, values, before) for rule in clauses]
+        names += [rule.name for rule in others if not _holds(rule, values, before)]
+        names += [rule.name for rule in host.anchored if not _holds(rule, text, "")]
+        names += _format_faults(program, host, text, keys, cut_at)
+    found, holds = [found[at] for at in program.places], [holds[at] for at in program.places]
+    for at in _out_of_order(program, found):
+        holds[at] = False
+    unmet = [copy.copy(clause) for clause, own in zip(program.given, holds, strict=True) if not own]
+    if places:
+        found = [one and (places[one[0]][0], places[one[1] - 1][1]) for one in found]
+    return Verdict([*unmet, *names], found)
+
+
+def _holds(rule: Rule, text: str, before: str) -> bool:
+    return any(count.holds(text, before) for count in rule.counts)
+
+
+def _bans_in(program: Program, text: str, before: str) -> list[object]:
+    return list(filter(None, (bans.find(text, True, before) for bans in program.ban_lists)))
+
+
+def _format_faults(program: Program, host: HostRules, text: str, keys: list[str], cut_at: int | None) -> list[str]:
+    faults = []
+    if host.json:
+        for key in (key for key in keys if key.encode(errors="replace") not in host.json.schema.named_keys):
+            if _bans_in(program, key, "") or not all(_holds(rule, key, "") for rule in host.bans):
+                faults.append(f"a ban, in the key {key!r:.60}")
+        fault = host.json.schema.validator.fault(text)
+    else:
+        fault = None if not host.format or host.format.holds(text, "") else "the text does not match it"
+    if fault and cut_at is not None:
+        fault = f"the text is not whole within max_new_tokens={cut_at}"
+    return [*faults, f"{host.shape.format}: {fault}"] if fault else faults
+
+
+def _out_of_order(program: Program, found: list[Place | None]) -> list[int]:
+    """A regex can go on matching after it is first met, so only its start is sure to come before the next clause."""
+    met = [(at, place) for at, place in enumerate(found[: program.in_order]) if place]
+    return [
+        later
+        for (earlier, (start, end)), (later, (_, later_end)) in itertools.pairwise(met)
+        if later_end <= (start if on_host(program.given[earlier]) else end)
+    ]
+
+
+def _strings(text: str) -> tuple[str, list[Place], list[str]]:
+    """Of JSON, which may be cut: the values with a break after each, the place of each character, and the keys."""
+    values, places, keys = list[str](), list[Place](), list[str]()
+    for string in _STRING.finditer(text):
+        written = list(_CHARACTER.finditer(text, *string.span(1)))
+        chars = [json.loads(f'"{one[0]}"')[0] if len(one[0]) > 1 else one[0] for one in written]
+        if string[3]:
+            keys.append("".join(chars))
+        else:
+            values += [*chars, TEXT_BREAK]
+            places += [*(one.span() for one in written), (string.end(1), string.end())]
+    return "".join(values), places, keys
+
+
+def _match(clause: Clause | str, automaton: LazyAutomaton, text: str, before: str) -> Place | None:
+    """The occurrence that completes its count."""
+    assert not isinstance(clause, str)
+    phrases, n = required(clause), occurrences(clause)
+    if isinstance(clause, AtMost) or not phrases or automaton.count(text, before) < n:
+        return None
+    if len(phrases) == 1 and isinstance(phrases[0], Regex):
+        nfa, strings = nfa_of(phrases[0].text), re.finditer(f"[^{TEXT_BREAK}]+", text)
+        found = [(one.start() + start, one.start() + end) for one in strings for start, end in nfa.spans(one[0])]
+        return found[n - 1] if len(found) >= n else None
+    node, sure, end = automaton.start(before), 0, 0
+    for at, char in enumerate(text, 1):
+        node, matches = automaton.walk(node, char)
+        sure += matches
+        end = (end or at) if sure + node.at_end >= n else 0  # more letters can undo a match
+        if sure >= n:
+            break
+    return next((at for at in reversed(range(end)) if automaton.count(text[at:end], text[:at][-1:])), 0), end

@@ -1,0 +1,91 @@
+"""Phrases, bans and counts inside JSON, where they are about the values of strings."""
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..combinators import merged
+from ..interface import BREAK, Aim, Constraint, Leeway, Likeliest, State, Status
+from .grammar import GrammarState
+from .json_text import JsonText
+
+
+class JsonState(NamedTuple):
+    text: GrammarState
+    values: State
+
+
+class InJsonStrings(Constraint):
+    """``values`` reads the strings' values, one after another. ``keys`` reads each key of the model's own."""
+
+    def __init__(self, text: JsonText, values: Constraint, keys: Constraint | None) -> None:
+        self._text, self._values, self._keys, self.vocabulary = text, values, keys, text.vocabulary
+
+    def start(self, before: str) -> JsonState:
+        return JsonState(self._text.start(""), self._values.start(""))
+
+    def advance(
+        self, state: JsonState, data: bytes, token: int | None = None, leeway: Leeway = Leeway.NONE
+    ) -> JsonState | None:
+        if not (scanned := self._text.scanned(state.text, data, leeway)):
+            return None
+        text, scan = scanned
+        if self._keys and not (all(map(self._is_legal_key, scan.keys)) and self._is_legal_key(scan.place.name, leeway)):
+            return None
+        values = self._values.advance(state.values, scan.values, token if scan.values == data else None, leeway)
+        return None if values is None else JsonState(text, values)
+
+    def status(self, state: JsonState) -> Status:
+        return merged([self._text.status(state.text), self._values.status(state.values)])
+
+    def mask(self, state: JsonState) -> np.ndarray:
+        place, mask = state.text.place, self._text.mask(state.text)
+        # The inner constraints would not read these tokens as they stand.
+        doubtful = mask & self.vocabulary.matching(r'["\\]')
+        if place.in_value:
+            mask &= self._values.mask(state.values)
+        elif place.inside and place.held:
+            doubtful = mask.copy()
+        elif place.inside and self._keys:
+            key = self._keys.advance(self._keys.start(""), place.name, None, Leeway.PENDING)
+            doubtful |= mask if key is None else mask & ~self._keys.mask(key)
+        return self.tried(state, mask, doubtful)
+
+    def suggest(self, state: JsonState, thorough: bool) -> Iterable[bytes]:
+        place, status = state.text.place, self._values.status(state.values)
+        if place.in_value:
+            yield from map(_escaped, self._values.suggest(state.values, thorough))
+        elif thorough or status.missing:
+            yield self._text.way_to_text(state.text)
+        yield from self._text.suggest(state.text, thorough)
+
+    def distance(self, state: JsonState, aim: Aim) -> int:
+        inner = self._values.distance(state.values, aim)
+        return self._text.distance(state.text, aim) + inner + 4 * (inner > 0 and not state.text.place.in_value)
+
+    def candidates(self, state: JsonState, likeliest: Likeliest) -> tuple[Sequence[int], Sequence[int]]:
+        return self._values.candidates(state.values, likeliest) if state.text.place.in_value else ((), ())
+
+    def blame(self, state: JsonState, pieces: Sequence[bytes]) -> int | None:
+        if not self._text.advance(state.text, pieces[-1]):
+            return self._text.blame(state.text, pieces)
+        if state.text.place.in_value:
+            return self._values.blame(state.values, pieces)
+        return None if self.advance(state, pieces[-1]) else 0
+
+    def _is_legal_key(self, name: bytes, leeway: Leeway | None = None) -> bool:
+        """With a ``leeway``, it is the start of one."""
+        assert self._keys
+        whole, named = leeway is None, self._text.schema.named_keys
+        if name in named or not name:
+            return True
+        if self._keys.advance(self._keys.start(""), name + BREAK * whole, None, leeway or Leeway.NONE) is not None:
+            return True
+        return not whole and any(key.startswith(name) for key in named)
+
+
+def _escaped(data: bytes) -> bytes:
+    text = data.decode(errors="surrogateescape")
+    return json.dumps(text, ensure_ascii=False)[1:-1].encode(errors="surrogateescape")

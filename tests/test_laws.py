@@ -1,0 +1,88 @@
+"""Two laws, on a model that wants a given text. LAWS=10000 makes a long run, and FIRST_SEED lets several share one."""
+
+import json
+import os
+import random
+import re
+
+import pytest
+from instances import case, prose
+from scripted import Scripted
+
+from bench import format_judge
+from neurologic_fast import InputError
+from neurologic_fast.constraints.interface import Status
+from neurologic_fast.constraints.packed import Phrases
+
+FIRST = int(os.environ.get("FIRST_SEED", 0))
+SEEDS = range(FIRST, FIRST + int(os.environ.get("LAWS", 150)))
+
+
+@pytest.fixture(scope="module")
+def model(bpe):
+    return Scripted(bpe)
+
+
+def test_the_models_own_text_is_the_output_if_it_keeps_the_rules(model):
+    changed = []
+    for seed in SEEDS:
+        rng = random.Random(seed)
+        request, text = case(rng)
+        limit = len(model.tokenizer(text)["input_ids"]) + rng.choice([1, 1, 3, 200])
+        out = model.generate(text, **request, max_new_tokens=limit, hint=False)
+        if (out.text, out.satisfied, out.finish_reason) != (text, True, "stop"):
+            changed.append(f"{seed} {request} {text!r} {out.text!r} {out.unmet} {out.finish_reason}")
+    assert not changed, "\n".join([f"{len(changed)} texts", *changed[:10]])
+
+
+def spoiled(rng, text):
+    at = rng.randrange(len(text) + 1)
+    return rng.choice(
+        [text[:at], text[:at] + rng.choice(["9", " cat ", '"', "-", prose(rng, 3)]) + text[at:], text + text[at:]]
+    )
+
+
+def keeps_grammar(text):
+    """That of instances.py."""
+    text = re.sub(r"say\[[^\]]+\]", "0", text)
+    terms = r"-?[0-9]+(\.[0-9]+)?( ?[-+] ?-?[0-9]+(\.[0-9]+)?)*"
+    while (simpler := re.sub(rf"(?<![0-9.)])\({terms}\)(?![0-9.(])", "0", text)) != text:
+        text = simpler
+    return bool(re.fullmatch(terms, text))
+
+
+def test_satisfied_is_true_only_of_a_text_that_a_judge_passes(model):
+    wrong, satisfied = [], 0
+    for seed in SEEDS:
+        rng = random.Random(seed)
+        request, text = case(rng)
+        request = {name: value for name, value in request.items() if value is not None}
+        limit = rng.randint(1, min(40, len(model.tokenizer(text)["input_ids"])) + 12)
+        out = model.generate(spoiled(rng, text), **request, max_new_tokens=limit, hint=False)
+        broken = format_judge.broken(request, out.text) + ["grammar"] * (
+            "grammar" in request and not keeps_grammar(out.text)
+        )
+        if (out.satisfied and broken) or len(out.token_ids) > limit or out.satisfied == bool(out.unmet):
+            wrong.append(f"{seed} {request} {out.text!r} {broken}")
+        satisfied += out.satisfied
+    print(f"{satisfied} of {len(SEEDS)} are satisfied")
+    assert not wrong, "\n".join([f"{len(wrong)} texts", *wrong[:10]])
+    assert len(SEEDS) / 2 < satisfied < len(SEEDS)
+
+
+@pytest.mark.parametrize(
+    ("request_", "cause"), [({"exclude": "dog"}, "the ban of 'dog'"), ({"include": "cat"}, ["cat"])]
+)
+def test_the_check_does_not_trust_the_search(model, request_, cause, monkeypatch):
+    monkeypatch.setattr(Phrases, "advance", lambda self, state, *_, **__: state)
+    monkeypatch.setattr(Phrases, "status", lambda *_: Status())
+    out = model.generate("the dog", **request_, max_new_tokens=60)
+    assert (out.text, out.satisfied, out.unmet) == ("the dog", False, [cause])
+
+
+def test_the_check_uses_the_callers_own_schema(model, monkeypatch):
+    monkeypatch.setattr("neurologic_fast.constraints.formats.validator.Validator._may_hold", lambda *_: True)
+    out = model.generate("[1, 1]", json_schema={"type": "array", "uniqueItems": True}, hint=False)
+    assert json.loads(out.text) == [1, 1] and not out.satisfied and "non-unique" in out.unmet[0]
+    with pytest.raises(InputError, match="contains"):
+        model.generate("[1]", json_schema={"contains": {"const": 1}})
