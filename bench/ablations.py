@@ -33,7 +33,7 @@ Record = dict[str, Any]
 _SIZE, _BATCH, _TOKENS, _ROWS = 60, 6, 256, 8
 _RULES = {
     "phrases": ["price", "rise", "lookahead", "echo", "repeat", "last_sentence", "sign_off"],
-    "counts": ["ending", "pressure", "overtime"],
+    "counts": ["overtime"],
     "json": ["joins", "overtime"],
     "words": ["word"],
 }

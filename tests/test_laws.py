@@ -4,13 +4,17 @@ import json
 import os
 import random
 import re
+from collections import Counter
+from pathlib import Path
 
+import jsonschema
 import pytest
+import regex
 from instances import case, prose
 from scripted import Scripted
 
 from bench import format_judge
-from neurologic_fast import InputError
+from neurologic_fast import Constraints, InputError
 from neurologic_fast.constraints.interface import Status
 from neurologic_fast.constraints.packed import Phrases
 
@@ -86,3 +90,28 @@ def test_the_check_uses_the_callers_own_schema(model, monkeypatch):
     assert json.loads(out.text) == [1, 1] and not out.satisfied and "non-unique" in out.unmet[0]
     with pytest.raises(InputError, match="contains"):
         model.generate("[1]", json_schema={"contains": {"const": 1}})
+
+
+@pytest.mark.skipif("SCHEMA_SUITE" not in os.environ, reason="SCHEMA_SUITE is the folder of the public suite's files")
+def test_no_instance_of_the_json_schema_test_suite_is_satisfied_and_invalid(model, monkeypatch):
+    for module in ("_keywords", "_utils"):  # re has no \p{Letter}
+        monkeypatch.setattr(f"jsonschema.{module}.re", regex)
+    files = sorted(Path(os.environ["SCHEMA_SUITE"]).glob("*.json"))
+    groups = [group for path in files for group in json.loads(path.read_bytes())]
+    counts, faults = Counter(), []
+    for group in groups:
+        try:
+            Constraints(model.tokenizer, json_schema=group["schema"])
+        except InputError:
+            continue
+        counts["accepted"] += 1
+        for one in group["tests"]:
+            text = json.dumps(one["data"], ensure_ascii=False)
+            out = model.generate(text, json_schema=group["schema"], max_new_tokens=len(text.encode()) + 60, hint=False)
+            counts["outputs"] += 1
+            counts["satisfied"] += out.satisfied
+            is_valid = jsonschema.Draft202012Validator(group["schema"]).is_valid
+            if out.satisfied and not (one["valid"] if out.text == text else is_valid(json.loads(out.text))):
+                faults.append((group["schema"], out.text))
+    print(f"Of {len(groups)} schemas: {dict(counts)}")
+    assert counts["satisfied"] and not faults

@@ -80,8 +80,8 @@ def test_leaving_out_a_stop_string_breaks_no_constraint(words):
 
     assert end(" Acme Inc.\n", 9, include="Inc.") == " Acme Inc."
     assert end(" Acme Inc.\n", 9, include="Inc") == " Acme Inc"
-    assert end(" a catEND", 6, exclude="cat") == " a catE"
-    assert end(" a catEND", 6, clauses=[[Not("cat"), "dog"]]) == " a catE"
+    assert end(" a catEND", 6, exclude="cat") == " a catEND"
+    assert end(" a catEND", 6, clauses=[[Not("cat"), "dog"]]) == " a catEND"
     assert end(" a catEND", 6, exclude="dog") == " a cat"
 
 

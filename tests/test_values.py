@@ -295,6 +295,11 @@ def test_a_format_is_in_pythons_dialect(model, regex, good, bad):
     assert out.satisfied and re.fullmatch(regex, out.text)
 
 
+def test_a_posix_class_is_not_misread(bpe):
+    with pytest.raises(InputError, match=r"\[:alpha:\]"):
+        Constraints(bpe, regex="[[:alpha:]_]+")
+
+
 @pytest.mark.parametrize(
     ("rule", "name"),
     [

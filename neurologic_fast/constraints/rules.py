@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ..errors import ConstraintError
 from .banlist import Bans
 from .counts import Count, Ending, FullMatch, Length, Opening, Steered
 from .formats.grammar import Grammar
@@ -64,6 +65,8 @@ class HostRules:
         if shape.grammar is not None:
             self.format = lark_grammar(vocabulary, shape.grammar)
         elif shape.regex is not None:
+            if posix := re.search(r"\[:\^?[a-z]{4,6}:\](?=[^\[]*\]|\[:)", shape.regex):  # re would take its letters
+                raise ConstraintError(f"regex has {posix[0]}, which Python's syntax lacks. Give the characters")
             self.format = FullMatch(vocabulary, nfa_of(shape.regex, True))
 
     @property

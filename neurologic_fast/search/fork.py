@@ -36,9 +36,11 @@ def fork(
     score = mixed(settings.alpha, total, verdict)
     best = score.masked_fill(~alive, -torch.inf).amax(1, keepdim=True)
     to_beat = finished.score.gather(1, settings.outputs_needed - 1)
-    hope = score - settings.clause_reward * unstarted(match.met, partial)
+    optimistic = score - settings.clause_reward * unstarted(match.met, partial)
     counted = length + settings.counted
-    over = faulty | settled(settings, finished, to_beat, best, counted) | _trailing(settings, to_beat, hope, counted)
+    over = (
+        faulty | settled(settings, finished, to_beat, best, counted) | _trailing(settings, to_beat, optimistic, counted)
+    )
     beams = Beams(alive & ~over, token, *tokens, total, verdict, match, branches, rollout)
     if expansion.active is not state.beams.alive:  # a task that sat the step out stays as it was
         beams = tree_where(expansion.active.any(1), beams, state.beams)
@@ -57,7 +59,7 @@ def settled(settings: Settings, finished: Finished, to_beat: Tensor, best: Tenso
     return torch.where(settings.stop_when_full, full, done)
 
 
-def _trailing(settings: Settings, to_beat: Tensor, hope: Tensor, length: Tensor) -> Tensor:
+def _trailing(settings: Settings, to_beat: Tensor, optimistic: Tensor, length: Tensor) -> Tensor:
     """[R, K]: the beams whose hoped-for log-probability loses to the finished outputs, given a few free tokens."""
     penalty = settings.length_penalty
-    return settings.drop_trailing & (hope / (length + FREE_TOKENS * (penalty > 0)) ** penalty < to_beat)
+    return settings.drop_trailing & (optimistic / (length + FREE_TOKENS * (penalty > 0)) ** penalty < to_beat)

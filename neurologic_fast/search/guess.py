@@ -94,7 +94,7 @@ def scan_and_guess(logits: Tensor, k: int, blocked: Tensor, inputs: Inputs, gumb
 
 
 def deliver(packed: Tensor, text_scans: Sequence[TextScan]) -> list[list[int]]:
-    """Answer each ``Ask`` from ``packed``, which is on the host by now. Returns the guesses."""
+    """Answer each ``ScanRequest`` from ``packed``, which is on the host by now. Returns the guesses."""
     k = max(one.scan.k for one in text_scans)
     guesses, lse, ids, top, picked = np.split(packed.numpy(), np.cumsum([GUESSES, 1, k, k]), 1)
     for row, (_, _, scan) in enumerate(text_scans):

@@ -19,7 +19,7 @@ def keywords(task: Task, wide: Options, prompt: list[int], hint: str) -> Strateg
     else:
         baselines = yield Search(unconstrained(task))
     kept = checker.kept(baselines)
-    if kept and not checker.hopes:
+    if kept and not checker.rewards:
         return kept
     found = checker.better(kept, wanted(task, found or (yield Search(search, final=not kept))))
     return (yield from rescored(task, found)) if hinted and found is not kept else found

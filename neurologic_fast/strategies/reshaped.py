@@ -10,7 +10,7 @@ from .unconstrained import Checker, unconstrained, wanted
 
 def reshaped(task: Task, options: Options) -> Strategy:
     """A baseline seldom has a format, so under one only a single beam is worth the try."""
-    if (options.num_beams == 1 or not task.program.traits.structured) and not (checker := Checker(task)).hopes:
+    if (options.num_beams == 1 or not task.program.traits.structured) and not (checker := Checker(task)).rewards:
         baselines = yield Search(unconstrained(task))
         if kept := checker.kept([one for one in baselines if one.finish_reason == "stop" and not _recites(task, one)]):
             return kept

@@ -34,9 +34,9 @@ def revision(task: Task, narrow: Options, glossed: Sequence[int] | None) -> Stra
     checker, steering = Checker(task), task._replace(source=glossed) if glossed else task
     baselines, *others = yield [Search(unconstrained(one)) for one in ([task, steering] if glossed else [task])]
     kept = checker.kept(baselines)
-    if kept and not checker.hopes:
+    if kept and not checker.rewards:
         return kept
-    if others and not checker.hopes and (found := checker.kept(others[0])):
+    if others and not checker.rewards and (found := checker.kept(others[0])):
         return (yield from rescored(task, found))
 
     baseline = (others[0] if others else baselines)[0]
@@ -61,7 +61,7 @@ def _unchanged(task: Task, checker: Checker, baseline: list[int]) -> Calls[int]:
         and pieces[at][:1].isspace()
         and phrases.same_match(steps[at - 1], phrases.start(program.vocabulary.last_character(baseline[:at])))
     ]
-    if not cuts or task.outputs > 1 or checker.hopes:
+    if not cuts or task.outputs > 1 or checker.rewards:
         return 0
     met, first = phrases.status(steps[-1]).met, len(baseline)
     starts = [one for one in program.spellings if not met[one.clause]]

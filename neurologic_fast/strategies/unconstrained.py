@@ -18,7 +18,7 @@ def wanted(task: Task, found: list[Hypothesis]) -> list[Hypothesis]:
 class Checker:
     def __init__(self, task: Task) -> None:
         self._task, self._vocabulary, self.constraint = task, task.program.vocabulary, assemble(task.program)
-        self.hopes = task.program.traits.rewards  # a search could earn a bias, whatever the baseline holds
+        self.rewards = task.program.traits.rewards  # a search could earn a bias, whatever the baseline holds
 
     def states(self, tokens: list[int]) -> list[State]:
         """After each token, up to the first that breaks a constraint for good."""

@@ -58,9 +58,9 @@ def before(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def wanted(met: tl.tensor, follows: tl.tensor, clause: tl.tensor, weight: tl.tensor, length: tl.tensor) -> tl.tensor:
     """BatchMatcher.wanted. The first two are [rows, clauses], and the others [rows, spellings]."""
-    due = (~met & ((before(met.to(tl.int32)) != 0) | ~follows)).to(tl.int32)
-    due = tl.where(tl.cumsum(due, 1) <= _OFFERED, due, 0)
-    return ((gather_columns(due, clause) != 0) | (weight > 0)) & (length > 0)
+    offered = (~met & ((before(met.to(tl.int32)) != 0) | ~follows)).to(tl.int32)
+    offered = tl.where(tl.cumsum(offered, 1) <= _OFFERED, offered, 0)
+    return ((gather_columns(offered, clause) != 0) | (weight > 0)) & (length > 0)
 
 
 @triton.jit

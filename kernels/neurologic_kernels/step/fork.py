@@ -80,8 +80,8 @@ def fork_kernel(
     counted, penalty = length + tl.load(settings.counted + task), tl.load(settings.length_penalty + task)
     over = faulty | _settled(settings, finished, task, places, to_beat, best, counted)
     unstarted = tl.load(candidates.unmet + at) - (tl.load(candidates.match.partial + at) > 0).to(tl.int64)
-    hope = score - tl.load(settings.clause_reward + task) * unstarted.to(tl.float32)
-    trails = hope / power(counted + tl.where(penalty > 0, _FREE_TOKENS, 0), penalty) < to_beat
+    optimistic = score - tl.load(settings.clause_reward + task) * unstarted.to(tl.float32)
+    trails = optimistic / power(counted + tl.where(penalty > 0, _FREE_TOKENS, 0), penalty) < to_beat
     alive &= ~over & ~(trails & (tl.load(settings.drop_trailing + task) != 0))
 
     # A search with nowhere to go keeps its last tokens, for the repair.

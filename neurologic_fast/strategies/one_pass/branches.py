@@ -11,7 +11,7 @@ from .ranking import Ranked, Ranker
 from .text import ReplyRules, Text, report
 
 BRANCHES = 2
-_LAST_PRICE = 16.0  # nats that the price gains by the time the tokens, the words or the sentences run out
+_LAST_PRICE = 16.0  # nats that the price gains by the time the tokens run out
 _UNFINISHED = 2.0  # nats that the rest of a phrase is expected to cost
 _PATIENCE = 100  # tokens that the model has to reach a count of letters by itself
 
@@ -52,14 +52,14 @@ class PhraseBranches:
 
     def judged(self, main: Text) -> Text:
         """The main row, which a branch may have become. Of the others, those stay that are still worth a row."""
-        hopeful = [(margin, branch) for branch in self.rows if (margin := self._margin(branch, main)) > 0]
+        worthy = [(margin, branch) for branch in self.rows if (margin := self._margin(branch, main)) > 0]
         if main.guarded:
-            hopeful = [pair for pair in hopeful if self._tracker.completion(pair[1].text.position)]
-        hopeful.sort(key=lambda pair: _UNFINISHED * pair[1].under_way - pair[0])
-        self.rows = [branch for _, branch in hopeful if not branch.text.ended][:BRANCHES]
-        if not hopeful:
+            worthy = [pair for pair in worthy if self._tracker.completion(pair[1].text.position)]
+        worthy.sort(key=lambda pair: _UNFINISHED * pair[1].under_way - pair[0])
+        self.rows = [branch for _, branch in worthy if not branch.text.ended][:BRANCHES]
+        if not worthy:
             return main
-        best, waits = hopeful[0][1], self._rules.lookahead + main.status.under_way
+        best, waits = worthy[0][1], self._rules.lookahead + main.status.under_way
         wins = best.text.ended or (best.after and (main.ended or best.after >= waits))
         return self._replacing(main, best) if wins else main
 
@@ -93,11 +93,10 @@ class PhraseBranches:
     def _price(self, main: Text) -> float:
         rules, status, length = self._rules, main.status, len(main.tokens)
         spent = length / max(1, self._tracker.max_tokens - status.need)
-        pressure = rules.pressure * status.spent**3 + rules.overtime * main.overtime
-        return rules.price + rules.rise * length + _LAST_PRICE * spent**3 + pressure
+        return rules.price + rules.rise * length + _LAST_PRICE * spent**3 + rules.overtime * main.overtime
 
     def _margin(self, branch: Branch, main: Text) -> float:
-        """What it has or hopes for beyond the main row, less what that has cost."""
+        """What it has or may yet gain beyond the main row, less what that has cost."""
         status, unfinished = branch.text.status, not branch.after
         gained = self._met(status) + (unfinished and status.partial > 0) - self._met(main.status)
         bias = status.bias + status.prospect * unfinished - main.status.bias

@@ -115,13 +115,13 @@ class Chooser:
 
     def _legal(self, text: Text, scores: Scores, tokens: Iterable[int]) -> list[Choice]:
         """The model's own token may count on the next, as long as the text is its own. In JSON, a number always may."""
-        hopes = not text.strict and not (text.steered and text.status.in_text)
+        may_wait = not text.strict and not (text.steered and text.status.in_text)
         completion = text.position.completion if text.guarded else None
         avoided, found = text.avoided.difference(completion.tokens[:1] if completion else ()), []
         for token in dict.fromkeys(tokens):
             if token >= 0 and token not in avoided:
                 choice = self._choice(text, scores, token, Leeway.NONE)
-                if not choice and hopes and token == scores.order[0]:
+                if not choice and may_wait and token == scores.order[0]:
                     choice = self._choice(text, scores, token, Leeway.PENDING)
                 found += [choice] if choice else []
         return found

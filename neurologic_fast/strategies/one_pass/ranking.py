@@ -1,4 +1,4 @@
-"""The order of a row's choices: the model's own, but for biases, loops, echoes of the hint, and an end that is due."""
+"""The order of a row's choices: the model's own, but for biases, loops and echoes of the hint."""
 
 import functools
 import itertools
@@ -55,9 +55,8 @@ class Ranker:
         if self._traits.sparse and refused:  # a mark is seldom a way to say what a word would have said
             is_word = self._chooser.is_word
             legal = [one if is_word(one.token) else one._replace(regret=one.regret + self._rules.word) for one in legal]
-        repeats, spent = self._repeats(text, legal), len(text.tokens) / self._task.options.max_new_tokens
-        ending = text.loops + bool(text.overtime) * self._rules.ending * (1 + 3 * spent**2)
-        legal.sort(key=lambda one: one.regret + repeats.get(one.token, 0) - one.status.bias - ending * one.ends)
+        repeats = self._repeats(text, legal)
+        legal.sort(key=lambda one: one.regret + repeats.get(one.token, 0) - one.status.bias - text.loops * one.ends)
         if legal and legal[0].token != first:
             text = text._replace(loops=text.loops + bool(repeats.get(first)))
             legal = self._without_cuts(text, first, legal)

@@ -19,11 +19,9 @@ class ReplyRules:
     lookahead: int = 4  # tokens after its phrase, before a branch can win
     echo: float = 4.0  # against a hinted phrase that would open the text, or follow another as in a list
     repeat: float = 1.5  # for each token by which a repeat grows
-    ending: float = 4.0  # for an end, once the model has asked for one in vain
-    pressure: float = 16.0
-    overtime: float = 3.0
+    overtime: float = 3.0  # on the price, for each time that the model has asked for an end in vain
     word: float = 2.0  # under a word list, against a mark in place of a word
-    joins: bool = True
+    joins: bool = True  # in JSON, a bracket and the mark after it are one token
     last_sentence: bool = True  # for the phrases that are missing at the end
     sign_off: bool = True  # that sentence goes before a letter's closing lines, and no phrase goes into them
     back_up: bool = True  # to the start of a banned phrase, so that no stump is left
