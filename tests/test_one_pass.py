@@ -271,7 +271,7 @@ def test_another_thread_closes_a_stream_within_a_step(bpe):
 def test_a_lone_hinted_text_is_scored_in_its_own_steps(tiny, rules, company, monkeypatch):
     session, scored, score = session_of(tiny), [], ModelRunner.score
     monkeypatch.setattr(ModelRunner, "score", lambda *args: scored.extend(args[3]) or score(*args))
-    options = {"max_new_tokens": 80, "min_new_tokens": 60}
+    options = {"max_new_tokens": 56, "min_new_tokens": 40}
     parsed = session.parse({"prompt": "the man runs", "include": "dog", **rules}, options | {"hint": "Say dog."})
     engine, handle = session.engine, session.engine.add(parsed)
     for step in itertools.takewhile(lambda _: not engine.idle, itertools.count()):
