@@ -13,19 +13,15 @@ from ..common.text import TextFile
 from ..constraints.characters import caseless, is_word, plain, unspaced
 from ..constraints.formula import (
     AtLeast,
-    CasedPattern,
-    CasedStem,
-    CasedText,
     Clause,
-    Pattern,
     Phrase,
-    Regex,
-    Stem,
     checked_phrase,
+    is_words,
     listed,
     text_of,
 )
 from ..constraints.inflect import lemmas
+from ..constraints.terms import as_term
 from ..errors import InputError
 from .files.terms import read_terms
 from .result import Term
@@ -85,7 +81,7 @@ class Glossary:
                 chosen[at] = node
         nodes = {node.source: node for _, node in sorted(chosen.items())}
         counts = Counter(node.source for node in chosen.values())
-        return [Term(name, [_target(t, inflect) for t in node.targets], counts[name]) for name, node in nodes.items()]
+        return [Term(name, [as_term(t, inflect) for t in node.targets], counts[name]) for name, node in nodes.items()]
 
 
 def term_clauses(terms: Sequence[Term]) -> list[Clause]:
@@ -98,7 +94,7 @@ def term_clauses(terms: Sequence[Term]) -> list[Clause]:
 def glossed(text: str, terms: Sequence[Term], prefixes: Sequence[str]) -> str:
     """``text`` with each term's first target in its place. An instruction that opens it stays as it is."""
     start = max((len(prefix) for prefix in prefixes if text.startswith(prefix)), default=0)
-    terms = sorted((one for one in terms if not isinstance(one.targets[0], Regex)), key=lambda one: -len(one.source))
+    terms = sorted((one for one in terms if is_words(one.targets[0])), key=lambda one: -len(one.source))
     if not terms:
         return text
     sources = (r"\s+".join(map(re.escape, term.source.split())) for term in terms)
@@ -139,19 +135,3 @@ def _walk(node: _TrieNode, keys: list[list[str]], at: int) -> Iterator[tuple[int
     for key in keys[at] if at < len(keys) else ():
         if key in node.children:
             yield from _walk(node.children[key], keys, at + 1)
-
-
-def _target(target: Phrase, inflect: bool) -> Phrase:
-    text = text_of(target)
-    if isinstance(target, Regex):
-        return target
-    if inflect and "*" not in text and len(text.split()) <= limits.PATTERN_STARS:
-        target = Stem(" ".join(word + "*" * (word[-1].isalpha() and not unspaced(word[-1])) for word in text.split()))
-        target = target if "*" in target.text else text
-    if any(
-        char.isupper() for word in text.split() for char in word.rpartition("-")[2][1:] + word.partition("-")[0][1:]
-    ):
-        if isinstance(target, Stem):
-            return CasedStem(target.text)
-        return CasedPattern(target.text) if isinstance(target, Pattern) else CasedText(target)
-    return target

@@ -66,7 +66,7 @@ class Planner:
         options, text = task.options, isinstance(request.prompt, str)
         short = defaults.one_sentence(program) or options.max_new_tokens <= _SHORT
         traits = program.traits
-        short |= 0 < 3 * (program.shape.max_words or 0) <= 2 * _SHORT  # 1.5 tokens a word
+        short |= 0 < 3 * (traits.stated_words or 0) <= 2 * _SHORT  # 1.5 tokens a word
         one_row = task.source is None and options.num_beams == 1 and task.forced_end is None
         hint, penalty = request.hint if isinstance(request.hint, str) else "", options.length_penalty
         strategy: Callable[[Task], Strategy]

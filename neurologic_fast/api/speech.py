@@ -4,8 +4,9 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ..constraints.formula import AtLeast, Pattern, Regex, checked_bias, checked_clauses, negated, required
+from ..constraints.formula import AtLeast, checked_bias, checked_clauses, is_words, negated, required
 from ..constraints.program import Program
+from ..constraints.terms import rewarded_words
 from ..engine.calls import Strategy
 from ..engine.request import Request
 from ..errors import InputError
@@ -47,10 +48,10 @@ class SpeechParser:
         given = {**given, "prompt": recording[0]}
         others = [name for name, value in given.items() if name not in _BY_WINDOW and value]
         one_search = given.get("preset") not in (None, "auto") or any(given.get(n) is not None for n in SEARCH_OPTIONS)
-        words = {} if one_search or {*others} - {"ordered", "openers"} or not self._marks else _hot_words(program)
+        words = {} if one_search or {*others} - {"ordered", "openers"} or not self._marks else rewarded_words(program)
         if words:
             biases = checked_bias(given["bias"]).items()
-            given["bias"] = {phrase: weight for phrase, weight in biases if weight < 0 or isinstance(phrase, Regex)}
+            given["bias"] = {phrase: weight for phrase, weight in biases if weight < 0 or not is_words(phrase)}
         if len(recording) > 1:
             others += [repr(clause) for clause in program.given if clause not in program.clauses]
             if others or not self._marks:
@@ -103,13 +104,3 @@ def _whole(plain: Request, program: Program, strategies: list[Any]) -> Request:
     tasks = [task._replace(program=program) for task in plain.tasks]
     conclude = functools.partial(outputs.result, "speech", ())
     return plain._replace(tasks=tasks, strategies=strategies, conclude=conclude, program=program)
-
-
-def _hot_words(program: Program) -> dict[str, float]:
-    """The phrases with a bias above 0. A pattern stands for the first word that matches it."""
-    spelled = {one.clause: one.tokens for one in reversed(program.spellings)}
-    return {
-        program.vocabulary.decode(list(spelled[flag])).strip() if isinstance(phrase, Pattern) else phrase: weight
-        for flag, (phrase, weight) in enumerate(program.bias.items(), len(program.goals) + len(program.negated))
-        if weight > 0 and flag in spelled and not isinstance(phrase, Regex)
-    }

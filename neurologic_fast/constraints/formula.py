@@ -97,6 +97,11 @@ def text_of(phrase: Phrase) -> str:
     return phrase.text if isinstance(phrase, Pattern | Regex) else phrase
 
 
+def is_words(phrase: Phrase) -> bool:
+    """Whether its text can be read as words, with or without stars."""
+    return not isinstance(phrase, Regex)
+
+
 def listed(value: Any, what: str) -> list[Any]:
     """A lone item stands for a list of one. Sets are sorted, so that a result does not depend on hashing."""
     if value is None:

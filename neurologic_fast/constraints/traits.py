@@ -22,7 +22,8 @@ class Traits(NamedTuple):
     sparse: bool = False  # most words are illegal
     dead_ends: bool = False  # however many tokens are left, a legal token may lead to no end
     masked: bool = False  # the model reads and writes masks in place of the kept spans
-    max_words: int | None = None  # about
+    max_words: int | None = None  # about, if sentences are counted
+    stated_words: int | None = None  # the maximum, if words are counted
 
 
 def traits_of(host: HostRules | None, has_clauses: bool, weights: Iterable[float], has_bans: bool) -> Traits:
@@ -45,4 +46,5 @@ def traits_of(host: HostRules | None, has_clauses: bool, weights: Iterable[float
         dead_ends=bool(shape.only_words or (host.format and not exact_grammar) or (schema and schema.has_open_keys)),
         masked=host.masked,
         max_words=min(words, default=None),
+        stated_words=shape.max_words,
     )
