@@ -32,8 +32,8 @@ from neurologic_fast.strategies.one_pass import ReplyRules, one_pass
 Record = dict[str, Any]
 _SIZE, _BATCH, _TOKENS, _ROWS = 60, 6, 256, 8
 _RULES = {
-    "phrases": ["price", "rise", "lookahead", "echo", "repeat", "last_sentence", "sign_off"],
-    "counts": ["overtime"],
+    "phrases": ["price", "rise", "lookahead", "echo", "repeat", "third_use", "last_sentence", "sign_off"],
+    "counts": ["ending", "overtime"],
     "json": ["joins", "overtime"],
     "words": ["word"],
 }

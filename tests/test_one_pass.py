@@ -101,6 +101,20 @@ RULES = {
         {"include": "snow"},
         " snow one two three one two three one two three one two three in town last night.",
     ),
+    "third_use": (
+        1.0,
+        _TAIL | chain("So", " snow", *_COUNT[:8]) | {" eight": {" one": 0, " in": -20}},
+        {"include": "snow"},
+        " snow" + "".join(_COUNT[:8]) * 3 + " in town last night.",
+    ),
+    "ending": (
+        0.0,
+        {"": {END: 0}, "So": {".": 0, " one": -1}, " three": {" four": 0, ".": -2}}
+        | chain(" one", " two", " three")
+        | chain(*_COUNT[3:], "."),
+        {"stop": ".", "least": 3},
+        " one two three.",
+    ),
     "last_sentence": (
         False,
         _TAIL | {"So": {" in": 0}},

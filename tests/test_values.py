@@ -180,6 +180,14 @@ def test_a_loop_leaves_the_next_field_its_tokens(model, loop, schema):
     assert json.loads(out.text)["name"] == "Ann Lee" and len(out.token_ids) < 30
 
 
+@pytest.mark.parametrize("loops", [False, True])
+def test_an_ending_at_the_limit_follows_a_sentence_and_a_space(model, loops):
+    wanted = " ".join(f"The dog runs to the park for {20 if loops else at} days." for at in range(30))
+    for limit in range(150, 160, 3):
+        out = model.generate(wanted, ends_with="Naomi waves.", max_new_tokens=limit, hint=False)
+        assert out.text.endswith(" days. Naomi waves.")
+
+
 def test_the_keys_of_a_map_are_not_the_schemas(model, bpe):
     counts = pydantic.TypeAdapter(dict[str, int]).json_schema() | {"title": "Counts"}
     assert hint_for(chat("Count the fruit."), Constraints(bpe, json_schema=counts).__wrapped__) == "Answer as JSON."

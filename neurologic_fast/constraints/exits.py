@@ -52,13 +52,10 @@ class Exits:
                     best = way
         return best
 
-    def last_free(self, floor: int, end: int) -> int:
-        """The last place up to ``end`` at which the text could end for nothing, or ``floor``."""
-        for at in range(end, floor, -1):
-            ways = (self._exit(at, cost, head) for cost, head in self._ways(at) if not cost)
-            if any(way and not way.cost for way in ways):
-                return at
-        return floor
+    def first_free(self, places: range) -> Exit | None:
+        """At the first of the ``places`` where the text could end for nothing."""
+        ways = (self._exit(at, cost, head) for at in places for cost, head in self._ways(at) if not cost)
+        return next((way for way in ways if way and not way.cost), None)
 
     def here(self) -> Exit | None:
         """At the text's end, whatever that cuts."""

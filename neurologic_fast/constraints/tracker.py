@@ -144,7 +144,8 @@ class Tracker:
         """A completion that is to be written, and so must have nothing left over from an earlier text."""
         if (known := self.completion(position)) and known.data:
             new = self._completer.complete(position.state, self.room(position), self.aim, self._effort)
-            position.completion = new if new and len(new.data) <= len(known.data) else known
+            # The known one may lack the space that this text needs before it.
+            position.completion = new if new and len(new.data.lstrip(b" ")) <= len(known.data) else known
         return position.completion
 
     def viable(self, position: Position, search: bool = True) -> bool:

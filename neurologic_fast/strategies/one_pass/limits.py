@@ -42,8 +42,8 @@ class Limits:
             self._near |= position.status.in_text and tracker.constraint.advance(position.state, _FILLER) is None
         if self._near:
             floor = max(settled, end - 1 - 8 * recheck)
-            free = _exits(tracker, main, -1).last_free(floor, end) if end > floor else floor
-            end = min(end, max(free if free > floor else settled, len(main.tokens) - _FARTHEST))
+            free = _exits(tracker, main, -1).first_free(range(end, floor, -1)) if end > floor else None
+            end = min(end, max(free.at if free else settled, len(main.tokens) - _FARTHEST))
         return min(end, _loop_end(main.tokens, 2) or end)
 
     def instead(self, ranking: Ranked, wants_end: bool, settled: int) -> Text | None:
@@ -96,7 +96,11 @@ class Limits:
         short = main.until(end)._replace(steered=True)
         exits = _exits(self._tracker, short, main.tokens[end])
         way = exits.best(max(floor, end - _EARLIER))
-        way = way if way and way.cost < _CHEAP else exits.here()
+        if not way or way.cost >= _CHEAP:
+            later = range(end, min(end + _PERIOD, len(main.tokens))) if short.status.in_text else range(0)
+            if way := _exits(self._tracker, main, -1).first_free(later):  # the round's sentence ends there
+                short, end = main.until(way.at)._replace(steered=True), way.at
+            way = way or exits.here()
         self._taken, self._loops = end + 1, self._loops + 1
         return (
             self._taking(short, way, False)

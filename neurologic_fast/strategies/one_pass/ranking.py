@@ -1,4 +1,4 @@
-"""The order of a row's choices: the model's own, but for biases, loops and echoes of the hint."""
+"""The order of a row's choices: the model's own, but for biases, loops, echoes of the hint, and an end that was refused."""
 
 import functools
 import itertools
@@ -55,8 +55,9 @@ class Ranker:
         if self._traits.sparse and refused:  # a mark is seldom a way to say what a word would have said
             is_word = self._chooser.is_word
             legal = [one if is_word(one.token) else one._replace(regret=one.regret + self._rules.word) for one in legal]
-        repeats = self._repeats(text, legal)
-        legal.sort(key=lambda one: one.regret + repeats.get(one.token, 0) - one.status.bias - text.loops * one.ends)
+        repeats, spent = self._repeats(text, legal), len(text.tokens) / self._task.options.max_new_tokens
+        ending = text.loops + bool(text.overtime) * self._rules.ending * (1 + 3 * spent**2)
+        legal.sort(key=lambda one: one.regret + repeats.get(one.token, 0) - one.status.bias - ending * one.ends)
         if legal and legal[0].token != first:
             text = text._replace(loops=text.loops + bool(repeats.get(first)))
             legal = self._without_cuts(text, first, legal)
@@ -109,11 +110,16 @@ class Ranker:
             return {}  # and a row of figures may be all noughts
         tails = [written[-run:] for run in range(_FREE_RUN + 1, min(_LONGEST_RUN, len(written)) + 1)]
 
-        def cost(last: str) -> float:
-            runs = (tail + last for tail in tails)
-            return self._rules.repeat * sum(written.count(run) >= max(1, self._prompt.count(run)) for run in runs)
+        def weight(run: str, begins_word: bool) -> float:
+            """A third use is dearer than a second, but not inside a word, which would be misspelt."""
+            uses, given = written.count(run), self._prompt.count(run)
+            return self._rules.third_use if uses > 1 and begins_word and not given else uses >= max(1, given)
 
-        return {one.token: cost(self._letter(one.token)) for one in legal}
+        def cost(token: int) -> float:
+            last, begins_word = self._letter(token), not self._vocabulary.continues_word(text.tokens[-1], token)
+            return self._rules.repeat * sum(weight(tail + last, begins_word) for tail in tails)
+
+        return {one.token: cost(one.token) for one in legal}
 
     def _alike(self, tokens: Sequence[int]) -> str:
         """A character for each token, so that str's own methods find runs of them."""

@@ -19,6 +19,8 @@ class ReplyRules:
     lookahead: int = 4  # tokens after its phrase, before a branch can win
     echo: float = 4.0  # against a hinted phrase that would open the text, or follow another as in a list
     repeat: float = 1.5  # for each token by which a repeat grows
+    third_use: float = 4.0  # times that, where the text has the run twice already
+    ending: float = 4.0  # for an end, once the model has asked for one in vain
     overtime: float = 3.0  # on the price, for each time that the model has asked for an end in vain
     word: float = 2.0  # under a word list, against a mark in place of a word
     joins: bool = True  # in JSON, a bracket and the mark after it are one token
