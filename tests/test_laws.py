@@ -29,7 +29,7 @@ def model(bpe):
 
 def test_the_models_own_text_is_the_output_if_it_keeps_the_rules(model):
     changed = []
-    for seed in SEEDS:
+    for seed in [*SEEDS, 2482]:  # that one has several numbers in its starts_with
         rng = random.Random(seed)
         request, text = case(rng)
         limit = len(model.tokenizer(text)["input_ids"]) + rng.choice([1, 1, 3, 200])

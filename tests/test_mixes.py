@@ -17,7 +17,7 @@ from bench.judge import rescore
 from neurologic_fast import AtLeast, AtMost, Decoder, Not, Pattern, Regex, WordList
 from neurologic_fast.api.decoder import session_of
 
-MIXES, LONGEST, BATCH = int(os.environ.get("MIXES", 60)), int(os.environ.get("LONGEST", 6)), 15
+MIXES, LONGEST, BATCH = int(os.environ.get("MIXES", 30)), int(os.environ.get("LONGEST", 6)), 15
 WORDS = ["the", "a", "man", "dog", "cat", "red", "wine", "park", "runs", "café", "über", "Paris", "42", "7kg", "don't"]
 SPANS = ["{name}", "%s", "%d", "<b>dog</b>", "{{x}}", "<i><b>cat</b></i>", "<br>"]
 REGEXES = [

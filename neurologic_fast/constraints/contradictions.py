@@ -52,10 +52,14 @@ def check_consistent(host: HostRules, clauses: Sequence[Clause], bans: Sequence[
     words -= {word for word in words if any(word in other != word for other in words if other in ends or word in ends)}
     if (needed := Words(()).count(" ".join(words))) > (shape.max_words or math.inf):
         _refuse(f"max_words={shape.max_words}", f"the {needed} words that are required")
-    form: Constraint | None = host.format
-    opening = (shape.starts_with or "").encode()
-    if form and opening and not form.advance(form.start(""), opening, None, Leeway.PENDING):
+    if host.format and shape.starts_with and not _may_begin(host.format, shape.starts_with):
         _refuse(f"starts_with={shape.starts_with!r}", str(shape.format))
+
+
+def _may_begin(form: Constraint, text: str) -> bool:
+    """By the character, since one step finds another spelling for only one of its numbers."""
+    state = form.start("")
+    return all((state := form.advance(state, char.encode(), None, Leeway.PENDING)) is not None for char in text)
 
 
 def check_spelling(host: HostRules, vocabulary: Vocabulary) -> None:
