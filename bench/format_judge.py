@@ -53,6 +53,18 @@ def _caseless(word: str) -> str:
     return re.sub("[‘’‚‛ʼ´‹›]", "'", word.casefold().replace("ı", "i"))
 
 
+def _is_listed(word: str, listed: set[str]) -> bool:
+    """Beside a Han character, another word may begin without a space."""
+
+    def whole(part: str) -> bool:
+        return _caseless(re.sub(r"^[\W_]+|[\W_]+$", "", part)) in listed
+
+    cuts, starts = [one.start() for one in re.finditer("(?<=[一-鿿])|(?=[一-鿿])", word)], [0]
+    for end in [*cuts, len(word)]:
+        starts += [end] * any(whole(word[start:end]) for start in starts)
+    return starts[-1] == len(word)
+
+
 def broken(request: Mapping[str, Any], text: str, before: str = "") -> list[str]:
     """The names of the fields of ``request`` that ``text`` does not keep."""
     texts, keys, faults = [text], list[str](), []
@@ -87,9 +99,7 @@ def broken(request: Mapping[str, Any], text: str, before: str = "") -> list[str]
         "starts_with": text.startswith,
         "ends_with": text.endswith,
         "only_words": lambda _: all(
-            _caseless(re.sub(r"^[\W_]+|[\W_]+$", "", word)) in listed
-            for one in texts
-            for word in words(unicodedata.normalize("NFC", one))
+            _is_listed(word, listed) for one in texts for word in words(unicodedata.normalize("NFC", one))
         ),
         "keep": lambda _: keeps_spans(request["prompt"], " ".join(texts)),
     }

@@ -1,4 +1,4 @@
-"""The order of a row's choices: the model's own, but for biases, loops, echoes of the hint, and an end that was refused."""
+"""The order of a row's choices: the model's own, but for biases, loops, echoes of the hint, and a refused end."""
 
 import functools
 import itertools
