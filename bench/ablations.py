@@ -72,8 +72,8 @@ class _Variants:
         self._rules |= {name: ReplyRules(**{name: type(getattr(ReplyRules(), name))()}) for name in names}
         self.texts: dict[int, dict[str, str]] = {}  # by the id of the task's program
 
-    def __call__(self, task: Task, blocked: Tensor, backend: str) -> Strategy:
-        loops = {name: one_pass(task, blocked, backend, rules) for name, rules in self._rules.items()}
+    def __call__(self, task: Task, blocked: Tensor, backend: str, steered: bool) -> Strategy:
+        loops = {name: one_pass(task, blocked, backend, rules, steered) for name, rules in self._rules.items()}
         calls, found = dict[str, Any](), dict[str, Any]()
 
         def send(name: str, answer: Any) -> None:

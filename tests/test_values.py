@@ -12,6 +12,7 @@ import torch
 from scripted import Scripted
 
 from neurologic_fast import (
+    AtMost,
     BitmaskMatcher,
     ConstraintError,
     ConstraintProcessor,
@@ -186,6 +187,13 @@ def test_an_ending_at_the_limit_follows_a_sentence_and_a_space(model, loops):
     for limit in range(150, 160, 3):
         out = model.generate(wanted, ends_with="Naomi waves.", max_new_tokens=limit, hint=False)
         assert out.text.endswith(" days. Naomi waves.")
+
+
+def test_a_reply_that_may_have_a_hint_is_kept_from_looping(smol):
+    prompt, rules = [{"role": "user", "content": "Hello"}], {"include": [AtMost(4, [Regex("q")])], "max_new_tokens": 40}
+    model, wanted = Scripted(smol.tokenizer), "We go up the hill and down the hill. " * 3
+    assert model.generate(wanted, prompt, **rules, hint=False).text == wanted
+    assert model.generate(wanted, prompt, **rules).text.count("We go up the hill and down the hill") < 3
 
 
 def test_the_keys_of_a_map_are_not_the_schemas(model, bpe):

@@ -79,7 +79,10 @@ class Planner:
         elif one_row:
             searched = dataclasses.replace(options, num_beams=1 + BRANCHES)
             hint = hints.hint_for(request.prompt, program) if request.hint is True and not text else hint
-            name, strategy = "one_pass", functools.partial(one_pass, blocked=self._blocked(task), backend=self._backend)
+            # A reply that may have a hint need not be the model's own, even if no hint can say its rules.
+            steers = request.hint is True and not text and not traits.dense and not traits.structured
+            name, blocked = "one_pass", self._blocked(task)
+            strategy = functools.partial(one_pass, blocked=blocked, backend=self._backend, steered=steers)
         elif traits.reshapes:
             searched = self._narrow(program, options, given) if program.clauses else options
             hint = (

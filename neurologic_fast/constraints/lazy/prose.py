@@ -37,7 +37,8 @@ class Sentences(LazyAutomaton):
     """A sentence is counted at its first letter or digit. The key has the word that may be an abbreviation."""
 
     def __init__(self, fillers: Sequence[str]) -> None:
-        self._moves = [mark + word for word in fillers for mark in (" ", ". ", "! ", "")]
+        forms = ((f" {word}", f". {word.capitalize()}", f". {word}", f"! {word}", word) for word in fillers)
+        self._moves = list(dict.fromkeys(move for own in forms for move in own))
         super().__init__((_BETWEEN, ""))
 
     def kind(self, char: str) -> Hashable:

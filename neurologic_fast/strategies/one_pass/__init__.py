@@ -20,10 +20,13 @@ from .reply import ReplyLoop
 from .text import ReplyRules
 
 __all__ = ["BRANCHES", "ReplyRules", "one_pass"]
+_DEFAULT_RULES = ReplyRules()
 
 
-def one_pass(task: Task, blocked: Tensor, backend: str, rules: ReplyRules = ReplyRules()) -> Strategy:  # noqa: B008
-    """``blocked`` [vocab] has the tokens that are never written."""
+def one_pass(
+    task: Task, blocked: Tensor, backend: str, rules: ReplyRules = _DEFAULT_RULES, steered: bool = False
+) -> Strategy:
+    """``blocked`` [vocab] has the tokens that are never written. If ``steered``, repeats cost from the start."""
     options = dataclasses.replace(task.options, num_beams=1 + BRANCHES)
     task = task._replace(program=task.program.anywhere(), options=options)
 
@@ -38,7 +41,7 @@ def one_pass(task: Task, blocked: Tensor, backend: str, rules: ReplyRules = Repl
         tracker, blocked, backend = (yield Compute(planned)), blocked.cpu(), "auto" if backend == "triton" else backend
     if task.observer:
         task.observer(task, "It follows the model, but for these:")
-    main, found = yield from ReplyLoop(task, tracker, blocked, backend, rules).write()
+    main, found = yield from ReplyLoop(task, tracker, blocked, backend, rules).write(steered)
 
     spelled = [tracker.respell(token) if tracker.respell else [token] for token in main.tokens]
     regrets = [one.regret / len(own) for one, own in zip(main.choices, spelled, strict=True) for _ in own]

@@ -36,10 +36,10 @@ class ReplyLoop:
         self._passes, self._base = self._shown, 0  # the model's task, whose prompt has so many of the text's tokens
         self._may_add_sentence = rules.last_sentence
 
-    def write(self) -> Calls[tuple[Text, Hypothesis]]:
+    def write(self, steered: bool) -> Calls[tuple[Text, Hypothesis]]:
         """The main row, and the output that it has led to, which has no log-probabilities yet."""
         task, tracker, branches = self._task, self._tracker, self._branches
-        main = Text(tracker.first, steered=bool(task.hint or tracker.first.status.met))
+        main = Text(tracker.first, steered=bool(steered or task.hint or tracker.first.status.met))
         while not main.position.ended and not main.done:
             texts = [main, *(branch.text for branch in branches.rows)]
             rows = [text.tokens[self._base :] for text in texts]
