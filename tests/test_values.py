@@ -196,6 +196,11 @@ def test_a_reply_that_may_have_a_hint_is_kept_from_looping(smol):
     assert model.generate(wanted, prompt, **rules).text.count("We go up the hill and down the hill") < 3
 
 
+def test_kept_spans_that_the_ending_has_are_left_to_it(model):
+    rules = {"keep": True, "regex": ".+", "min_words": 3, "max_sentences": 1, "ends_with": "<i><b>cat</b></i> wine,"}
+    assert model.generate("near the wall", "the man <i><b>cat</b></i> \n", **rules, max_new_tokens=26).satisfied
+
+
 def test_the_keys_of_a_map_are_not_the_schemas(model, bpe):
     counts = pydantic.TypeAdapter(dict[str, int]).json_schema() | {"title": "Counts"}
     assert hint_for(chat("Count the fruit."), Constraints(bpe, json_schema=counts).__wrapped__) == "Answer as JSON."

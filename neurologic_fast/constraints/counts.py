@@ -47,6 +47,7 @@ class Count(Constraint):
     maximum: int = DEAD - 1
 
     def __post_init__(self) -> None:
+        self.reserved = 0  # the matches that a fixed ending will bring, and that a completion had better leave to it
         self._outcomes = functools.lru_cache(_REMEMBERED)(self._walk_vocabulary)
 
     def holds(self, text: str, before: str) -> bool:
@@ -90,13 +91,13 @@ class Count(Constraint):
             yield from (step.removeprefix(state.carry) for step in steps if step.startswith(state.carry))
             size = 2 + (state.carry[0] >= 0xE0) + (state.carry[0] >= 0xF0)
             yield from character_endings(size - len(state.carry), thorough)
-        elif state.total < self.minimum:
+        elif state.total < self.minimum - self.reserved * (not thorough):
             yield from map(str.encode, self._matches(state, thorough))
         elif state.total > self.maximum and not self.automaton.bans_early:
             yield from map(str.encode, self.automaton.moves(state.node))
 
     def distance(self, state: CountState, aim: Aim) -> int:
-        missing = self.minimum - state.total
+        missing = self.minimum - self.reserved - state.total
         if missing <= 0 or aim is not Aim.ALL:
             return 0
         return 1 + state.node.distance + (missing - 1) * (1 + self.automaton.root.distance)

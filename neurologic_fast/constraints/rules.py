@@ -56,6 +56,8 @@ class HostRules:
         self.of_masks = self._span_rules(spans, MASK) if self.masked else []
         self.biases = [Steered(vocabulary, counter([one], matching), weight=weight) for one, weight in bias.items()]
         self.anchored = self._anchored_rules()
+        for count in (count for rule in self.kept for count in rule.counts if shape.ends_with and count.minimum):
+            count.reserved = min(count.minimum, count.automaton.count(shape.ends_with or "", " "))
 
         def banned(text: str) -> Phrase | None:
             return next(filter(None, (own.find(text, True) or own.find_on_host(text, True) for own in bans)), None)
