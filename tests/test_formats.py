@@ -244,6 +244,7 @@ def test_the_hint_says_what_can_be_said_simply(bpe):
     "constraints", [{"json_schema": PET, "exclude": ["a"]}, {"include": [Regex(r"\d"), "dog"], "max_words": 4}]
 )
 def test_the_adapters_keep_host_rules(wordy, constraints):
+    torch.manual_seed(0)
     model, tokenizer, ids = wordy.model, wordy.tokenizer, torch.tensor([wordy.tokenizer("the\n")["input_ids"]])
     compiled, texts = Constraints(tokenizer, **constraints), []
     for options in ({"num_beams": 2}, {"do_sample": True}):

@@ -201,6 +201,15 @@ def test_kept_spans_that_the_ending_has_are_left_to_it(model):
     assert model.generate("near the wall", "the man <i><b>cat</b></i> \n", **rules, max_new_tokens=26).satisfied
 
 
+def test_the_processors_last_token_undoes_no_phrase(bpe):
+    prompt, own = bpe("the\n")["input_ids"], bpe("a 1 dog")["input_ids"]
+    processor = ConstraintProcessor(
+        Constraints(bpe, include=[Regex(r"\d"), "dog"]), prompt_length=len(prompt), max_new_tokens=len(own) + 1
+    )
+    left = processor(torch.tensor([prompt + own]), torch.zeros(1, len(bpe)))[0].isfinite().nonzero().flatten().tolist()
+    assert bpe.eos_token_id in left and not any(bpe.decode([token])[0].isalnum() for token in left)
+
+
 def test_the_keys_of_a_map_are_not_the_schemas(model, bpe):
     counts = pydantic.TypeAdapter(dict[str, int]).json_schema() | {"title": "Counts"}
     assert hint_for(chat("Count the fruit."), Constraints(bpe, json_schema=counts).__wrapped__) == "Answer as JSON."

@@ -121,7 +121,11 @@ class Guard:
 
     def _is_safe(self, position: Position, token: int, margin: int, search: bool) -> bool:
         tracker = self._tracker
-        if not (after := tracker.advance(position, token)) or not tracker.viable(after, search):
+        if not (after := tracker.advance(position, token)):
+            return False
+        if after.ended or tracker.room(after) < 0:  # the token that was kept in reserve must not undo a whole text
+            return after.status.reaches(tracker.aim)
+        if not tracker.viable(after, search):
             return False
         return not after.completion or tracker.slack(after) >= margin
 
@@ -158,5 +162,6 @@ def _groups(vocabulary: Vocabulary, tokens: np.ndarray, wide: bool, scores: np.n
 def _shape(piece: bytes) -> bytes:
     first = piece[:1]
     kind = b"a" if first.isalpha() or not first.isascii() else b"0" if first.isdigit() else first
-    kind = kind if kind in b'a0 "\\{}[](),:.!?\n-' else b"+"
+    if kind not in b'a0 "\\{}[](),:.!?\n-':
+        kind = b"\t" if first.decode().isspace() else b"+"  # any white space ends a word
     return kind + _MARKS.sub(lambda run: b"a" if run[0].strip() else b" ", piece[1:])[:4]
