@@ -54,10 +54,10 @@ def _caseless(word: str) -> str:
 
 
 def _is_listed(word: str, listed: set[str]) -> bool:
-    """Beside a Han character, another word may begin without a space."""
+    """Beside a Han character, another word may begin without a space. U+02BC is an apostrophe, and no letter."""
 
     def whole(part: str) -> bool:
-        return _caseless(re.sub(r"^[\W_]+|[\W_]+$", "", part)) in listed
+        return _caseless(re.sub(r"^[\W_]+|[\W_]+$", "", part.replace("\u02bc", "'"))) in listed
 
     cuts, starts = [one.start() for one in re.finditer("(?<=[一-鿿])|(?=[一-鿿])", word)], [0]
     for end in [*cuts, len(word)]:
