@@ -6,6 +6,7 @@ from typing import NamedTuple
 from .completion import Completion
 from .lazy.prose import ends_sentence
 from .tracker import Position, Tracker
+from .vocabulary import Vocabulary
 
 # In nats.
 _LOST = 0.12  # for each token that is taken back
@@ -13,6 +14,11 @@ _LINE_END = 2.0  # the most that a mark costs where the model ended a line witho
 _NAME_CUT, _PROSE_CUT = 4.0, 20.0  # to end between two words with no mark: in a short string, and in any other text
 _INVENTS, _SHORTAGE = 3.0, 0.5  # if values have to follow; and for each token that those could use and lack
 _SHORT, _TAIL = 12, 12  # tokens: of a name or a tag; and that show the end of a sentence
+
+
+def is_sentence_end(vocabulary: Vocabulary, tokens: Sequence[int], at: int) -> bool:
+    """Whether the first ``at`` tokens end with a sentence."""
+    return ends_sentence(vocabulary.decode(list(tokens[max(0, at - _TAIL) : at])))
 
 
 class Mark(NamedTuple):
@@ -76,7 +82,7 @@ class Exits:
             if last.endswith((b'"', b"]", b"}")):
                 yield 0.0, ()
             return
-        if ends_sentence(vocabulary.decode(list(tokens[max(0, at - _TAIL) : at]))):
+        if is_sentence_end(vocabulary, tokens, at):
             yield 0.0, ()
             return
         mark = self._marks[at] if at < len(self._marks) else None

@@ -6,15 +6,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..constraints.exits import is_sentence_end
 from ..constraints.interface import Status
-from ..constraints.lazy.prose import ends_sentence
 from ..constraints.tracker import Position, Tracker, likeliest_by
 from ..search.task import Processors
 
 _PRICE, _LAST_PRICE = 6.0, 12.0  # nats for a clause that the search's own groups do not know: at first, and more later
 _SEARCHES = 4  # for a new completion, among the likeliest tokens of a beam. The others have to fit the last one.
 _WIDER = 4  # times as many tokens are looked at as are kept
-_NEAR, _TIGHT, _TAIL = 80, 2, 12  # tokens: of slack near the limit, and at it; and that show the end of a sentence
+_NEAR, _TIGHT = 80, 2  # tokens of slack: near the limit, and at it
 
 
 class HostScores:
@@ -66,7 +66,7 @@ class HostScores:
         ends = [token for token in tracker.ends if token < len(out) and out[token] > -np.inf]
         if not status.spent and tracker.slack(position) >= _NEAR:
             return out
-        if not status.missing and ends_sentence(tracker.program.vocabulary.decode(list(tokens[-_TAIL:]))):
+        if not status.missing and is_sentence_end(tracker.program.vocabulary, tokens, len(tokens)):
             if (status.spent > 0.5 or tracker.slack(position) < _TIGHT) and (rest := tracker.shortest(position)):
                 out[list(rest.tokens[:1]) or ends[:1]] = out.max()
         elif ends and scores.argmax() not in ends and np.isfinite(out).sum() > len(ends):

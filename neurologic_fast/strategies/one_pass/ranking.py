@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ...constraints.exits import Mark
-from ...constraints.lazy.prose import ends_sentence
+from ...constraints.exits import Mark, is_sentence_end
 from ...constraints.tracker import Tracker
 from ...search.task import Task
 from .choices import Chooser
@@ -17,7 +16,6 @@ from .text import Choice, ReplyRules, Text
 
 _FREE_RUN, _LONGEST_RUN = 5, 16  # tokens before a token that also stand before an earlier use of it
 _SOUGHT = 4  # choices of a guarded text for which a new completion is sought. The others must fit the last one.
-_TAIL = 12  # tokens that show the end of a sentence
 
 
 class Ranked(NamedTuple):
@@ -73,7 +71,7 @@ class Ranker:
     def _without_cuts(self, text: Text, first: int, legal: list[Choice]) -> list[Choice]:
         """In place of the model's choice, an end id must not cut a sentence, nor a word be glued to the last."""
         vocabulary, ends = self._vocabulary, self._tracker.ends
-        if not self._traits.structured and not ends_sentence(vocabulary.decode(list(text.tokens[-_TAIL:]))):
+        if not self._traits.structured and not is_sentence_end(vocabulary, text.tokens, len(text.tokens)):
             legal = [one for one in legal if one.token == first or one.token not in ends] or legal
         if text.tokens and vocabulary.pieces[first][:1] == b" " and self._may_part(text):
             glued = (one for one in legal if vocabulary.continues_word(text.tokens[-1], one.token))

@@ -2,7 +2,7 @@
 
 import re
 
-from ...constraints.lazy.prose import ends_sentence
+from ...constraints.exits import is_sentence_end
 from ...search.task import Task
 from .text import Text
 
@@ -11,7 +11,7 @@ _TAIL, _LONGEST = 12, 24  # tokens: that hold a recital's words; and of its sent
 
 class Recitals:
     def __init__(self, task: Task) -> None:
-        self._decode = task.program.vocabulary.decode
+        self._vocabulary, self._decode = task.program.vocabulary, task.program.vocabulary.decode
         self.wording = re.compile(task.hint_wording, re.IGNORECASE) if task.hint_wording else None
 
     def start(self, main: Text, settled: int) -> int | None:
@@ -29,7 +29,7 @@ class Recitals:
             last = self._decode([main.tokens[at - 1]])
             if "\n" in last or (at > 1 and main.choices[at - 2].status.in_text != in_text):
                 break
-            if not last[-1:].isalnum() and ends_sentence(self._decode(list(main.tokens[max(0, at - _TAIL) : at]))):
+            if not last[-1:].isalnum() and is_sentence_end(self._vocabulary, main.tokens, at):
                 break
             at -= 1
         return at
