@@ -13,6 +13,8 @@ _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 INSTRUCTION_SETS = {"portable": []}
 if platform.machine() in ("x86_64", "AMD64"):
     INSTRUCTION_SETS |= {"avx2": _AVX2, "avx512": [*_AVX2, "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"]}
+elif platform.machine() in ("aarch64", "arm64"):
+    INSTRUCTION_SETS |= {"dotprod": ["-march=armv8.2-a+dotprod"]}
 FLAGS = [
     "-std=c++17", "-O2", "-g0", "-ftree-vectorize", "-ffp-contract=fast", "-fno-math-errno", "-fno-strict-aliasing",
     "-fvisibility=hidden", "-DPy_LIMITED_API=0x030B0000",

@@ -20,7 +20,7 @@ _QUESTIONS = {
     "Explain how to save money on groceries.": ["freezer", "lentils"],
     "Write a post announcing our new note-taking app.": ["offline", "students"],
 }
-_SENTENCES = [
+SENTENCES = [
     "We will send the invoice tomorrow, together with a copy of the signed contract.",
     "The museum is closed on Mondays, but the garden stays open until the sun goes down.",
     "Please restart the computer after the update has been installed.",
@@ -35,7 +35,7 @@ GLOSSARY = Glossary(
 _PREFIX = "translate English to German: "
 ITEMS = {
     "reply": [Item(question, [[phrase] for phrase in phrases], []) for question, phrases in _QUESTIONS.items()],
-    "translation": [Item(sentence, [], []) for sentence in _SENTENCES],
+    "translation": [Item(sentence, [], []) for sentence in SENTENCES],
 }
 
 

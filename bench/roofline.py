@@ -35,10 +35,9 @@ def rates(decoder: Decoder, records: list[dict[str, Any]]) -> dict[str, str]:
     family = session_of(decoder).model
     size = count = 0
     for layer in {*family.body.modules(), family.head} & family.matmuls.keys():
-        matmul = family.matmuls[layer]
-        weights = matmul.weights if isinstance(matmul, FloatWeights) else (matmul.packed,)
-        size += sum(weight.nbytes for weight in weights) + getattr(matmul, "scales", torch.empty(0)).nbytes
-        count += sum(weight.numel() for weight in weights)
+        weights = [weight for matmul in family.matmuls[layer] for weight in matmul.weights]
+        size += sum(weight.nbytes for weight in weights)
+        count += sum(weight.shape.numel() for weight in weights)
     seconds = sum(record["phases"]["forward"] for record in records)
     steps, rows = (sum(record[name] for record in records) for name in ("steps", "rows"))
     achieved = size * steps / seconds / 1e9, 2 * count * rows / seconds / 1e9

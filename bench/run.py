@@ -10,7 +10,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # so that it also 
 
 import torch
 
-from bench import judge, long_text
+from bench import gguf_file, judge, long_text
 from bench.arrivals import serve
 from bench.data import PROMPT
 from bench.launches import launches_by_step
@@ -34,7 +34,8 @@ def option(text: str) -> tuple[str, Any]:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_arguments(parser)
-    parser.add_argument("--task", default="keywords", choices=["keywords", *long_text.ITEMS])
+    parser.add_argument("--task", default="keywords", choices=["keywords", *long_text.ITEMS, "gguf"])
+    parser.add_argument("--original", metavar="NAME", help="for gguf: its checkpoint, to run in int4 and int8 too")
     parser.add_argument(
         "--phrases", action="store_true", help="a reply has phrases for bans; a translation, a glossary"
     )
@@ -52,8 +53,12 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--profile", nargs="?", type=Path, const=Path("trace.json"), metavar="TRACE")
     arguments = parser.parse_args(argv)
 
+    if arguments.task == "gguf":
+        torch.set_num_threads(arguments.threads or torch.get_num_threads())
+        gguf_file.run(arguments)
+        return
     if arguments.llama_cpp and arguments.task != "reply":
-        parser.error("--llama-cpp goes with --task reply")
+        parser.error("--llama-cpp goes with --task reply or gguf")
     if arguments.ctranslate2 and arguments.task == "reply":
         parser.error("--ctranslate2 goes with --task keywords or translation")
     bench = Bench(arguments)

@@ -33,8 +33,10 @@ def test_int8_stays_near_float32_and_leaves_the_model_alone(bpe, kind, backend):
 def test_what_cannot_be_quantized_is_named(bpe):
     with pytest.raises(ModelError, match="bfloat16"):
         Decoder(tiny_model("gpt2", len(bpe)).bfloat16(), bpe, "torch", quantize="int8")
-    with pytest.raises(InputError, match="int4"):
-        Decoder(tiny_model("gpt2", len(bpe)), bpe, quantize="int4")
+    with pytest.raises(InputError, match="int2"):
+        Decoder(tiny_model("gpt2", len(bpe)), bpe, quantize="int2")
+    with pytest.raises(ModelError, match="int4.*native"):
+        Decoder(tiny_model("gpt2", len(bpe)), bpe, "torch", quantize="int4")
 
 
 @pytest.mark.slow

@@ -107,7 +107,7 @@ def test_from_pretrained_holds_one_copy_as_stored_and_its_model_computes_in_floa
     bpe.save_pretrained(tmp_path)
     decoder, wide = (Decoder.from_pretrained(tmp_path, device="cpu", dtype=dtype) for dtype in (None, "float32"))
     own = {weight.data_ptr() for weight in decoder.model.parameters()}
-    matmuls = session_of(decoder).model.matmuls.values()
+    matmuls = [one for (one,) in session_of(decoder).model.matmuls.values()]
     assert all(isinstance(one, FloatWeights) and {w.data_ptr() for w in one.weights} <= own for one in matmuls)
     assert decoder.model.get_output_embeddings().weight.dtype == torch.bfloat16
 

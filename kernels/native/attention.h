@@ -9,15 +9,15 @@ constexpr int SPAN = 4 * LANES;  // floats of a head that a tile holds; other si
 constexpr int QUERIES = 3;       // in a tile
 
 // For each of Q rows of `out` [Q, dim]: out = out * keep + weights @ values, with `weights` [Q, KEYS].
-template <int Q>
-void add_weighted(float* out, i64 dim, const float* keep, const float* weights, const float* const* values, i64 n) {
+template <int Q, class T>
+void add_weighted(float* out, i64 dim, const float* keep, const float* weights, const T* const* values, i64 n) {
   for (i64 d = 0; d < dim; d += SPAN) {
     Floats total[Q][4];
     UNROLLED for (int i = 0; i < 4 * Q; i++) total[i / 4][i % 4] =
         load(out + i / 4 * dim + d + i % 4 * LANES) * keep[i / 4];
     for (i64 t = 0; t < n; t++) {
       UNROLLED for (int i = 0; i < 4; i++) {
-        const Floats value = in_register(load(values[t] + d + i * LANES));
+        const Floats value = in_register(widen(values[t] + d + i * LANES));
         UNROLLED for (int q = 0; q < Q; q++) total[q][i] += value * weights[q * KEYS + t];
       }
     }
@@ -75,7 +75,8 @@ class Attention {
   };
 
   const Context& context;
-  float* pool;  // [slots, 2, kv heads, dim]
+  float* pool = nullptr;         // [slots, 2, kv heads, dim]
+  float16* half_pool = nullptr;  // in its place
   Rows bias;
   i64 heads, kv_heads, dim, padded, group, window;
   float scale, softcap;
@@ -93,22 +94,20 @@ class Attention {
   };
 
   // `query_width` and `key_width` are of all heads together. The second is 0 if nothing is to be stored.
-  Attention(const Context& context, Tensor<float, 4> slots, Rows bias, Options options, i64 query_width, i64 key_width)
-      : context(context),
-        pool(slots.data),
-        bias(bias),
-        window(options.window),
-        scale(options.scale),
-        softcap(options.softcap) {
-    kv_heads = slots.shape[2], dim = slots.shape[3], padded = round_up(dim, SPAN);
-    require(slots.shape[1] == 2 && kv_heads > 0 && dim > 0, "the pool must be [slots, 2, kv heads, dim]");
-    const i64 strides[] = {2 * kv_heads * dim, kv_heads * dim, dim, 1};
-    for (int d = 0; d < 4; d++)
-      require(slots.shape[d] < 2 || slots.strides[d] == strides[d] || !slots.size(), "the pool must be contiguous");
+  Attention(const Context& context, Arg slots, Rows bias, Options options, i64 query_width, i64 key_width)
+      : context(context), bias(bias), window(options.window), scale(options.scale), softcap(options.softcap) {
+    std::array<i64, 4> shape;
+    const auto checked = [&](auto tensor) { return shape = tensor.shape, tensor.contiguous().data; };
+    if (slots.borrow().type == type_of<float16>())
+      half_pool = checked(Tensor<float16, 4>(slots));
+    else
+      pool = checked(Tensor<float, 4>(slots));
+    kv_heads = shape[2], dim = shape[3], padded = round_up(dim, SPAN);
+    require(shape[1] == 2 && kv_heads > 0 && dim > 0, "the pool must be [slots, 2, kv heads, dim]");
     heads = query_width / dim, group = heads / kv_heads;
     require(group > 0 && query_width == group * kv_heads * dim, "the queries do not fit the pool's heads");
     require(!key_width || key_width == kv_heads * dim, "the keys do not fit the pool's heads");
-    require(context.slots <= slots.size(), "a row's slots lie outside the pool");
+    require(context.slots <= shape[0], "a row's slots lie outside the pool");
     require(!bias.data || (bias.count == heads && bias.width >= context.longest), "the bias is too small");
   }
 
@@ -124,8 +123,8 @@ class Attention {
       for (i64 at = 0; at < query.count; at++) {
         const Context::Row& row = context.rows[at];
         if (!row.path_length) continue;
-        float* slot = pool + context.steps[row.first_step + row.path_length - 1] * 2 * key.width;
-        std::copy_n(value[at], key.width, std::copy_n(key[at], key.width, slot));
+        const i64 slot = context.steps[row.first_step + row.path_length - 1] * 2 * key.width;
+        write(key[at], key.width, slot), write(value[at], key.width, slot + key.width);
       }
     }
     const i64 maximum = Context::BLOCK_ROWS * group, blocks = context.blocks.size() - 1;
@@ -138,6 +137,17 @@ class Attention {
   }
 
  private:
+  void write(const float* from, i64 count, i64 to) const {
+    if (pool) return void(std::copy_n(from, count, pool + to));
+    for (i64 at = 0; at < count; at += LANES) {
+      const Halves part = narrowed(load_up_to(from + at, count - at));
+      if (count - at >= LANES)
+        store(half_pool + to + at, part);
+      else
+        std::memcpy(half_pool + to + at, &part, (count - at) * sizeof(float16));
+    }
+  }
+
   void attend(const Block& block, i64 first, i64 last, i64 kv_head, Rows query, Rows out) const {
     const i64 count = (last - first) * group;
     i64 shared = 0, oldest = INT64_MAX;
@@ -167,37 +177,53 @@ class Attention {
   // `count` queries from `first` on take in the positions from `begin` to `end`.
   template <class Slot>
   void absorb(const Block& block, i64 first, i64 count, i64 kv_head, i64 begin, i64 end, bool prefix, Slot slot) const {
-    const float *keys[KEYS], *values[KEYS];
     for (i64 start = begin; start < end; start += KEYS) {
       const i64 n = std::min<i64>(KEYS, end - start);
-      for (i64 t = 0; t < n; t++) {
-        keys[t] = pool + (slot(start + t) * 2 * kv_heads + kv_head) * dim, values[t] = keys[t] + kv_heads * dim;
-        for (i64 d = 0; d < dim; d += 16) prefetch(uintptr_t(keys[t] + d)), prefetch(uintptr_t(values[t] + d));
-        if (dim != padded)
-          keys[t] = copied(keys[t], block.copies + 2 * t * padded),
-          values[t] = copied(values[t], block.copies + (2 * t + 1) * padded);
-      }
-      std::fill(keys + n, keys + round_up(n, 4), keys[0]);
-      for (i64 q = first; q < first + count; q += QUERIES)
-        with_constant<QUERIES>(first + count - q,
-                               [&](auto size) { tile<size>(block, q, keys, values, start, n, prefix); });
+      const auto chunk = [&](const auto* slots) {
+        decltype(slots) keys[KEYS], values[KEYS];
+        for (i64 t = 0; t < n; t++) {
+          keys[t] = slots + (slot(start + t) * 2 * kv_heads + kv_head) * dim, values[t] = keys[t] + kv_heads * dim;
+          for (i64 d = 0; d < dim; d += 64 / sizeof *slots)
+            prefetch(uintptr_t(keys[t] + d)), prefetch(uintptr_t(values[t] + d));
+        }
+        // Many queries repay a copy in float32, which also lies together in the cache.
+        if (dim == padded && (count <= QUERIES * 2 || !half_pool))
+          return tiles(block, first, count, keys, values, start, n, prefix);
+        const float *wide_keys[KEYS], *wide_values[KEYS];
+        for (i64 t = 0; t < n; t++) {
+          wide_keys[t] = copied(keys[t], block.copies + t * padded);
+          wide_values[t] = copied(values[t], block.copies + (KEYS + t) * padded);
+        }
+        tiles(block, first, count, wide_keys, wide_values, start, n, prefix);
+      };
+      half_pool ? chunk(half_pool) : chunk(pool);
     }
   }
 
-  const float* copied(const float* from, float* to) const {
-    std::fill(std::copy_n(from, dim, to), to + padded, 0);
+  template <class T>
+  const float* copied(const T* from, float* to) const {
+    for (i64 d = 0; d < padded; d += LANES) store(to + d, widen_up_to(from + std::min(d, dim), dim - d));
     return to;
   }
 
-  template <int Q>
-  [[gnu::noinline]] void tile(const Block& block, i64 first, const float** keys, const float** values, i64 start, i64 n,
+  template <class T>
+  void tiles(const Block& block, i64 first, i64 count, const T** keys, const T** values, i64 start, i64 n,
+             bool prefix) const {
+    std::fill(keys + n, keys + round_up(n, 4), keys[0]);
+    for (i64 q = first; q < first + count; q += QUERIES)
+      with_constant<QUERIES>(first + count - q,
+                             [&](auto size) { tile<size>(block, q, keys, values, start, n, prefix); });
+  }
+
+  template <int Q, class T>
+  [[gnu::noinline]] void tile(const Block& block, i64 first, const T** keys, const T** values, i64 start, i64 n,
                               bool prefix) const {
     alignas(64) float scores[Q * KEYS], keep[Q];
     for (i64 t = 0; t < n; t += 4) {
       Floats dot[Q][4] = {};
       for (i64 d = 0; d < padded; d += LANES) {
         UNROLLED for (int i = 0; i < 4; i++) {
-          const Floats key = in_register(load(keys[t + i] + d));
+          const Floats key = in_register(widen(keys[t + i] + d));
           UNROLLED for (int q = 0; q < Q; q++) dot[q][i] += key * load(block.vectors + (first + q) * padded + d);
         }
       }

@@ -145,6 +145,14 @@ struct Tensor {
   // The same values with a last stride of 1, for vector loads.
   Tensor dense() const { return shape[N - 1] > 1 && strides[N - 1] != 1 ? Tensor(source.contiguous()) : *this; }
 
+  // For data that is written, or is too large to copy.
+  const Tensor& contiguous() const {
+    if (std::count(shape.begin(), shape.end(), 0)) return *this;
+    for (i64 d = N - 1, stride = 1; d >= 0; stride *= shape[d--])
+      if (shape[d] > 1 && strides[d] != stride) source.refuse(" must be contiguous");
+    return *this;
+  }
+
   const Tensor& shaped(std::array<i64, N> wanted) const {
     if (shape != wanted) source.refuse(" has a shape that does not fit the other arguments");
     return *this;

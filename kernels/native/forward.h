@@ -3,8 +3,6 @@
 #include "layers.h"
 #include "pool.h"
 
-inline bool is_int8(Arg matmul) { return PyObject_HasAttrString(matmul.object, "packed"); }
-
 struct OpList {
   std::vector<Op> ops;
   Extent extent;
@@ -24,10 +22,8 @@ struct OpList {
         ops.push_back(Attend(op, extent, attentions++));
       else if (kind.equals("Activate"))
         ops.push_back(Activate(op, extent));
-      else if (is_int8(op["matmul"]))
-        ops.push_back(Linear<Int8Linear>(op, extent));
       else
-        ops.push_back(Linear<FloatLinear>(op, extent));
+        ops.push_back(Linear(op, extent));
     }
   }
 };
@@ -81,8 +77,8 @@ inline Arg run_ops(Arg args) {
             pass.attentions.emplace_back(cross ? source : own, pools[op.pool], cross ? Rows{} : bias, op.options,
                                          op.query.width, op.key.width);
             own_scratch = std::max(own_scratch, pass.attentions.back().scratch_size());
-          } else if constexpr (std::is_same_v<Kind, Linear<FloatLinear>> || std::is_same_v<Kind, Linear<Int8Linear>>) {
-            shared_scratch = std::max(shared_scratch, op.matmul.scratch_size(rows));
+          } else if constexpr (std::is_same_v<Kind, Linear>) {
+            shared_scratch = std::max(shared_scratch, op.scratch_size(rows));
             work += 1.0 * rows * op.x.width * op.out.width;
           }
         },
@@ -97,8 +93,8 @@ inline Arg run_ops(Arg args) {
   return output.source;
 }
 
-template <class Matmul>
-Arg multiply(Rows x, const Matmul& matmul) {
+template <class Kind>
+Arg multiply(Rows x, const Kind& matmul) {
   require(x.width == matmul.inputs, "the inputs do not fit the weights");
   const auto out = empty<float>(x.count, matmul.outputs);
   const Rows to = rows_of(out);
@@ -110,5 +106,5 @@ Arg multiply(Rows x, const Matmul& matmul) {
 
 inline Arg linear(Arg args) {
   const Rows x = rows_of(args[0].named("x"));
-  return is_int8(args[1]) ? multiply(x, Int8Linear(args[1])) : multiply(x, FloatLinear(args[1]));
+  return std::visit([&](const auto& matmul) { return multiply(x, matmul); }, matmul_of(args[1]));
 }

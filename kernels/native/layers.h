@@ -4,6 +4,7 @@
 #include <variant>
 
 #include "attention.h"
+#include "block_linear.h"
 #include "int8.h"
 #include "linear.h"
 
@@ -116,19 +117,35 @@ struct Norm {
   }
 };
 
-template <class Matmul>
+using Matmul = std::variant<FloatLinear, Int8Linear, BlockLinear>;
+
+inline Matmul matmul_of(Arg arg) {
+  const Arg kind = arg["__class__"]["__name__"];
+  if (kind.equals("Int8Weights")) return Int8Linear(arg);
+  if (kind.equals("BlockWeights")) return BlockLinear(arg);
+  return FloatLinear(arg);
+}
+
 struct Linear {
   Columns x, out;
   Matmul matmul;
   bool add;
 
   Linear(Arg op, Extent& extent)
-      : x(op["x"], extent), out(op["out"], extent), matmul(op["matmul"]), add(op["add"].truth()) {
-    require(matmul.inputs == x.width && matmul.outputs == out.width, "a linear layer does not fit its columns");
+      : x(op["x"], extent), out(op["out"], extent), matmul(matmul_of(op["matmul"])), add(op["add"].truth()) {
+    const auto fits = [&](const auto& own) { return own.inputs == x.width && own.outputs == out.width; };
+    require(std::visit(fits, matmul), "a linear layer does not fit its columns");
+  }
+
+  i64 scratch_size(i64 rows) const {
+    return std::visit([&](const auto& own) { return own.scratch_size(rows); }, matmul);
   }
 
   void check(const Pass&) const {}
-  void run(const Pass& pass) const { matmul.run(x.in(pass), out.in(pass), add, pass.scratch); }
+
+  void run(const Pass& pass) const {
+    std::visit([&](const auto& own) { own.run(x.in(pass), out.in(pass), add, pass.scratch); }, matmul);
+  }
 };
 
 struct Rotate {
@@ -233,4 +250,4 @@ struct Activate {
   }
 };
 
-using Op = std::variant<Embed, Norm, Linear<FloatLinear>, Linear<Int8Linear>, Rotate, Attend, Activate>;
+using Op = std::variant<Embed, Norm, Linear, Rotate, Attend, Activate>;

@@ -70,11 +70,6 @@ class FloatLinear {
     return widen(w + half * LANES);
   }
 
-  // Memory is read ahead at the pace at which it is used up, so that the two overlap at any number of rows.
-  struct Prefetch {
-    uintptr_t next, pace;
-  };
-
   template <class W>
   void multiply(const Part& part, const W* weights, float* x, Rows out, bool add) const {
     const i64 count = part.weight.count, stride = part.weight.stride, tiles = parts_of(out.count, FLOAT_ROWS);

@@ -47,13 +47,7 @@ struct Weights {
   // The floats of a row from `column` on, filled up with zeros.
   Floats read(i64 row, i64 column) const {
     Floats x;
-    visit([&](auto* first) {
-      std::decay_t<decltype(*first)> part[LANES] = {};
-      const auto* from = first + row * stride + column;
-      if (width - column < LANES)
-        from = static_cast<decltype(from)>(std::memcpy(part, from, (width - column) * sizeof *from));
-      x = widen(from);
-    });
+    visit([&](auto* first) { x = widen_up_to(first + row * stride + column, width - column); });
     return x;
   }
 };

@@ -10,9 +10,14 @@
 #include "embedding.h"
 #include "expand.h"
 #include "finish.h"
+#include "fit.h"
 #include "fork.h"
 #include "forward.h"
 #include "packed.h"
+
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
 
 // The instruction sets that this processor runs, the best first.
 static Arg instruction_sets(Arg) {
@@ -22,6 +27,10 @@ static Arg instruction_sets(Arg) {
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512vnni"))
     names = "avx512 avx2 portable";
+#elif defined(__aarch64__) && defined(__APPLE__)
+  names = "dotprod portable";
+#elif defined(__aarch64__) && defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) names = "dotprod portable";
 #endif
   return {hold(PyUnicode_FromString(names))};
 }
@@ -63,13 +72,12 @@ static Arg connect_to_torch(Arg) {
 #define METHOD(name) {#name, entry<name>, METH_VARARGS, nullptr}
 
 static PyMethodDef methods[] = {
-    METHOD(instruction_sets), METHOD(linear),       METHOD(forked_attention),
-    METHOD(bind_ops),         METHOD(run_ops),      METHOD(vocab_scan),
-    METHOD(soft_embedding),   METHOD(trie_count),   METHOD(ban_mask),
-    METHOD(grouped_topk),     METHOD(bind_matcher), METHOD(advance),
-    METHOD(advance_packed),   METHOD(empty_offer),  METHOD(fill_offer),
-    METHOD(rank_candidates),  METHOD(finish),       METHOD(fork_beams),
-    METHOD(free_slots),       METHOD(append_slots), {},
+    METHOD(instruction_sets), METHOD(linear),       METHOD(forked_attention), METHOD(bind_ops),
+    METHOD(run_ops),          METHOD(vocab_scan),   METHOD(soft_embedding),   METHOD(trie_count),
+    METHOD(ban_mask),         METHOD(grouped_topk), METHOD(bind_matcher),     METHOD(advance),
+    METHOD(advance_packed),   METHOD(empty_offer),  METHOD(fill_offer),       METHOD(rank_candidates),
+    METHOD(finish),           METHOD(fork_beams),   METHOD(free_slots),       METHOD(append_slots),
+    METHOD(write_blocks),     METHOD(read_blocks),  METHOD(fit_scales),       {},
 };
 
 static PyModuleDef definition = {

@@ -1,4 +1,4 @@
-// Vectors of LANES floats or integers. All that differs between instruction sets is in this file.
+// Vectors of LANES floats or integers. All that differs between instruction sets is here and in bytes.h.
 #pragma once
 #include <cmath>
 #include <cstring>
@@ -11,14 +11,15 @@
 // A tile of a product is rows x outputs accumulators, and has to fit the registers along with its operands.
 #if defined(__AVX512VNNI__)
 #include <immintrin.h>
-constexpr int LANES = 16, FLOAT_ROWS = 6, FLOAT_OUTPUTS = 4, INT8_ROWS = 10;
+constexpr int LANES = 16, FLOAT_ROWS = 6, FLOAT_OUTPUTS = 4, INT8_ROWS = 10, BLOCK_TILE_ROWS = 8;
 #elif defined(__AVX2__)
 #include <immintrin.h>
-constexpr int LANES = 8, FLOAT_ROWS = 5, FLOAT_OUTPUTS = 2, INT8_ROWS = 5;
+constexpr int LANES = 8, FLOAT_ROWS = 5, FLOAT_OUTPUTS = 2, INT8_ROWS = 5, BLOCK_TILE_ROWS = 4;
 #elif defined(__aarch64__)
-constexpr int LANES = 4, FLOAT_ROWS = 6, FLOAT_OUTPUTS = 4, INT8_ROWS = 5;
+#include <arm_neon.h>
+constexpr int LANES = 4, FLOAT_ROWS = 6, FLOAT_OUTPUTS = 4, INT8_ROWS = 5, BLOCK_TILE_ROWS = 4;
 #else
-constexpr int LANES = 4, FLOAT_ROWS = 4, FLOAT_OUTPUTS = 3, INT8_ROWS = 3;
+constexpr int LANES = 4, FLOAT_ROWS = 4, FLOAT_OUTPUTS = 3, INT8_ROWS = 3, BLOCK_TILE_ROWS = 2;
 #endif
 
 #define UNROLLED _Pragma("GCC unroll 16")
@@ -26,6 +27,7 @@ constexpr int LANES = 4, FLOAT_ROWS = 4, FLOAT_OUTPUTS = 3, INT8_ROWS = 3;
 using Floats = float __attribute__((vector_size(4 * LANES)));
 using Ints = i32 __attribute__((vector_size(4 * LANES)));
 using Words = uint32_t __attribute__((vector_size(4 * LANES)));
+using Halves = uint16_t __attribute__((vector_size(2 * LANES)));
 using Quad = float __attribute__((vector_size(16)));
 
 constexpr i64 parts_of(i64 size, i64 part) { return (size + part - 1) / part; }
@@ -127,10 +129,7 @@ inline Floats tanh(Floats x) {
 
 inline Floats widen(const float* from) { return load(from); }
 
-inline Words halves(const void* from) {
-  using Halves = uint16_t __attribute__((vector_size(2 * LANES)));
-  return __builtin_convertvector(load<Halves>(from), Words);
-}
+inline Words halves(const void* from) { return __builtin_convertvector(load<Halves>(from), Words); }
 
 inline Floats widen(const bfloat16* from) { return Floats(halves(from) << 16); }
 
@@ -139,6 +138,8 @@ inline Floats widen(const float16* from) {
   return _mm512_maskz_cvtph_ps(0xFFFF, load<__m256i>(from));
 #elif defined(__AVX2__)
   return _mm256_cvtph_ps(load<__m128i>(from));
+#elif defined(__aarch64__)
+  return Floats(vcvt_f32_f16(load<float16x4_t>(from)));
 #else  // move the exponent's bias from 15 to 127
   const Words bits = halves(from), size = bits & 0x7FFF;
   const Floats small = __builtin_convertvector(Ints(size), Floats) * 0x1p-24f;
@@ -148,26 +149,41 @@ inline Floats widen(const float16* from) {
 #endif
 }
 
-// Adds to each lane the products of its four unsigned bytes of `w` and four signed bytes of `x`. Without VNNI, each
-// pair of products is summed in 16 bits, so the caller keeps the sum of each pair of x within 128.
-inline Ints dot4(Ints total, Ints w, Ints x) {
+// It touches no more than `count` numbers, and fills up with zeros.
+template <class T>
+Floats widen_up_to(const T* from, i64 count) {
+  if (count >= LANES) return widen(from);
+  T part[LANES] = {};
+  std::copy_n(from, std::max<i64>(0, count), part);
+  return widen(part);
+}
+
+// To the nearest float16. What is too large becomes the largest, and NaN stays NaN.
+inline Halves narrowed(Floats x) {
+  x = x > 65504 ? splat(65504) : x < -65504 ? splat(-65504) : x;
 #if defined(__AVX512VNNI__)
-  return Ints(_mm512_dpbusd_epi32(__m512i(total), __m512i(w), __m512i(x)));
+  return Halves(_mm512_maskz_cvtps_ph(0xFFFF, x, _MM_FROUND_TO_NEAREST_INT));
 #elif defined(__AVX2__)
-  return in_register(total +
-                     Ints(_mm256_madd_epi16(_mm256_maddubs_epi16(__m256i(w), __m256i(x)), _mm256_set1_epi16(1))));
-#else
-  using Signed = i16 __attribute__((vector_size(4 * LANES)));
-  using Unsigned = uint16_t __attribute__((vector_size(4 * LANES)));
-  const Signed low = Signed(Unsigned(x) << 8) >> 8, high = Signed(x) >> 8;
-  const Words pairs = Words((Unsigned(w) & 255) * Unsigned(low) + (Unsigned(w) >> 8) * Unsigned(high));
-  return total + (Ints(pairs << 16) >> 16) + (Ints(pairs) >> 16);
+  return Halves(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__aarch64__)
+  return Halves(vcvt_f16_f32(float32x4_t(x)));
+#else  // adding 0.5 leaves a denormal float16's bits at the end of the mantissa
+  const Words size = Words(magnitude(x)), small = Words(magnitude(x) + 0.5f) - (126u << 23);
+  const Words normal = (size - (112u << 23) + 0xFFF + (size >> 13 & 1)) >> 13;
+  const Words bits = x != x ? Words{} + 0x7E00 : size < 113u << 23 ? small : normal;
+  return __builtin_convertvector(bits | (Words(x) >> 16 & 0x8000), Halves);
 #endif
 }
 
 // With AVX-512, weights that were prefetched into the L1 cache came a quarter slower on Zen 4 than into the L2 cache.
 constexpr int PREFETCH_LOCALITY = LANES == 16 ? 2 : 3;
-constexpr uintptr_t PREFETCH_LEAD = LANES == 16 ? 4096 : 0;  // more bytes ahead, where few rows use up weights fast
+constexpr uintptr_t PREFETCH_LEAD = LANES == 16 ? 4096 : 0;    // more bytes ahead, where few rows use up weights fast
+constexpr uintptr_t PREFETCH_DISTANCE = 2048 + PREFETCH_LEAD;  // in weights that are read once, from first to last
+
+// Memory is read ahead at the pace at which it is used up, so that the two overlap at any number of rows.
+struct Prefetch {
+  uintptr_t next, pace;
+};
 
 // It may point past the end of a tensor, which a prefetch ignores. GCC would drop a call that is not inlined.
 [[gnu::always_inline]] inline void prefetch(uintptr_t address) {

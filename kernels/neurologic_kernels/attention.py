@@ -130,15 +130,15 @@ def forked_attention(
         from ._triton import attention as kernels
 
         return kernels.forked_attention(query, key, value, pool, context, scale, window, softcap, bias)
-    plain = pool.dtype == torch.float32 and pool.is_contiguous() and not needs_gradient(query, key, value, pool, bias)
-    if use_native(backend, query.device) and plain:
+    plain = pool.dtype in (torch.float32, torch.float16) and pool.is_contiguous()
+    if use_native(backend, query.device) and plain and not needs_gradient(query, key, value, pool, bias):
         rows = (None if x is None else x.flatten(1).float() for x in (query, key, value))
         spans, bias = Spans(*(x.long() for x in context.spans())), None if bias is None else bias.float()
         out = native.kernels().forked_attention(*rows, pool, spans, bias, AttentionOptions(scale, window, softcap))
         return out.view(query.shape).to(query.dtype)
     plan = _plans.get(context) or _plans.setdefault(context, _Plan(context))
     if key is not None and value is not None:
-        pool.index_copy_(0, plan.slots, torch.stack([key, value], 1)[plan.writers])
+        pool.index_copy_(0, plan.slots, as_stored(torch.stack([key, value], 1)[plan.writers], pool))
     parts = [_attend(query[block.rows], pool, block, scale, window, softcap, bias) for block in plan.blocks]
     out = (parts[0] if len(parts) == 1 else torch.cat(parts)).to(query.dtype).contiguous()
     if math.isnan(out.sum()):  # 0 x NaN is NaN, so one row's NaN spreads over its block
@@ -146,6 +146,13 @@ def forked_attention(
             block = _block(context, slice(row, row + 1))
             out[block.rows] = _attend(query[block.rows], pool, block, scale, window, softcap, bias)
     return out
+
+
+def as_stored(x: Tensor, pool: Tensor) -> Tensor:
+    """In the pool's dtype. What is too large for float16 becomes its largest number."""
+    if pool.dtype == torch.float16 != x.dtype:
+        x = x.clamp(-torch.finfo(pool.dtype).max, torch.finfo(pool.dtype).max)
+    return x.to(pool.dtype)
 
 
 def _attend(

@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .attention import AttentionOptions
+from .attention import AttentionOptions, Context, forked_attention
+from .block_types import BLOCK_TYPES
+from .blocks import Blocks
 from .forward import OpList
 from .layers import ACTIVATIONS, Activate, Attend, Embed, Linear, Norm, Op, Rotate
-from .linear import FloatWeights, linear, quantized
+from .linear import BlockWeights, FloatWeights, linear, quantized
 
 
 class ModelSizes(NamedTuple):
@@ -23,6 +25,34 @@ class ModelSizes(NamedTuple):
     kv_heads: int = 2
     head_dim: int = 22
     prompt: int = 70
+
+
+def random_blocks(kind: str, outputs: int, inputs: int, generator: torch.Generator) -> Tensor:
+    """[outputs, bytes] as a file has them. Any bytes are valid, once the scales are sane."""
+    own = BLOCK_TYPES[kind]
+    blocks = torch.randint(256, (outputs * inputs // own.inputs, own.size), generator=generator, dtype=torch.uint8)
+    scales = torch.rand(len(blocks), len(range(own.size)[own.halves]) // 2, generator=generator, dtype=torch.float32)
+    blocks[:, own.halves] = (scales * (1e-4 if own.inputs > 32 else 2e-3)).half().view(torch.uint8)
+    return blocks.view(outputs, -1)
+
+
+def block_cases(sizes: ModelSizes, seed: int = 0) -> dict[str, Callable[..., Any]]:
+    generator, inputs = torch.Generator().manual_seed(seed), -(-sizes.inputs // 256) * 256
+    stored = {kind: random_blocks(kind, sizes.outputs, inputs, generator) for kind in BLOCK_TYPES}
+    # These inputs round exactly, so that a last bit cannot decide between two whole numbers.
+    x = torch.randint(-63, 64, (sizes.rows, inputs // 32, 32), generator=generator).float()
+    x[..., 0], x[..., 1] = 127, 0
+    x = (x / 2 ** torch.randint(6, 9, (*x.shape[:2], 1), generator=generator)).flatten(1)
+
+    def multiply(backend: str) -> tuple[Tensor, ...]:
+        weights = tuple(Blocks.empty(kind, sizes.outputs, inputs) for kind in stored)
+        for blocks in weights:
+            blocks.write(0, stored[blocks.kind], backend=backend)
+        biases = tuple(None if at % 2 else x.new_full((sizes.outputs,), at) for at in range(len(weights)))
+        rows = (blocks.read(torch.tensor([sizes.outputs - 1, 0]), backend=backend) for blocks in weights)
+        return linear(x, BlockWeights(weights, biases), backend=backend), *rows, *(blocks.packed for blocks in weights)
+
+    return {"linear on blocks": multiply}
 
 
 def model_cases(sizes: ModelSizes, seed: int = 0) -> dict[str, Callable[..., Any]]:
@@ -83,4 +113,11 @@ def model_cases(sizes: ModelSizes, seed: int = 0) -> dict[str, Callable[..., Any
         slots = pools.clone()
         return OpList(ops, 0)(table, vectors, list(slots), *others, backend=backend), slots
 
-    return found | {"forward pass": forward, "forward pass on vectors": functools.partial(forward, vectors=x)}
+    queries, keys, values = normal(rows, heads, dim), normal(rows, kv_heads, dim), normal(rows, kv_heads, dim)
+
+    def attend_in_halves(backend: str) -> tuple[Tensor, Tensor]:
+        slots, context = pools[0].half(), Context(0 * at, prompt + at, prompt + at[:, None], 0 * at + 1)
+        return forked_attention(queries, keys, values, slots, context, scale=0.2, backend=backend), slots
+
+    found |= {"forward pass": forward, "forward pass on vectors": functools.partial(forward, vectors=x)}
+    return found | {"attention on a float16 pool": attend_in_halves} | block_cases(sizes, seed)

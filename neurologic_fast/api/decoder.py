@@ -25,8 +25,8 @@ class Decoder:
 
     ``backend`` is "auto", "triton", "native" or "torch". ``max_memory`` is how many bytes the running requests and the
     prefix cache may take besides the weights; other requests wait their turn. ``compile`` runs the layers through
-    torch.compile, and ``quantize="int8"`` their products in 8 bits. ``allow_unlisted`` tries a model type that is not
-    known to work.
+    torch.compile, and ``quantize`` is "int8" or "int4" for weights in so many bits. ``allow_unlisted`` tries a model
+    type that is not known to work.
     """
 
     def __init__(
@@ -51,6 +51,7 @@ class Decoder:
         cls,
         name: Any,
         *,
+        gguf_file: str | None = None,
         device: Any = None,
         dtype: Any = None,
         backend: str = "auto",
@@ -61,10 +62,13 @@ class Decoder:
         trust_remote_code: bool = False,
         **loading: Any,
     ) -> "Decoder":
-        """Load by hub name or folder: on the GPU if there is one, else on the CPU, which computes in float32."""
-        _tuning(compile, quantize, allow_unlisted)
-        model, tokenizer = load(
-            name, device, dtype, backend, allow_unlisted, trust_remote_code=trust_remote_code, **loading
+        """Load by hub name, folder or GGUF file: on the GPU if there is one, else on the CPU, in float32 arithmetic.
+
+        ``gguf_file`` names a file in a repository or folder.
+        """
+        tuning = _tuning(compile, quantize, allow_unlisted)
+        model, tokenizer, tuning = load(
+            name, gguf_file, device, dtype, backend, tuning, trust_remote_code=trust_remote_code, **loading
         )
         return cls(
             model,
@@ -72,7 +76,7 @@ class Decoder:
             backend,
             max_memory=max_memory,
             compile=compile,
-            quantize=quantize,
+            quantize=tuning.quantize,
             allow_unlisted=allow_unlisted,
         )
 
@@ -144,8 +148,8 @@ async def _parsed(decoder: Decoder, request: Mapping[str, Any], options: Mapping
 
 
 def _tuning(compile: Any, quantize: Any, allow_unlisted: Any) -> Tuning:
-    if quantize not in (None, "int8"):
-        raise InputError(f"quantize must be 'int8' or None, not {quantize!r}")
+    if quantize not in (None, "int8", "int4"):
+        raise InputError(f"quantize must be 'int8', 'int4' or None, not {quantize!r}")
     return Tuning(flag("compile", compile), quantize, flag("allow_unlisted", allow_unlisted))
 
 

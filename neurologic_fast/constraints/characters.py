@@ -1,5 +1,6 @@
 """Characters as a reader sees them: which look the same, and which make up words. docs/constraints.md has the rule."""
 
+import bisect
 import functools
 import unicodedata
 
@@ -29,16 +30,20 @@ _SAME = {
 }
 
 
-def _within(char: str, ranges: tuple[tuple[int, int], ...]) -> bool:
-    return any(low <= ord(char) <= high for low, high in ranges)
+def _bounds(ranges: tuple[tuple[int, int], ...]) -> list[int]:
+    """A code point lies in one of the ranges if an odd number of these are at most it."""
+    return [bound for low, high in ranges for bound in (low, high + 1)]
+
+
+_UNSPACED_BOUNDS, _ACCENT_BOUNDS = _bounds(UNSPACED), _bounds(_ACCENTS)
 
 
 def unspaced(char: str) -> bool:
-    return _within(char, UNSPACED)
+    return bisect.bisect(_UNSPACED_BOUNDS, ord(char)) % 2 == 1
 
 
 def is_accent(char: str) -> bool:
-    return _within(char, _ACCENTS)
+    return bisect.bisect(_ACCENT_BOUNDS, ord(char)) % 2 == 1
 
 
 def is_word(char: str) -> bool:
@@ -52,7 +57,7 @@ def plain(char: str) -> str:
         return _SAME.get(char, " ")
     for form in ("NFKD", "NFD"):
         parts = unicodedata.normalize(form, char)
-        if all(is_word(part) == is_word(char) for part in parts):  # or "dog™" would read as one word
+        if parts == char or all(is_word(part) == is_word(char) for part in parts):  # or "dog™" would read as one word
             return parts
     return char
 

@@ -1,9 +1,11 @@
 """The bytes behind the tokens of each kind of tokenizer."""
 
+import codecs
 import functools
 import re
 from typing import Any
 
+_BYTE = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 _TIMESTAMP = re.compile(r"<\|\d+\.\d\d\|>")  # Whisper's, which its tokenizer leaves out of the text
 
 
@@ -41,17 +43,19 @@ def target_ids(tokenizer: Any, text: str) -> list[int]:
 
 
 @functools.cache
-def _byte_level_alphabet() -> dict[str, int]:
+def _byte_level_alphabet() -> Any:
     """Byte-level BPE shows a printable byte as itself, and the others as the characters from U+0100 on."""
     printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-    others = sorted(set(range(0x100)) - set(printable))
-    return {chr(byte): byte for byte in printable} | {chr(0x100 + place): byte for place, byte in enumerate(others)}
+    others = (chr(0x100 + place) for place in range(0x100))
+    return codecs.charmap_build("".join(chr(byte) if byte in printable else next(others) for byte in range(0x100)))
 
 
 def _piece(name: str, byte_level: bool, byte_fallback: bool, added: bool) -> bytes:
     if byte_level:
-        alphabet = _byte_level_alphabet()
-        return name.encode() if added or not alphabet.keys() >= set(name) else bytes(map(alphabet.__getitem__, name))
-    if byte_fallback and re.fullmatch(r"<0x[0-9A-Fa-f]{2}>", name):
+        try:
+            return name.encode() if added else codecs.charmap_encode(name, "strict", _byte_level_alphabet())[0]
+        except UnicodeEncodeError:
+            return name.encode()
+    if byte_fallback and _BYTE.fullmatch(name):
         return bytes([int(name[3:5], 16)])
     return name.replace("▁", " ").encode()

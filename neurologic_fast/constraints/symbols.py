@@ -43,6 +43,7 @@ def aliases(loose: bool) -> bytes:
     return bytes.maketrans(bytes([*b"\n\t", CAPITAL, UNSPACED, UNSPACED_END]), bytes([*b"  ", INSIDE]) + unspaced)
 
 
+@functools.lru_cache(1 << 12)
 def _marked(char: str, capital: bool) -> bytes:
     data = char.encode(errors="surrogatepass")
     if not characters.is_word(char):
@@ -55,9 +56,13 @@ def _marked(char: str, capital: bool) -> bytes:
 def _symbols_of(char: str, normalization: Normalization) -> bytes:
     parts = char if normalization.exact else characters.plain(char)
     if not normalization.ignore_case:
-        return b"".join(_marked(part, False) for part in parts)
-    parts = "I" if char == "İ" else parts
-    return b"".join(_marked(low, part.isupper()) for part in parts for low in characters.caseless(part))
+        return b"".join([_marked(part, False) for part in parts])
+    return b"".join(map(_caseless, "I" if char == "İ" else parts))
+
+
+@functools.lru_cache(1 << 12)  # the parts of composed characters repeat
+def _caseless(part: str) -> bytes:
+    return b"".join([_marked(low, part.isupper()) for low in characters.caseless(part)])
 
 
 class _Translation(dict[int, str]):
@@ -86,21 +91,21 @@ def left_context(before: str) -> int:
 @functools.cache
 def _usual() -> tuple[np.ndarray, list[int]]:
     """The packed symbols of each code point if it stands for itself, and the code points that may not."""
-    point = np.arange(_CODE_POINTS)
-    everything = point.astype("<u4").tobytes().decode("utf-32-le", "surrogatepass")
+    everything = np.arange(_CODE_POINTS, dtype="<u4").tobytes().decode("utf-32-le", "surrogatepass")
     word, unspaced = np.zeros((2, _CODE_POINTS), dtype=bool)
     for run in re.finditer(r"\w+", everything):
         word[run.start() : run.end()] = True
     for low, high in characters.UNSPACED:
         unspaced[low : high + 1] = True
-    size = 1 + (point >= 0x80).astype(np.int64) + (point >= 0x800) + (point >= 0x10000)
-    packed = np.array([0, 0, 0xC0, 0xE0, 0xF0])[size] | point >> 6 * (size - 1)
-    for place in range(1, 4):
-        byte = 0x80 | (point >> 6 * np.maximum(size - 1 - place, 0)) & 0x3F
-        packed |= np.where(place < size, byte << 8 * place, 0)
-    lead = np.where(word, np.where(unspaced, UNSPACED, INSIDE), BEFORE)
-    trail = np.where(word, np.where(unspaced, UNSPACED_END, PAD), AFTER)
-    padding = int.from_bytes(bytes([PAD] * CHAR_SYMBOLS)) >> 8 * (size + 2) << 8 * (size + 2)
+    table = np.empty(_CODE_POINTS, np.int64)
+    for size, (low, high) in enumerate(itertools.pairwise((0, 0x80, 0x800, 0x10000, _CODE_POINTS)), 1):
+        own, data = slice(low, high), everything[low:high].encode(errors="surrogatepass")
+        places = table[own].view(np.uint8).reshape(-1, 8)  # the first is the lowest byte
+        places[:] = [PAD] * CHAR_SYMBOLS + [0] * (8 - CHAR_SYMBOLS)
+        places[:, 1 : size + 1] = np.frombuffer(data, np.uint8).reshape(-1, size)
+        places[:, 0], places[:, size + 1] = BEFORE, AFTER
+        places[word[own], 0], places[word[own], size + 1] = INSIDE, PAD
+        places[word[own] & unspaced[own], 0], places[word[own] & unspaced[own], size + 1] = UNSPACED, UNSPACED_END
     unusual = [
         ord(char)
         for char in itertools.chain(everything[:0x20000], everything[0x2F800:0x2FA20], everything[0xE0000:0xE0200])
@@ -109,7 +114,7 @@ def _usual() -> tuple[np.ndarray, list[int]]:
         or not unicodedata.is_normalized("NFKD", char)
         or char.lower() != char.upper()
     ]
-    return lead | packed << 8 | trail << 8 * (size + 1) | padding, unusual
+    return table, unusual
 
 
 @functools.cache

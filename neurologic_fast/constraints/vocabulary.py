@@ -183,16 +183,21 @@ class Vocabulary:
     @functools.cached_property
     def _split(self) -> tuple[list[str], np.ndarray]:
         """Each token's whole characters, and its row of ``TokenText.edges``."""
-        texts, edges = [], []
-        for piece in self.pieces:
-            rest = piece.lstrip(_CONTINUATION)
-            head = piece[: len(piece) - len(rest)]
-            text, used = codecs.utf_8_decode(rest, "replace", False)
-            invalid = text.encode() != rest[:used]
-            texts.append("\ufffd" + text if head else text)
-            bits = sum((byte & 0x3F) << 6 * (2 - place) for place, byte in enumerate(head[:3]))
-            edges.append((len(head), bits, _carry(rest[used:]) if rest else -1, invalid))
-        return texts, np.array(edges, dtype=np.int32)
+        texts = [piece.decode(errors="replace") for piece in self.pieces]
+        edges = np.zeros((len(texts), 4), dtype=np.int32)
+        edges[~self.written, 2] = -1
+        for index in [index for index, text in enumerate(texts) if "\ufffd" in text]:
+            texts[index], edges[index] = _split_piece(self.pieces[index])
+        return texts, edges
+
+
+def _split_piece(piece: bytes) -> tuple[str, tuple[int, int, int, bool]]:
+    rest = piece.lstrip(_CONTINUATION)
+    head = piece[: len(piece) - len(rest)]
+    text, used = codecs.utf_8_decode(rest, "replace", False)
+    bits = sum((byte & 0x3F) << 6 * (2 - place) for place, byte in enumerate(head[:3]))
+    edges = len(head), bits, _carry(rest[used:]) if rest else -1, text.encode() != rest[:used]
+    return "\ufffd" + text if head else text, edges
 
 
 def _carry(tail: bytes) -> int:

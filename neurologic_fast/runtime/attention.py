@@ -9,7 +9,7 @@ from torch.nn.attention.bias import causal_lower_right
 from transformers import AttentionInterface
 
 from neurologic_kernels import Context, forked_attention
-from neurologic_kernels.attention import AttentionOptions
+from neurologic_kernels.attention import AttentionOptions, as_stored
 from neurologic_kernels.forward import contexts
 
 ATTENTION = "neurologic_forked"
@@ -74,10 +74,10 @@ def _attention(
     scaling = query.shape[3] ** -0.5 if scaling is None else scaling
     vars(layer)["last_call"] = AttentionCall(shape, AttentionOptions(scaling, window, options.get("softcap")))
     pool = forked.storage.of(layer, *shape)
-    queries = query[:, :, 0].to(pool.dtype)
+    queries = query[:, :, 0].to(layer.attends_in)
     if layer.reads_source:
         if forked.source_slots is not None:  # the sources, end to end, as [1, heads, tokens, dim]
-            pool[forked.source_slots] = torch.stack([key[0], value[0]]).permute(2, 0, 1, 3).to(pool.dtype)
+            pool[forked.source_slots] = as_stored(torch.stack([key[0], value[0]]).permute(2, 0, 1, 3), pool)
         out = forked_attention(queries, None, None, pool, forked.source, scale=scaling, backend=forked.backend)
     elif (
         forked.run and forked.bias is None and not options.get("softcap") and len(forked.run) <= (window or sys.maxsize)
@@ -85,17 +85,18 @@ def _attention(
         out = _causal(queries, key[:, :, 0], value[:, :, 0], pool[forked.run.start : forked.run.stop], scaling)
     else:
         out = forked_attention(
-            queries, key[:, :, 0].to(pool.dtype), value[:, :, 0].to(pool.dtype), pool, forked.context, scale=scaling,
-            window=window, softcap=options.get("softcap"), bias=forked.bias,
-            backend=forked.backend,
+            queries, as_stored(key[:, :, 0], pool), as_stored(value[:, :, 0], pool), pool, forked.context,
+            scale=scaling, window=window, softcap=options.get("softcap"), bias=forked.bias, backend=forked.backend,
         )  # fmt: skip
     return out[:, None].to(value.dtype), None
 
 
 def _causal(query: Tensor, key: Tensor, value: Tensor, slots: Tensor, scale: float) -> Tensor:
     """torch's own fused attention, for the last tokens [rows, heads, dim] of the prompt in ``slots``."""
-    slots[-len(key) :, 0], slots[-len(key) :, 1] = key, value
-    keys, values = slots.permute(1, 2, 0, 3).repeat_interleave(query.shape[1] // key.shape[1], 1)[:, None]
+    slots[-len(key) :, 0], slots[-len(key) :, 1] = as_stored(key, slots), as_stored(value, slots)
+    keys, values = (
+        slots.to(query.dtype).permute(1, 2, 0, 3).repeat_interleave(query.shape[1] // key.shape[1], 1)[:, None]
+    )
     mask = causal_lower_right(len(query), len(slots))
     out = nn.functional.scaled_dot_product_attention(query.transpose(0, 1)[None], keys, values, mask, scale=scale)
     return out[0].transpose(0, 1).contiguous()

@@ -28,6 +28,12 @@ def input_samples(copy: Any, is_linear: Callable[[Any], bool]) -> dict[str, Tens
     for name, layer in copy.named_modules():
         if is_linear(layer):
             layer.forward = functools.partial(recorded, name, layer.forward)
+    run_probe(copy)
+    return samples
+
+
+def run_probe(copy: Any) -> None:
+    """An encoder does not run."""
     vocab, dim = copy.get_output_embeddings().weight.shape
     ids = (300 + 37 * torch.arange(_PROBE_TOKENS))[None] % vocab
     if copy.config.is_encoder_decoder:
@@ -35,7 +41,6 @@ def input_samples(copy: Any, is_linear: Callable[[Any], bool]) -> dict[str, Tens
         copy(decoder_input_ids=ids, encoder_outputs=(states,), use_cache=False)
     else:
         copy(input_ids=ids, use_cache=False)
-    return samples
 
 
 def int8_matmul(

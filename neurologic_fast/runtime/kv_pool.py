@@ -57,7 +57,7 @@ class KVPool:
             importlib.import_module(f"{__package__}.pool_kernels") if use_triton(backend, model.device) else None
         )
         self._native = native.kernels() if use_native(backend, model.device) else None
-        self.storage = KVStorage(0, 0, 0, model.dtype, model.device)
+        self.storage = KVStorage(0, 0, 0, model.kv_dtype, model.device)
         self.placement = Placement({}, {}, {})
         self.stored: dict[Prompt, int] = {}  # how many tokens of each placed prefix are there so far
         self.cache = PrefixCache()
@@ -158,7 +158,7 @@ class KVPool:
     def shrink(self) -> None:
         """Give the memory back, if nothing is stored."""
         if not self.placement.numbers:
-            self.storage, self._initial = KVStorage(0, 0, 0, self._model.dtype, self._model.device), 0
+            self.storage, self._initial = KVStorage(0, 0, 0, self._model.kv_dtype, self._model.device), 0
 
     def spans(self) -> Tensor:
         """[prompt numbers, 4]: the first slot and the length of each prompt's prefix, and of its source."""
@@ -265,7 +265,7 @@ class KVPool:
             for need, size, start in zip(needed, sizes, first, strict=True)
         ]
         tree, prompts, sources = (max(low, min(want, low + spare)) for low, want in zip(minimum, wanted, strict=True))
-        new = KVStorage(tree, prompts, sources, self._model.dtype, self._model.device)
+        new = KVStorage(tree, prompts, sources, self._model.kv_dtype, self._model.device)
         if busy:
             # Only the slots in use: on a CPU, pages that were never written take no memory.
             used, held = self._taken(live).nonzero()[:, 0], extent(self.placement.prefixes)

@@ -1,5 +1,7 @@
-"""Load a model and its tokenizer by name or from a folder."""
+"""Load a model and its tokenizer by name, from a folder or from a GGUF file."""
 
+import os
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -12,25 +14,55 @@ from transformers import (
     AutoModelForSpeechSeq2Seq,
     AutoTokenizer,
 )
+from transformers.utils import cached_file
 
 from neurologic_kernels import BackendError
 
 from ..errors import InputError, ModelError
 from .devices import choose_backend
-from .families import check_config
+from .families import FAMILIES, Tuning, check_config
+from .families.causal import Causal
+from .gguf import GgufFile, load_gguf
 from .matmuls import lay_out
 from .precision import HALVES, narrow, widen
+from .quantize import quantize_in_place
+from .trial import check_logits
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "subfolder", "trust_remote_code")
+_GPU_METHODS = ("AWQ", "GPTQ", "bitsandbytes")
+_PACKED = re.compile(r"\.(qweight|weight_packed|absmax|SCB|scales|weight_scale\w*)$")
 
 
-def load(name: Any, device: Any, dtype: Any, backend: str, unlisted: bool, **options: Any) -> tuple[Any, Any]:
-    device = _device(device)
+def load(
+    name: Any, gguf_file: str | None, device: Any, dtype: Any, backend: str, tuning: Tuning, **options: Any
+) -> tuple[Any, Any, Tuning]:
+    """The model, its tokenizer, and what is left to do of ``tuning``."""
+    device, dtype = _device(device), _dtype(dtype)
     try:
-        native = device.type == "cpu" and choose_backend(backend, device, torch.float32) == "native"
+        backend = choose_backend(backend, device, torch.float32) if device.type == "cpu" else backend
     except BackendError as error:
         raise InputError(str(error)) from error
+    native = device.type == "cpu" and backend == "native"
+    if tuning.quantize == "int4" and not native:
+        raise ModelError("quantize='int4' needs the native back end, on a CPU")
+    if gguf_file is not None or str(name).lower().endswith(".gguf") or os.path.isfile(str(name)):
+        model, tokenizer = _from_gguf(name, gguf_file, device, dtype, backend, tuning, options)
+    else:
+        model, tokenizer = _from_checkpoint(name, device, dtype, native, tuning.unlisted, options)
+    if tuning.quantize and native:
+        family = FAMILIES.get(model.config.model_type)
+        if not family:  # while rounding cannot hide a fault
+            check_logits(Causal(model, Tuning(native=True)))
+        quantize_in_place(model, tuning.quantize, family.cross_attention if family else None)
+        tuning = tuning._replace(quantize=None)
+    lay_out(model, native)
+    return model, tokenizer, tuning
+
+
+def _from_checkpoint(
+    name: Any, device: torch.device, dtype: Any, native: bool, unlisted: bool, options: dict[str, Any]
+) -> tuple[Any, Any]:
     as_stored, stated = native and dtype is None, []
 
     def generator(config: Any) -> tuple[Any, dict[str, Any]]:
@@ -46,8 +78,48 @@ def load(name: Any, device: Any, dtype: Any, backend: str, unlisted: bool, **opt
     model, tokenizer = _load(generator, name, device, dtype, options)
     if as_stored:
         _compute_in_float32(model, *stated)
-    lay_out(model, native)
     return model, tokenizer
+
+
+def _from_gguf(
+    name: Any,
+    filename: str | None,
+    device: torch.device,
+    dtype: Any,
+    backend: str,
+    tuning: Tuning,
+    options: dict[str, Any],
+) -> tuple[Any, Any]:
+    if other := [option for option in options if option not in _HUB_OPTIONS]:
+        raise InputError(f"{other[0]} does not apply to a GGUF file")
+
+    def find(part: str) -> str:
+        if filename is not None:
+            return cached_file(str(name), part, **{key: options[key] for key in options if key != "trust_remote_code"})
+        if not os.path.isfile(part):
+            raise FileNotFoundError(f"there is no file {part!r}. For one on the hub, give its repository and gguf_file")
+        return part
+
+    try:
+        file = GgufFile(os.path.expanduser(name) if filename is None else os.fspath(filename), find)
+        if tuning.quantize and file.quantized and not dtype:
+            raise ValueError(f"it is quantized already, so leave out quantize={tuning.quantize!r}")
+        if device.type != "cpu":
+            dtype = dtype or _half_for(device)
+        elif backend != "native" and not file.quantized:
+            dtype = dtype or torch.float32
+        model, tokenizer = load_gguf(file, device, dtype, backend)
+    except Exception as error:  # the hub and tokenizers have errors of their own
+        raise _cannot_load(name if filename is None else f"{name}/{filename}", error) from error
+    if not dtype:
+        widen(model)
+    return model, tokenizer
+
+
+def _half_for(device: torch.device) -> torch.dtype:
+    """Gemma's activations overflow float16, so it is only for cards without bfloat16."""
+    old = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] < 8
+    return torch.float16 if old else torch.bfloat16
 
 
 def _compute_in_float32(model: Any, stated: torch.dtype | None) -> None:
@@ -78,23 +150,49 @@ def load_classifier(name: Any, device: Any, dtype: Any, **options: Any) -> tuple
 def _load(choose: Callable[[Any], Any], name: Any, device: Any, dtype: Any, options: dict[str, Any]) -> tuple[Any, Any]:
     """``choose`` sees the config, and gives a loader and its arguments, or refuses before any weights download."""
     device = _device(device)
-    if dtype is None:
-        dtype = "auto" if device.type == "cuda" else torch.float32  # most CPUs emulate half precision, slowly
-    elif DTYPES.get(dtype, dtype) not in DTYPES.values():
-        raise InputError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
+    dtype = _dtype(dtype) or ("auto" if device.type == "cuda" else torch.float32)  # most CPUs only emulate 16 bits
     hub = {option: options[option] for option in _HUB_OPTIONS if option in options}
     languages = {name: options.pop(name) for name in ("src_lang", "tgt_lang") if name in options}
+    method = None
     try:
-        loader, own = choose(AutoConfig.from_pretrained(name, **hub))
+        config = AutoConfig.from_pretrained(name, **hub)
+        method = _quantization_method(config)
+        if method in _GPU_METHODS and device.type == "cpu":
+            raise ValueError("that method runs only on a GPU")
+        loader, own = choose(config)
         tokenizer = AutoTokenizer.from_pretrained(name, **hub, **languages)
-        model = loader.from_pretrained(name, **{"dtype": DTYPES.get(dtype, dtype)} | options | own)
+        model, report = loader.from_pretrained(name, **{"dtype": dtype, "output_loading_info": True} | options | own)
+        # transformers would leave random weights where it does not know the method, or is not told of one.
+        if report["missing_keys"] and (packed := sorted(filter(_PACKED.search, report["unexpected_keys"]))):
+            method = method or "AWQ, GPTQ or bitsandbytes"
+            raise ValueError(f"transformers did not read its tensor {packed[0]!r}")
     except ModelError:
         raise
     except Exception as error:  # the hub, safetensors and tokenizers each have errors of their own
-        raise ModelError(f"cannot load the model {str(name)!r}: {' '.join(str(error).split())}") from error
+        if method:
+            advice = "Use a GGUF file, or the original checkpoint with quantize='int4'"
+            raise _cannot_load(name, f"it is quantized with {method}, and {error}. {advice}") from error
+        raise _cannot_load(name, error) from error
     if "device_map" not in options:
         model.to(device)
     return model, tokenizer
+
+
+def _quantization_method(config: Any) -> str | None:
+    if not (stated := getattr(config, "quantization_config", None)):
+        return None
+    method = str(stated.get("quant_method", "bitsandbytes")).lower()  # its early configs name none
+    return method.upper() if method in ("awq", "gptq") else method
+
+
+def _cannot_load(name: Any, why: object) -> ModelError:
+    return ModelError(f"cannot load the model {str(name)!r}: {' '.join(str(why).split())}")
+
+
+def _dtype(name: Any) -> torch.dtype | None:
+    if name is not None and DTYPES.get(name, name) not in DTYPES.values():
+        raise InputError(f"dtype must be one of {', '.join(DTYPES)}, not {name!r}")
+    return DTYPES.get(name, name)
 
 
 def _device(name: Any) -> torch.device:

@@ -28,26 +28,31 @@ def weight_of(layer: Any) -> Tensor:
     return layer.weight.detach().T if type(layer) is Conv1D else layer.weight.detach()
 
 
-def siblings(root: nn.Module, apart: str | None) -> Iterator[list[Any]]:
+def siblings(root: nn.Module, apart: str | None, fits: Callable[[Any], bool] = is_linear) -> Iterator[list[Any]]:
     """Linear layers that take the same input. Those of the modules named ``apart`` do not."""
     for path, parent in root.named_modules():
         for names in _SIBLINGS if path.rpartition(".")[2] != apart else ():
             layers: list[Any] = [getattr(parent, name, None) for name in names]
-            if all(map(is_linear, layers)) and len({(one.weight.shape[1], one.weight.dtype) for one in layers}) == 1:
+            if all(map(fits, layers)) and len({one.weight.shape[1] for one in layers}) == 1:
                 yield layers
 
 
-def merged_groups(body: nn.Module, layers: Iterable[Any], apart: str | None) -> list[list[Any]]:
+def merged_groups(
+    body: nn.Module, layers: Iterable[Any], apart: str | None, fits: Callable[[Any], bool] = is_linear
+) -> list[list[Any]]:
     """The siblings in ``body``, and each other one of ``layers`` alone."""
-    merged = list(siblings(body, apart))
+    merged = list(siblings(body, apart, fits))
     taken = {layer for group in merged for layer in group}
     return merged + [[layer] for layer in dict.fromkeys(layers) if layer not in taken]
 
 
 def replace_forwards(group: Sequence[Any], matmul: Matmul) -> None:
-    parts = _Merged(matmul, [len(weight_of(layer)) for layer in group])
+    if len(group) == 1:
+        group[0].forward = matmul
+        return
+    parts = _Merged(matmul, [layer.out_features for layer in group])
     for at, layer in enumerate(group):
-        layer.forward = functools.partial(parts.part, at) if len(group) > 1 else matmul
+        layer.forward = functools.partial(parts.part, at)
 
 
 def lay_out(model: Any, native: bool) -> None:
@@ -57,7 +62,8 @@ def lay_out(model: Any, native: bool) -> None:
         if type(layer) is Conv1D and (native or _suits_onednn(layer.weight)):
             layer.weight.data = layer.weight.data.T.contiguous().T
     for layers in siblings(model, None) if model.device.type == "cuda" else ():
-        store_together(layers)
+        if _alike(layers):
+            store_together(layers)
 
 
 def store_together(layers: Sequence[Any]) -> None:
@@ -81,6 +87,9 @@ def speed_up(
     packs, copied = _size(layers) <= _PACKED_BYTES, []
     while groups:
         group = groups.pop()
+        if not _alike(group):
+            groups += [[layer] for layer in group]
+            continue
         weights, onednn = list(map(weight_of, group)), _suits_onednn(group[0].weight)
         bias, matmul = _bias(group), None
         if int8 or (onednn and (packs or not weights[0].is_contiguous())):
@@ -156,6 +165,10 @@ def _adjacent(weights: list[Tensor]) -> Tensor | None:
             return None
         rows += len(one)
     return first.as_strided((rows or len(first), first.shape[1]), first.stride())
+
+
+def _alike(layers: Sequence[Any]) -> bool:
+    return len({layer.weight.dtype for layer in layers}) == 1
 
 
 def _size(layers: Sequence[Any]) -> int:

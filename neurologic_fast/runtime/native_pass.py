@@ -7,15 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from neurologic_kernels.forward import OpList
+from neurologic_kernels.attention import as_stored
+from neurologic_kernels.forward import TOKEN, OpList
 from neurologic_kernels.layers import Attend
 
 from .attention import ForwardContext, KVStorage
 from .op_builder import OpBuilder
+from .quantized_layers import QuantizedEmbedding
 
 _PROBE_TOKENS = 4
-# The root of the mean squared difference, over the logits' spread. In int8 a last bit can change a rounding.
-_TOLERANCE, _INT8_TOLERANCE = 1e-3, 0.1
+# The root of the mean squared difference, over the logits' spread. Where inputs are rounded to 8 bits, a last bit
+# can change a rounding.
+_TOLERANCE, _QUANTIZED_TOLERANCE = 1e-3, 0.1
 
 
 class NativePass:
@@ -35,7 +38,8 @@ class NativePass:
         """``states`` [tokens, dim] are the encoder's."""
         for attention, *layers in self._builder.projections:
             shape = attention.last_call.kv_shape
-            storage.of(attention, *shape)[slots] = torch.stack([one(states) for one in layers], 1).unflatten(2, shape)
+            pool = storage.of(attention, *shape)
+            pool[slots] = as_stored(torch.stack([one(states) for one in layers], 1).unflatten(2, shape), pool)
 
     def __call__(
         self,
@@ -49,6 +53,8 @@ class NativePass:
         """Logits [rows, vocab]. Without ``head``, only the keys and values are stored."""
         if not storage.in_order:
             storage.in_order = [storage.of(layer, *layer.last_call.kv_shape) for layer in self._builder.attentions]
+        if vectors is None and isinstance(self._builder.embedding, QuantizedEmbedding):
+            vectors = self._builder.embedding(table[:, TOKEN])
         ops = self._whole if head else self._prefill
         return ops(table, vectors, storage.in_order, rotations, bias, backend="native")
 
@@ -60,7 +66,7 @@ def checked_pass(family: Any, describe: Callable[[OpBuilder, Any], slice]) -> Na
         at = torch.arange(n)
         tokens = (11 + 17 * at) % family.vocab
         table = torch.stack([0 * at, at, 0 * at, 0 * at + n, 0 * at + 1, at, tokens, 0 * at, at], 1)
-        bias, storages = family.relative_bias(n), [KVStorage(n, 0, n, torch.float32, at.device) for _ in range(2)]
+        bias, storages = family.relative_bias(n), [KVStorage(n, 0, n, family.kv_dtype, at.device) for _ in range(2)]
         forked = ForwardContext.of(table, storages[0], bias, "torch")
         states = torch.randn(n, family.embedding.weight.shape[1], generator=torch.Generator().manual_seed(0))
         if family.encoder_decoder:
@@ -74,7 +80,7 @@ def checked_pass(family: Any, describe: Callable[[OpBuilder, Any], slice]) -> Na
             apart = float((ours - theirs).square().mean().sqrt())
         except (AttributeError, LookupError, ValueError, RuntimeError):  # a layer is not as the family has it
             return None
-    if apart <= (_INT8_TOLERANCE if family.quantized else _TOLERANCE) * float(theirs.std()) + 1e-6:
+    if apart <= (_QUANTIZED_TOLERANCE if family.quantized else _TOLERANCE) * float(theirs.std()) + 1e-6:
         return native
     if theirs.isfinite().all():
         kind = family.config.model_type

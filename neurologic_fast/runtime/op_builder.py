@@ -1,13 +1,13 @@
 """Turns a model's layers into the ops of a native forward pass. families/descriptions.py says in what order."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from neurologic_kernels.layers import ACTIVATIONS, Activate, Attend, Embed, Linear, Norm, Op, Rotate
-from neurologic_kernels.linear import FloatWeights, Matmul
+from neurologic_kernels.linear import Matmul, outputs_of
 
 _LINE = 16  # floats in a cache line
 
@@ -15,8 +15,8 @@ _LINE = 16  # floats in a cache line
 class OpBuilder:
     """Each method adds an op, and returns the columns of its result. Layers reuse each other's columns."""
 
-    def __init__(self, matmuls: Mapping[nn.Module, Matmul], embedding: Any) -> None:
-        self._matmuls, self._embedding = matmuls, embedding
+    def __init__(self, matmuls: Mapping[nn.Module, Sequence[Matmul]], embedding: Any) -> None:
+        self._matmuls, self.embedding = matmuls, embedding
         self._columns: dict[tuple[str, int], slice] = {}
         self.ops: list[Op] = []
         self.attentions: list[Any] = []  # the layers that own the pools, in the order of the ops' numbers
@@ -24,7 +24,9 @@ class OpBuilder:
         self.projections: list[tuple[Any, Any, Any]] = []  # each cross-attention, and its layers for keys and values
 
     def embed(self, positions: Tensor | None = None, offset: int = 0, scale: float = 1.0) -> slice:
-        table, own_scale = self._embedding.weight.detach(), float(getattr(self._embedding, "embed_scale", 1))
+        """A pass on a quantized embedding is given vectors, and reads no table."""
+        table, own_scale = self.embedding.weight, float(getattr(self.embedding, "embed_scale", 1))
+        table = table.detach() if isinstance(table, Tensor) else torch.empty(0, table.shape[1], dtype=torch.float32)
         out = self._place("residual", table.shape[1])
         self.ops.append(Embed(out, table, own_scale, scale, None if positions is None else positions.detach(), offset))
         return out
@@ -39,9 +41,12 @@ class OpBuilder:
 
     def linear(self, layer: Any, x: slice, *, add_to: slice | None = None) -> slice:
         """If ``layer`` is the first of q, k and v, or of gate and up, the result has them all."""
-        matmul = self._matmuls[layer]
-        out = add_to or self._place(f"from {x.start}", matmul.outputs)
-        self.ops.append(Linear(x, out, matmul, add_to is not None))
+        sizes = list(map(outputs_of, self._matmuls[layer]))
+        out = add_to or self._place(f"from {x.start}", sum(sizes))
+        start = out.start
+        for matmul, size in zip(self._matmuls[layer], sizes, strict=True):
+            self.ops.append(Linear(x, slice(start, start + size), matmul, add_to is not None))
+            start += size
         return out
 
     def heads(self, attention: Any, merged: slice) -> tuple[slice, slice, slice]:
@@ -82,8 +87,10 @@ class OpBuilder:
 
     def logits(self, head: Any, x: slice, *, bias: Tensor | None = None, cap: float | None = None) -> slice:
         """They have the last columns."""
-        matmul = self._matmuls[head] if bias is None else _biased(self._matmuls[head], bias)
-        out = self._place("logits", matmul.outputs)
+        (matmul,) = self._matmuls[head]
+        if bias is not None:
+            matmul = matmul._replace(biases=(bias if matmul.biases[0] is None else matmul.biases[0] + bias,))
+        out = self._place("logits", outputs_of(matmul))
         self.ops += [Linear(x, out, matmul), *([Activate(out, "tanh", cap=cap)] if cap else [])]
         return out
 
@@ -94,9 +101,3 @@ class OpBuilder:
 
 def _width(columns: slice) -> int:
     return columns.stop - columns.start
-
-
-def _biased(matmul: Matmul, bias: Tensor) -> Matmul:
-    if isinstance(matmul, FloatWeights):
-        return matmul._replace(biases=(bias if matmul.biases[0] is None else matmul.biases[0] + bias,))
-    return matmul._replace(bias=matmul.bias + bias)

@@ -52,15 +52,26 @@ def is_experts(layer: nn.Module) -> bool:
     return hasattr(layer, "gate_up_proj") and hasattr(layer, "is_transposed")
 
 
+def is_plain_experts(layer: Any) -> bool:
+    """Each is a gated MLP without biases."""
+    extras = ("is_transposed", "has_bias", "has_post_expert_norm")
+    return is_experts(layer) and not any(getattr(layer, name, False) for name in extras)
+
+
+def is_lookup(layer: nn.Module) -> bool:
+    """An embedding that does no more than scale its rows."""
+    return type(layer) is nn.Embedding or (isinstance(layer, nn.Embedding) and hasattr(layer, "embed_scale"))
+
+
 def _narrow(x: Tensor | None) -> bool:
     return x is not None and x.dtype in HALVES
 
 
 def _may_stay_narrow(name: str, layer: nn.Module) -> bool:
-    looks_up = type(layer) is nn.Embedding or (isinstance(layer, nn.Embedding) and hasattr(layer, "embed_scale"))
     # T5 and LoRA round a layer's input to the dtype of these weights.
     rounds = name.endswith(".wo") or ".lora_" in name
-    return (type(layer) in (nn.Linear, Conv1D) or looks_up or is_experts(layer)) and not (rounds or own_forward(layer))
+    plain = type(layer) in (nn.Linear, Conv1D) or is_lookup(layer) or is_experts(layer)
+    return plain and not (rounds or own_forward(layer))
 
 
 def _widened(layer: Any, *args: Any, **options: Any) -> Tensor:

@@ -75,7 +75,7 @@ class ModelRunner:
     @contextlib.contextmanager
     def _on_device(self) -> Iterator[None]:
         stream = self.queue.active() if self.queue else contextlib.nullcontext()
-        with torch.inference_mode(), torch.cuda.device_of(self.model.embedding.weight), stream:
+        with torch.inference_mode(), torch.cuda.device_of(self.pool.used), stream:
             yield
 
     def checkpoint(self) -> Read[Any]:

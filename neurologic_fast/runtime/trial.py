@@ -33,7 +33,7 @@ def check_logits(family: Family) -> None:
     except Exception as error:  # any model's code may raise anything
         raise ModelError(f"a {kind!r} model cannot run on the forked cache: {error!r:.200}") from error
     apart = float((ours - theirs).abs().max() / theirs.float().std())
-    if not apart <= _TOLERANCE[family.dtype]:
+    if not apart <= _TOLERANCE[torch.bfloat16 if family.quantized else family.dtype]:
         raise ModelError(f"a {kind!r} model runs wrongly on the forked cache: its logits are {apart:.2g} spreads off")
     window = getattr(family.config, "attention_chunk_size", None)
     if not any(layer.last_call.options.window for layer in family.body.modules() if hasattr(layer, "last_call")):

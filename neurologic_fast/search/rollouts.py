@@ -62,7 +62,8 @@ class RolloutStep:
             tokens = torch.cat([self._sample(logits, key) for key in keys], 1).clamp_(min=0)
             logprobs = logits.gather(1, tokens) - scan.lse[:, None]
         elif lookahead.kind == "soft" and self.depth + 1 < lookahead.steps:
-            table, open_logits = self.model.embedding.weight[: len(blocked)], logits.masked_fill(blocked, -torch.inf)
+            table, open_logits = self.model.embedding.weight, logits.masked_fill(blocked, -torch.inf)
+            table = table[: len(blocked)] if isinstance(table, Tensor) else table
             vector = soft_embedding(open_logits, table, lookahead.temperature, backend=backend, dtype=self.model.dtype)
             vector = self.model.scale_like_embedding(vector)
         return RolloutOutput(tokens.clamp(min=0), logprobs, scan.picked, vector)

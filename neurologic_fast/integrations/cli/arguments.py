@@ -208,12 +208,13 @@ def _add_request(command: argparse.ArgumentParser) -> Callable[..., Any]:
 def _add_loading(command: argparse.ArgumentParser, required: bool) -> None:
     add = command.add_argument_group("model").add_argument
     if required:
-        add("--model", required=True, metavar="NAME", help="a Hugging Face name, or a folder")
+        add("--model", required=True, metavar="NAME", help="a Hugging Face name, a folder, or a GGUF file")
+    add("--gguf-file", metavar="NAME", help="the file to take from the repository or folder of --model")
     add("--revision")
     add("--device", help="by default the GPU if there is one")
     add("--dtype", choices=["float32", "float16", "bfloat16"])
     add("--backend", choices=["auto", "triton", "native", "torch"], default="auto")
-    add("--quantize", choices=["int8"], help="run the matrix products in 8 bits, on a CPU")
+    add("--quantize", choices=["int8", "int4"], help="round the weights to so many bits, on a CPU")
     add("--compile", action="store_true", help="run the layers through torch.compile")
     add(
         "--allow-unlisted", action="store_true", help="try a model type that is not listed, after a check of its logits"

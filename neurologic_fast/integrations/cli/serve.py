@@ -11,8 +11,6 @@ import socket
 import sys
 from typing import Any
 
-import transformers
-
 from ...api.decoder import Decoder
 from ...api.files import cells
 from ...api.files.terms import banned_phrases, read_terms
@@ -21,7 +19,7 @@ from ...common.threads import in_thread
 from ...constraints.banlist import BanList
 from ...errors import InputError
 from .arguments import API_KEY
-from .common import open_text, say
+from .common import bars_only_on_a_terminal, open_text, say
 
 _LOADING = ("device", "dtype", "backend", "max_memory", "quantize", "compile", "allow_unlisted", "trust_remote_code")
 _SWITCH_SECONDS = 1e-4  # a step gives up the GIL at every op, and would wait 5 ms for it each time during a compile
@@ -86,7 +84,7 @@ def _app(arguments: argparse.Namespace, key: str | None) -> Any:
         Glossary(read_terms(open_text(arguments.glossary, arguments))) if arguments.glossary else None,
     )
     loading = {name: getattr(arguments, name) for name in _LOADING}
-    given = {"revision": arguments.revision, "src_lang": arguments.source_language}
+    given = {"revision": arguments.revision, "gguf_file": arguments.gguf_file, "src_lang": arguments.source_language}
     loading |= {name: value for name, value in given.items() if value}
-    transformers.logging.disable_progress_bar()
+    bars_only_on_a_terminal()
     return create_app(Decoder.from_pretrained(arguments.model, **loading), settings)

@@ -5,8 +5,6 @@ import os
 from pathlib import Path
 from typing import Any
 
-import transformers
-
 from ...api.files import cells
 from ...api.files.terms import banned_phrases, listed_words, read_terms
 from ...api.glossary import Glossary
@@ -18,7 +16,7 @@ from ...forest.graph import read_forest
 from ...plugins.verifier import passages
 from ..jobs.worker import Verifying, WorkerSettings
 from .arguments import options
-from .common import open_text
+from .common import bars_only_on_a_terminal, open_text
 
 _VERIFIER_FLAGS = ("verifier_label", "question", "evidence", "alpha", "scorer_every", "scorer_margin")
 
@@ -31,13 +29,14 @@ def read_settings(arguments: argparse.Namespace) -> tuple[WorkerSettings, dict[s
     stray = [name for name in _VERIFIER_FLAGS if getattr(arguments, name) is not None]
     if stray and not arguments.verifier:
         raise InputError(f"--{stray[0].replace('_', '-')} needs --verifier")
-    transformers.logging.disable_progress_bar()
+    bars_only_on_a_terminal()
     bans = [open_text(path, arguments) for path in arguments.exclude_file]
     glossary, forest = (open_text(path, arguments) if path else None for path in (arguments.glossary, arguments.forest))
     words = open_text(arguments.only_words, arguments) if arguments.only_words else None
     shared = {name: getattr(arguments, name) for name in ("device", "dtype", "trust_remote_code")}
     loading = {"name": arguments.model, "backend": arguments.backend, "max_memory": arguments.max_memory, **shared}
     loading |= {name: getattr(arguments, name) for name in ("quantize", "compile", "allow_unlisted")}
+    loading |= {"gguf_file": arguments.gguf_file} if arguments.gguf_file else {}
     loading |= {"src_lang": arguments.source_language} if arguments.source_language else {}
     settings = WorkerSettings(
         loading=loading | ({"revision": arguments.revision} if arguments.revision else {}),
@@ -81,6 +80,7 @@ def read_settings(arguments: argparse.Namespace) -> tuple[WorkerSettings, dict[s
         "forest": forest and forest.digest,
         "only_words": words and words.digest,
         "quantize": arguments.quantize,
+        "gguf_file": arguments.gguf_file,
         "source_language": arguments.source_language,
         **{name: getattr(arguments, name) for name in flags},
         **{name: as_json(clauses) for name, clauses in settings.shared.items()},
@@ -133,4 +133,4 @@ def _weighted(flag: str) -> tuple[Any, float]:
 
 
 def _model_name(name: str) -> str:
-    return str(Path(name).resolve()) if Path(name).is_dir() else name
+    return str(Path(name).resolve()) if Path(name).exists() else name

@@ -117,7 +117,7 @@ class Worker:
         try:
             return {"id": entry.id, **record(handle.result())}
         except InputError as error:  # NaN logits or no memory, which show only in the search
-            self.session.model.embedding.weight[0, 0].item()  # raises if the device is at fault, and not the request
+            self.session.engine.runner.pool.used.item()  # raises if the device is at fault, and not the request
             return failure(entry, error)
 
     def _read(self, entry: FileEntry) -> Request:

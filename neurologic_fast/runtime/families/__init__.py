@@ -3,6 +3,7 @@
 from typing import Any
 
 from ...errors import ModelError
+from ..quantized_layers import QuantizedLayer
 from .bart import Bart
 from .base import Family, Tuning
 from .causal import Causal
@@ -73,6 +74,8 @@ def check_model(model: Any, unlisted: bool) -> None:
     devices = {str(parameter.device) for parameter in model.parameters()}
     if len(devices) > 1:
         raise ModelError(f"{name} is spread over {', '.join(sorted(devices))}; it must be on one device")
+    if devices != {"cpu"} and any(isinstance(layer, QuantizedLayer) for layer in model.modules()):
+        raise ModelError(f"{name} has quantized weights, which cannot leave the CPU. Load it again for that device")
 
 
 def unwrap(model: Any) -> Any:

@@ -22,6 +22,8 @@ from ..int8 import input_samples
 from ..native_matmuls import use_native_matmuls
 from ..native_pass import NativePass, checked_pass
 from ..precision import HALVES, compute_dtype, own_forward, widen
+from ..quantize import quantized_layers
+from ..quantized_layers import QuantizedLayer
 from ..shared_weights import has_hooks, hook_tables, shared_weight_copy
 from .descriptions import DESCRIPTIONS
 
@@ -45,7 +47,9 @@ class Family(abc.ABC):
     def __init__(self, model: Any, tuning: Tuning) -> None:
         register_attention()
         self.config, self.device, self._tuning = model.config, model.device, tuning
-        self.dtype, self.quantized = torch.float32 if tuning.native else compute_dtype(model), bool(tuning.quantize)
+        self.dtype = torch.float32 if tuning.native else compute_dtype(model)
+        self.quantized = bool(tuning.quantize) or any(isinstance(layer, QuantizedLayer) for layer in model.modules())
+        self.kv_dtype = torch.float16 if self.quantized and self.dtype == torch.float32 else self.dtype
         self.encoder_decoder, self._model = self.cross_attention is not None, model
         self.config = self.config if self.encoder_decoder else self.config.get_text_config()
         self.module = self._copy(ATTENTION)
@@ -56,16 +60,17 @@ class Family(abc.ABC):
         self.embedding = self.body.get_input_embeddings()
         for name, layer in self.body.named_modules():
             layer.reads_source, layer.current = name.rpartition(".")[2] == self.cross_attention, self.current
+            layer.attends_in = self.dtype
         self.head = self.module.get_output_embeddings()
         self.vocab: int = self.head.weight.shape[0]
-        self._hooks, samples = hook_tables(self.module), self._input_samples() if tuning.quantize else {}
-        self._stays_on_device = keep_experts_on_device(self.body)
+        self._hooks, self._stays_on_device = hook_tables(self.module), keep_experts_on_device(self.body)
         if tuning.native:
-            self.matmuls, self.copied = use_native_matmuls(self.module, self.body, self.cross_attention, samples)
+            named = quantized_layers(model, tuning.quantize, self.cross_attention) if tuning.quantize else {}
+            stand_ins = {self.module.get_submodule(name): layer for name, layer in named.items()}
+            self.matmuls, self.copied = use_native_matmuls(self.module, self.body, self.cross_attention, stand_ins)
         else:
+            samples = self._input_samples() if tuning.quantize else {}
             self.copied = matmuls.speed_up(self.body, self.head, self.cross_attention, samples, tuning.compile)
-        if tuning.quantize and not self.copied:
-            raise ModelError(f"quantize='int8' finds no plain linear layer in {type(model).__name__}")
         own = set(self.module.parameters())
         self.copied += [weight.detach() for weight in model.parameters() if weight not in own]  # widened
         for layer in self.body.modules() if tuning.compile else ():
@@ -76,15 +81,22 @@ class Family(abc.ABC):
         copy = shared_weight_copy(self._model, attention)
         if self._tuning.native:
             widen(copy)
+        for layer in copy.modules():
+            if isinstance(layer, QuantizedLayer):
+                layer.backend = "native" if self._tuning.native else "torch"
         return copy
 
     def _input_samples(self) -> dict[Any, Tensor]:
-        if not (self._tuning.native or (self.device.type == "cpu" and matmuls.has_onednn())) or self.dtype in HALVES:
+        """For int8 on the torch back end."""
+        if self._tuning.quantize == "int4":
+            raise ModelError("quantize='int4' needs the native back end, on a CPU")
+        if self.device.type != "cpu" or not matmuls.has_onednn() or self.dtype in HALVES:
             raise ModelError(
                 "quantize='int8' needs the native back end, or else a float32 model on an x86 CPU with oneDNN, "
                 f"not {self.dtype} on {self.device}"
             )
-        samples = input_samples(self._copy("eager"), matmuls.is_linear)
+        if not (samples := input_samples(self._copy("eager"), matmuls.is_linear)):
+            raise ModelError(f"quantize='int8' finds no plain linear layer in {type(self._model).__name__}")
         return {self.module.get_submodule(name): inputs for name, inputs in samples.items()}
 
     def native_pass(self) -> NativePass | None:
@@ -109,7 +121,8 @@ class Family(abc.ABC):
         describe = DESCRIPTIONS.get(self.config.model_type)
         # A layer of the caller's own may differ only on inputs that no check would try.
         stock = all(
-            type(layer).__module__.startswith(("torch.nn.", "transformers.")) and not own_forward(layer)
+            (type(layer).__module__.startswith(("torch.nn.", "transformers.")) or isinstance(layer, QuantizedLayer))
+            and not own_forward(layer)
             for layer in self._model.modules()
         )
         return checked_pass(self, describe) if describe and stock and not self._tuning.compile else None
@@ -135,7 +148,7 @@ class Family(abc.ABC):
     def slot_bytes(self) -> int:
         """Keys and values of one token, in all layers."""
         layers, heads, dim = self.kv_shape
-        return 2 * layers * heads * dim * self.dtype.itemsize
+        return 2 * layers * heads * dim * self.kv_dtype.itemsize
 
     def scale_like_embedding(self, vectors: Tensor) -> Tensor:
         """Gemma and BART scale inside the embedding module, which a mixture of its rows goes round."""
