@@ -1,4 +1,4 @@
-"""Our decoder or llama.cpp in a fresh process that imports nothing of the other, so its start and memory are its own."""
+"""Our decoder or llama.cpp in a fresh process without the other's imports, so its start and memory are its own."""
 
 import json
 import os

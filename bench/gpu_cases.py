@@ -3,9 +3,11 @@
 import importlib.util
 import itertools
 import random
+import tempfile
 import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -63,6 +65,19 @@ class Cases:
         graphs = session_of(self.kernels).engine.runner.graphs
         if self.model.device.type == "cuda":
             assert graphs and graphs.captured and not graphs.failed, "no graph was captured"
+
+    def gguf(self) -> None:
+        """A file's blocks, widened on the device. It needs the gguf package, to write one."""
+        from .gguf_writer import write_gguf
+
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder) / "model.gguf"
+            write_gguf(self.model, self.tokenizer, path, lambda name: "F16" if "down" in name else "Q5_0")
+            decoder = Decoder.from_pretrained(path, device=self.model.device, dtype="float32", backend="triton")
+            exact = Decoder.from_pretrained(path, device="cpu", dtype="float32").model
+        result = decoder.generate("the man", "dog", **self._options)
+        logprob = judge.rescore(exact, self.tokenizer("the man")["input_ids"], result.token_ids)
+        assert abs(result.logprob - logprob) < 0.01, (result, logprob)
 
     def joining(self) -> None:
         session, handles = session_of(self.kernels), []

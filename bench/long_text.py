@@ -54,8 +54,8 @@ def our_reply(decoder: Decoder, phrases: bool, **options: Any) -> System:
     return run
 
 
-def llama_cpp_reply(decoder: Decoder, precision: str, tokens: int) -> System:
-    generate, tokenizer = llama_cpp(decoder.model, decoder.tokenizer, precision), decoder.tokenizer
+def llama_cpp_reply(model: Any, decoder: Decoder, precision: str, tokens: int) -> System:
+    generate, tokenizer = llama_cpp(model, decoder.tokenizer, precision), decoder.tokenizer
 
     def run(item: Item) -> dict[str, Any]:
         prompt = tokenizer.apply_chat_template(_chat(item), add_generation_prompt=True, return_dict=False)

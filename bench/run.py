@@ -79,7 +79,9 @@ def _long_text(bench: Bench, arguments: argparse.Namespace) -> None:
     if arguments.task == "reply":
         tokens, precision = arguments.tokens or 48, "q8_0" if arguments.quantize else "f16"
         if arguments.llama_cpp:
-            systems[f"llama.cpp {precision}"] = long_text.llama_cpp_reply(decoder, precision, tokens)
+            systems[f"llama.cpp {precision}"] = long_text.llama_cpp_reply(
+                bench.stock_model(), decoder, precision, tokens
+            )
         systems["ours"] = long_text.our_reply(decoder, arguments.phrases, max_new_tokens=tokens, **options)
     else:
         beams, precision = arguments.num_beams or 5, arguments.quantize or "float32"

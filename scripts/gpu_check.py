@@ -5,6 +5,7 @@ With --tiny it runs the same checks at a toy size, in Triton's interpreter where
 
 import argparse
 import functools
+import importlib.util
 import json
 import os
 import sys
@@ -74,6 +75,8 @@ class Plan:
             shapes = {"GPT-2-large": LARGE, "Llama-3-8B": GROUPED, "Gemma 4": WIDE_HEADS, "StarCoder": MANY_HEADS}
             work |= {f"kernels, {name}": bind(self._kernels, sizes, DTYPES[2]) for name, sizes in shapes.items()}
             work |= {"the step's kernels, every case": gpt2("phases", None)}
+            if importlib.util.find_spec("gguf"):
+                work["a GGUF file"] = self._of(Cases, "llama")("gguf")
             work["layers"] = self._of(Cases, "llama")("layers", compile=False)
             work |= {f"experts, {kind}": self._of(Cases, kind)("experts") for kind in ("mixtral", "phimoe")}
         lookaheads = {"gpt2": "greedy", "llama": "soft", "t5": "beam", "gemma2": "sample", "bart": None}

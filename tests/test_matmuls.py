@@ -35,7 +35,7 @@ def test_what_cannot_be_quantized_is_named(bpe):
         Decoder(tiny_model("gpt2", len(bpe)).bfloat16(), bpe, "torch", quantize="int8")
     with pytest.raises(InputError, match="int2"):
         Decoder(tiny_model("gpt2", len(bpe)), bpe, quantize="int2")
-    with pytest.raises(ModelError, match="int4.*native"):
+    with pytest.raises(ModelError, match=r"int4.*native"):
         Decoder(tiny_model("gpt2", len(bpe)), bpe, "torch", quantize="int4")
 
 

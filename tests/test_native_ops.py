@@ -4,15 +4,19 @@ import importlib
 import sys
 import threading
 
+import gguf
 import pytest
 import torch
 
 from neurologic_kernels import Context, forked_attention, native, soft_embedding, vocab_scan
+from neurologic_kernels.block_types import BLOCK_TYPES, dequantize
+from neurologic_kernels.blocks import Blocks
 from neurologic_kernels.checks import Sizes, cases, check_kernels, compare
 from neurologic_kernels.forward import OpList
 from neurologic_kernels.layers import Embed, Linear, Norm
-from neurologic_kernels.linear import FloatWeights, linear, quantized
-from neurologic_kernels.model_checks import ModelSizes, model_cases
+from neurologic_kernels.linear import BlockWeights, FloatWeights, linear, quantized
+from neurologic_kernels.model_checks import ModelSizes, model_cases, random_blocks
+from neurologic_kernels.rounding import encode, fit_scales
 
 CPU = torch.device("cpu")
 SEARCH_SIZES = [
@@ -141,3 +145,65 @@ def test_python_runs_while_a_kernel_does():
         sys.setswitchinterval(interval)
         worker.join()
     assert seen[0] < 2000
+
+
+@pytest.mark.parametrize("kind", BLOCK_TYPES)
+def test_blocks_hold_what_the_gguf_package_reads_and_no_row_depends_on_its_batch(kind):
+    stored = random_blocks(kind, 37, 512, torch.Generator().manual_seed(0))
+    exact = torch.from_numpy(gguf.dequantize(stored.numpy(), gguf.GGMLQuantizationType[kind]))
+    blocks, x = Blocks.empty(kind, 37, 512), torch.randn(19, 512)
+    blocks.write(0, stored[:32])
+    blocks.write(32, stored[32:])
+    for found in (dequantize(stored, kind), blocks[:], blocks.read(torch.arange(37), backend="torch")):
+        torch.testing.assert_close(found, exact)
+    x[3, 7], x[4], x[5] = torch.nan, 1.0, 0.0
+    matmul = BlockWeights((blocks,), (None,))
+    whole, alone = linear(x, matmul), torch.cat([linear(row[None], matmul) for row in x])
+    torch.testing.assert_close(whole, alone, atol=0, rtol=0, equal_nan=True)
+    torch.testing.assert_close(
+        whole, x @ exact.T, atol=0.05 * float(exact.norm(dim=1).max()), rtol=0.01, equal_nan=True
+    )
+    with pytest.raises(IndexError, match="out of range"):
+        blocks[torch.tensor([37])]
+
+
+@pytest.mark.parametrize("kind", BLOCK_TYPES)
+def test_the_largest_quants_and_inputs_do_not_overflow(kind):
+    own, blocks = BLOCK_TYPES[kind], Blocks.empty(kind, 1, 256)
+    stored = torch.full((256 // own.inputs, own.size), 127 if kind == "Q8_0" else 255, dtype=torch.uint8)
+    stored[:, own.halves] = (
+        torch.tensor([1e-3]).half().view(torch.uint8).repeat((own.halves.stop - own.halves.start) // 2)
+    )
+    blocks.write(0, stored.view(1, -1))
+    x = torch.tensor([[1.0], [-1.0]]).expand(2, 256)
+    torch.testing.assert_close(linear(x, BlockWeights((blocks,), (None,))), x @ blocks[:].T, atol=0, rtol=0.01)
+
+
+# Of normal weights' spread. Rounding each group to its own range gives 0.078 in four bits.
+@pytest.mark.parametrize(
+    ("kind", "limit"), {"Q4_K": 0.073, "Q5_K": 0.037, "Q5_0": 0.042, "Q6_K": 0.018, "Q8_0": 0.006}.items()
+)
+def test_rounding_stays_near_the_weights(kind, limit):
+    weight = torch.randn(21, 512, generator=torch.Generator().manual_seed(0)) * 0.02
+    weight[0], weight[1], weight[2], weight[3] = 0.0, 0.03, -0.03, weight[3].abs()
+    found = torch.from_numpy(gguf.dequantize(encode(weight, kind).numpy(), gguf.GGMLQuantizationType[kind]))
+    assert (found - weight).std() < limit * 0.02 and (found - weight)[:3].abs().max() < 1e-3
+
+
+@pytest.mark.parametrize(("low", "high"), [(0, 15), (-32, 31)])
+def test_the_search_for_scales_is_as_good_as_its_reference(low, high):
+    groups, importance = torch.randn(75, 32), torch.rand(5, 32) + 0.1
+
+    def errors(backend):
+        scale, minimum = (part[:, None] for part in fit_scales(groups, importance, low, high, backend=backend))
+        rounded = ((groups + minimum) / scale).round().clamp(low, high) * scale - minimum
+        return ((rounded - groups).square() * importance.repeat(15, 1)).sum()
+
+    torch.testing.assert_close(errors("native"), errors("torch"), atol=0, rtol=0.01)
+
+
+def test_a_float16_pool_rounds_to_the_nearest_and_never_to_infinity():
+    values = torch.cat([torch.randn(500) * 10.0 ** torch.linspace(-9, 4, 500), torch.tensor([1e9, -1e9, torch.nan])])
+    pool, one, row = torch.zeros(1, 2, 1, 503, dtype=torch.float16), torch.tensor([1]), values.view(1, 1, -1)
+    forked_attention(row, row, row, pool, Context(one * 0, one * 0, one[None] * 0, one), scale=1, backend="native")
+    torch.testing.assert_close(pool[0, 1, 0], values.clamp(-65504, 65504).half(), atol=0, rtol=0, equal_nan=True)

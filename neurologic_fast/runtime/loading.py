@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -48,6 +49,8 @@ def load(
         raise ModelError("quantize='int4' needs the native back end, on a CPU")
     if gguf_file is not None or str(name).lower().endswith(".gguf") or os.path.isfile(str(name)):
         model, tokenizer = _from_gguf(name, gguf_file, device, dtype, backend, tuning, options)
+    elif not Path(str(name), "config.json").exists() and (files := sorted(Path(str(name)).glob("*.gguf"))):
+        raise _cannot_load(name, f"it has GGUF files, so name one, or pass gguf_file={files[0].name!r}")
     else:
         model, tokenizer = _from_checkpoint(name, device, dtype, native, tuning.unlisted, options)
     if tuning.quantize and native:

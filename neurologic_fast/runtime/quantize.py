@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
 from neurologic_kernels.block_types import BLOCK_TYPES
 from neurologic_kernels.blocks import Arena, Blocks
@@ -88,7 +87,7 @@ class _Quantizer:
             parts = zip(group, floats.weights, strict=True)
             matmul = BlockWeights(tuple(self._blocks(*part, importance.clamp(max=1e4)) for part in parts), biases)
         for layer, own in zip(group, layers_of(matmul), strict=True):
-            self._replace(layer, QuantizedLinear(own, type(layer) is Conv1D))
+            self._replace(layer, QuantizedLinear(own, layer))
         return called.forward(x)
 
     def _round_experts(self, layer: Any) -> None:

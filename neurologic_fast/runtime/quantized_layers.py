@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from neurologic_kernels.blocks import QuantizedMatrix
-from neurologic_kernels.linear import Int8Weights, Matmul, linear, outputs_of
+from neurologic_kernels.linear import Matmul, linear, outputs_of
 
 
 class QuantizedLayer(nn.Module):
@@ -22,20 +23,19 @@ class QuantizedLayer(nn.Module):
 
 
 class QuantizedLinear(QuantizedLayer):
-    """It is ``transposed`` if it stands for one of GPT-2's, whose weight is [inputs, outputs]."""
-
-    def __init__(self, matmul: Matmul, transposed: bool = False) -> None:
+    def __init__(self, matmul: Matmul, like: Any) -> None:
+        """``like`` is the layer that it stands for. GPT-2's have their weight as [inputs, outputs]."""
         super().__init__()
-        self.matmul, self.transposed = matmul, transposed
-        (self.weight,), (self.bias,) = matmul.weights, matmul.biases
+        self.matmul, (self.weight,), self.transposed = matmul, matmul.weights, type(like) is Conv1D
+        self.bias = None if like.bias is None else like.bias.detach().float()  # the matmul's may have more in it
         self.out_features, self.in_features = self.weight.shape
 
     def forward(self, x: Tensor) -> Tensor:
         return multiply(self.matmul, self.backend, x).to(x.dtype)
 
     def widened(self) -> dict[str, Tensor]:
-        weight, bias = _widened(self.matmul)
-        return {"weight": weight.T if self.transposed else weight} | ({} if bias is None else {"bias": bias})
+        weight = _widened(self.matmul)
+        return {"weight": weight.T if self.transposed else weight} | ({} if self.bias is None else {"bias": self.bias})
 
 
 class QuantizedEmbedding(QuantizedLayer):
@@ -69,8 +69,8 @@ class QuantizedExperts(QuantizedLayer):
         return multiply(down, self.backend, self.act_fn(gate) * up).to(x.dtype)
 
     def widened(self) -> dict[str, Tensor]:
-        ups = [torch.cat([_widened(one)[0] for one in ups]) for ups, _ in self.experts]
-        downs = [_widened(down)[0] for _, down in self.experts]
+        ups = [torch.cat([_widened(one) for one in ups]) for ups, _ in self.experts]
+        downs = [_widened(down) for _, down in self.experts]
         return {"gate_up_proj": torch.stack(ups), "down_proj": torch.stack(downs)}
 
 
@@ -96,6 +96,5 @@ def mix_experts(
     return out
 
 
-def _widened(matmul: Matmul) -> tuple[Tensor, Tensor | None]:
-    weight, bias = torch.cat([weight[:].float() for weight in matmul.weights]), matmul.biases[0]
-    return weight, matmul.biases[0] - weight @ matmul.mean if isinstance(matmul, Int8Weights) else bias
+def _widened(matmul: Matmul) -> Tensor:
+    return torch.cat([weight[:].float() for weight in matmul.weights])

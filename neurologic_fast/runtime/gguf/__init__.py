@@ -8,7 +8,7 @@ from ...constraints.symbols import Normalization
 from ...constraints.vocabulary import Vocabulary
 from .config import config_of, generation_config_of
 from .file import GgufFile
-from .tokenizer import tokenizer_of
+from .tokenizer import checked_kind, tokenizer_of
 from .weights import building_model
 
 __all__ = ["GgufFile", "load_gguf"]
@@ -16,7 +16,9 @@ __all__ = ["GgufFile", "load_gguf"]
 
 def load_gguf(file: GgufFile, device: torch.device, dtype: torch.dtype | None, backend: str) -> tuple[Any, Any]:
     """Without a ``dtype``, which is on a CPU only, the weights stay as they are stored."""
-    with building_model(file, config_of(file), device, dtype, backend) as model:
+    config = config_of(file)
+    checked_kind(file)
+    with building_model(file, config, device, dtype, backend) as model:
         tokenizer = tokenizer_of(file)
         # A first request would wait for these, and here they overlap with other work.
         Vocabulary.of(tokenizer).text(Normalization(ignore_case=True), device)

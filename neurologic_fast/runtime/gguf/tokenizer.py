@@ -19,10 +19,17 @@ _DEFAULT_IDS = {"llama": {"unknown": 0, "bos": 1, "eos": 2}, "t5": {"padding": 0
 _ROLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 
 
-def tokenizer_of(file: GgufFile) -> Any:
-    kind = file.get("tokenizer.ggml.model", str)
+def checked_kind(file: GgufFile) -> str:
+    kind, splitting = file.get("tokenizer.ggml.model", str), file.get("tokenizer.ggml.pre", str, "default")
     if kind not in _DEFAULT_IDS:
         raise ValueError(f"its tokenizer {kind!r:.40} is not supported. These are: {', '.join(_DEFAULT_IDS)}")
+    if kind == "gpt2" and splitting not in SPLITTINGS:
+        raise ValueError(f"its pre-tokenizer {splitting!r:.40} is not supported. These are: {', '.join(SPLITTINGS)}")
+    return kind
+
+
+def tokenizer_of(file: GgufFile) -> Any:
+    kind = checked_kind(file)
     tokens, types = _tokens(file)
     ids = {role: file.get(f"tokenizer.ggml.{role}_token_id", int, _DEFAULT_IDS[kind].get(role)) for role in _ROLES}
     ids = {role: index for role, index in ids.items() if index is not None and 0 <= index < len(tokens)}
@@ -64,10 +71,7 @@ def _for_each(file: GgufFile, name: str, tokens: int, default: np.ndarray) -> np
 
 def _byte_level(backend: Any, file: GgufFile, tokens: list[str]) -> bool:
     """Returns whether a text begins with the BOS token, unless the file says."""
-    name = file.get("tokenizer.ggml.pre", str, "default")
-    if name not in SPLITTINGS:
-        raise ValueError(f"its pre-tokenizer {name!r:.40} is not supported. These are: {', '.join(SPLITTINGS)}")
-    splitting = SPLITTINGS[name]
+    splitting = SPLITTINGS[file.get("tokenizer.ggml.pre", str, "default")]
     merges = [tuple(merge.split(" ", 1)) for merge in file.get("tokenizer.ggml.merges", list)]
     backend.model = models.BPE(_numbered(tokens), merges, ignore_merges=splitting.whole_words)
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]

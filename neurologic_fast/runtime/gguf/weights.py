@@ -111,15 +111,15 @@ class _Filler:
         in_blocks = type(layer) in (nn.Linear, Conv1D) or tensors["weight"].name == "token_embd.weight"
         weight = self._matrix(tensors["weight"]) if in_blocks else self._parameter(tensors["weight"])
         bias = self._parameter(tensors["bias"]) if "bias" in tensors else None
+        if hasattr(layer, "bias"):
+            layer.bias = bias
         if not isinstance(weight, Blocks):
             layer.weight = nn.Parameter(weight.data.T) if type(layer) is Conv1D else weight
-            if hasattr(layer, "bias"):
-                layer.bias = bias
         elif isinstance(layer, nn.Embedding):
             self._swap(name, QuantizedEmbedding(weight, layer))
         else:
             matmul = BlockWeights((weight,), (None if bias is None else bias.data,))
-            self._swap(name, QuantizedLinear(matmul, type(layer) is Conv1D))
+            self._swap(name, QuantizedLinear(matmul, layer))
 
     def blocks(self) -> list[Blocks]:
         return [held for held in self._held.values() if isinstance(held, Blocks)]
