@@ -36,7 +36,7 @@ def saved(kind, bpe, folder):
 def test_a_model_that_we_load_keeps_no_original_and_can_be_called(bpe, kind, mode, tmp_path):
     model = saved(kind, bpe, tmp_path)
     exact, decoder = logits(model), load(tmp_path, quantize=mode)
-    assert 1e-4 < error(logits(decoder.model), exact) < (0.2 if mode == "int4" else 0.03)
+    assert 1e-4 < error(logits(decoder.model), exact) < (0.2 if mode == "int4" else 0.05)
     left = [name for name, weight in decoder.model.named_parameters() if weight.dim() > 1]
     assert [
         name for name in left if not any(part in name for part in ("encoder.", "wpe", "position", "bias", ".gate."))

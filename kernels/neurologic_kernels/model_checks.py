@@ -67,7 +67,7 @@ def model_cases(sizes: ModelSizes, seed: int = 0) -> dict[str, Callable[..., Any
         return FloatWeights(parts, tuple(None if at % 2 else normal(size) for at, size in enumerate(outputs)))
 
     rows, inputs, outputs, heads, kv_heads, dim, prompt = sizes
-    x, found = normal(rows, inputs + 3)[:, 3:], {}
+    x, found = normal(rows, inputs + 3)[:, 3:], dict[str, Callable[..., Any]]()
     for dtype in (torch.float32, torch.bfloat16, torch.float16):
         found[f"linear on {dtype}"] = functools.partial(linear, x, weights(dtype, inputs, outputs, 1))
     int8 = quantized(weights(torch.bfloat16, inputs, outputs, 1), normal(inputs), normal(inputs).abs() + 0.5)

@@ -26,7 +26,8 @@ class QuantizedLinear(QuantizedLayer):
     def __init__(self, matmul: Matmul, like: Any) -> None:
         """``like`` is the layer that it stands for. GPT-2's have their weight as [inputs, outputs]."""
         super().__init__()
-        self.matmul, (self.weight,), self.transposed = matmul, matmul.weights, type(like) is Conv1D
+        self.matmul, self.transposed = matmul, type(like) is Conv1D
+        self.weight: Any = matmul.weights[0]
         self.bias = None if like.bias is None else like.bias.detach().float()  # the matmul's may have more in it
         self.out_features, self.in_features = self.weight.shape
 

@@ -104,7 +104,7 @@ def _unigram(backend: Any, file: GgufFile, tokens: list[str], unknown: int | Non
     scores = _for_each(file, "scores", len(tokens), np.zeros(len(tokens)))
     backend.model = models.Unigram(list(zip(tokens, scores.tolist(), strict=True)), unknown)
     characters = file.get("tokenizer.ggml.precompiled_charsmap", np.ndarray, None)
-    steps = [] if characters is None else [normalizers.Precompiled(characters.tobytes())]
+    steps: list[Any] = [] if characters is None else [normalizers.Precompiled(characters.tobytes())]
     if file.get("tokenizer.ggml.remove_extra_whitespaces", bool, False):
         steps += [normalizers.Replace(Regex(r"\A +| +\z"), ""), normalizers.Replace(Regex(" {2,}"), " ")]
     scheme = "always" if file.get("tokenizer.ggml.add_space_prefix", bool, False) else "never"
