@@ -1,4 +1,4 @@
-"""Mixed requests from many clients at once, on a tiny model. A third disconnect or are malformed."""
+"""Mixed requests from many clients at once, on a tiny model. A third disconnect or are malformed. Then costly ones."""
 
 import argparse
 import asyncio
@@ -10,6 +10,8 @@ import tempfile
 import time
 from pathlib import Path
 from typing import Any
+
+import httpx
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
@@ -27,8 +29,8 @@ _OPTIONS: list[dict[str, Any]] = [
     {"include": ["park"], "stop": ["."]},
     {"include": ["river"], "preset": "fast", "num_beams": 3},
     {"include": ["old stone", "bridge", "🦊"], "preset": "fast", "num_beams": 2, "max_new_tokens": 3},  # a repair
-    {"do_sample": True, "temperature": 0.8, "num_return_sequences": 2},
-    {"do_sample": True, "exclude": ["man"], "bias": {"ball": 3}},
+    {"do_sample": True, "top_k": 50, "temperature": 0.8, "num_return_sequences": 2},
+    {"do_sample": True, "top_k": 50, "exclude": ["man"], "bias": {"ball": 3}},
 ]
 _MALFORMED: list[dict[str, Any]] = [
     {"include": ["dog"], "exclude": ["dog"]},
@@ -38,6 +40,12 @@ _MALFORMED: list[dict[str, Any]] = [
     {"include": [[[{}]]]},
     {"glossary": "terms.csv"},
 ]
+COSTLY: dict[str, dict[str, Any]] = {
+    "an ambiguous grammar": {"grammar": "start: s\ns: s s | s s s | /[a-z ]/", "min_tokens": 60, "max_tokens": 60},
+    "20 large bans": {"exclude": [{"regex": f"(?:.?){{4000}}zq{number}"} for number in range(20)], "max_tokens": 60},
+}
+_SHORT = {"prompt": "a dog", "max_tokens": 4}
+_SOCKETS, _BODY = 150, 2_000_000
 
 
 def save_tiny_chat_model(folder: str) -> None:
@@ -81,6 +89,34 @@ async def soak(port: int, decoder: Decoder, seeds: range, clients: int) -> colle
     return ends
 
 
+def _waits(port: int, seconds: float) -> dict[str, Any]:
+    """The longest that a short request and /health take, asked in turns for so long."""
+    longest, end = {"short request, s": 0.0, "/health, s": 0.0}, time.monotonic() + seconds
+    with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60) as client:
+        while time.monotonic() < end:
+            for name, reply in zip(longest, (client.post(TEXT, json=_SHORT), client.get("/health")), strict=True):
+                longest[name] = max(longest[name], reply.raise_for_status().elapsed.total_seconds())
+            time.sleep(0.05)
+    return longest
+
+
+async def beside_costly_requests(port: int, seconds: float = 8) -> list[dict[str, Any]]:
+    rows = [{"beside": "nothing"} | _waits(port, 1)]
+    for name, fields in COSTLY.items():
+        for stream in (False, True):
+            async with posted(port, TEXT, {"prompt": "a", "stream": stream} | fields):
+                rows.append({"beside": name + ", streamed" * stream} | await asyncio.to_thread(_waits, port, seconds))
+    head = f"POST {TEXT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {_BODY}\r\n\r\n".encode()
+    waits = asyncio.create_task(asyncio.to_thread(_waits, port, seconds))
+    writers = [(await asyncio.open_connection("127.0.0.1", port))[1] for _ in range(_SOCKETS)]
+    for writer in writers:
+        writer.write(head + b" " * (_BODY - 1))
+    rows.append({"beside": f"{_SOCKETS} bodies that never end"} | await waits)
+    for writer in writers:
+        writer.close()
+    return rows
+
+
 def main() -> None:
     flags = argparse.ArgumentParser(description=__doc__)
     flags.add_argument("--requests", type=int, default=2000)
@@ -98,7 +134,7 @@ def main() -> None:
                 row["resident MiB"] = metric(port, "process_resident_memory_bytes") / 2**20
                 gauges = ("prefix_cache_tokens", "requests_open", "tasks_running")
                 rows.append(row | {name: int(metric(port, f"neurologic_{name}")) for name in gauges})
-            print(table(rows), log.read_text(), sep="\n")
+            print(table(rows), table(asyncio.run(beside_costly_requests(port))), log.read_text(), sep="\n")
 
 
 if __name__ == "__main__":

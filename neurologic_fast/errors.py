@@ -17,6 +17,14 @@ class LimitError(InputError):
     """A request is past one of the stated limits."""
 
 
+class DeadlineError(LimitError):
+    """A request's work on the host has taken longer than a server allows."""
+
+
+class NoMemoryError(LimitError):
+    """The device has run out of memory, so the same request may work later."""
+
+
 class ModelError(InputError):
     """A model or tokenizer cannot be loaded, or cannot be run correctly."""
 

@@ -9,6 +9,10 @@ from neurologic_fast.engine.calls import Compute, Extend, Score, Search
 from neurologic_fast.search.task import Hypothesis
 
 
+def _written(task):
+    return task.prompt[len(task.prompt) - task.written :]
+
+
 class Scripted:
     """The decoder parses each request and checks its result. Only the model's passes are answered from here.
 
@@ -33,22 +37,36 @@ class Scripted:
                 call = strategy.send(answer)
                 if isinstance(call, Compute):
                     answer = call.work()
+                elif isinstance(call, Score) and call.alternatives:
+                    row = self._logits(vocabulary, scripts[1], [*_written(call.task), *call.tokens[:-1]]).log_softmax(0)
+                    last = [0.0, *row[call.alternatives].tolist(), (int(row.argmax()), float(row.max()))]
+                    answer = [*[[0.0]] * (len(call.tokens) - 1), last]
                 elif isinstance(call, Score):
                     answer = [[0.0]] * len(call.tokens)
+                elif isinstance(call, Search) and call.task.program.unconstrained:
+                    start = next(
+                        one for one in (task.prompt, task.unhinted) if call.task.prompt[: len(one)] == list(one)
+                    )
+                    answer = [self._greedy(vocabulary, scripts[1], call.task.prompt[len(start) :], call.task)]
                 elif isinstance(call, Search):
                     answer = [Hypothesis([], [], 0.0, [False], "length")]
                 else:
                     assert isinstance(call, Extend)
-                    written, script = (
-                        call.task.prompt[len(call.task.prompt) - call.task.written :],
-                        scripts[not call.task.hint],
-                    )
+                    written, script = _written(call.task), scripts[not call.task.hint]
                     answer = torch.stack([self._logits(vocabulary, script, [*written, *text]) for text in call.texts])
                     self.steps, self.shown = self.steps + 1, [*written, *call.texts[0][: call.settled]]
         except StopIteration as end:
             out = parsed.conclude(parsed, [end.value])
-        assert task.program.case or out.token_ids[: len(self.shown)] == self.shown
+        assert task.program.case or task.tools or out.token_ids[: len(self.shown)] == self.shown
         return out
+
+    def _greedy(self, vocabulary, script, written, task):
+        tokens, options = [], task.options
+        while len(tokens) < options.max_new_tokens and set(tokens).isdisjoint(options.eos_token_id):
+            tokens.append(int(self._logits(vocabulary, script, written + tokens).argmax()))
+            if any(stop in vocabulary.decode(tokens) for stop in task.program.stops):
+                break
+        return Hypothesis(tokens, [0.0] * len(tokens), 0.0, [], "stop")
 
     def _logits(self, vocabulary, script, tokens):
         row = self.noise[hash((len(tokens), *tokens[-2:])) % len(self.noise)].clone()
@@ -57,6 +75,6 @@ class Scripted:
             return row
         text, written = (b"".join(vocabulary.pieces[token] for token in ids) for ids in (script, tokens))
         tail = next((written[-size:] for size in range(24, 0, -1) if written[-size:] in text), b"")
-        rest = text[text.index(tail) + len(tail) :]
+        rest = text[len(written) if text.startswith(written) else text.index(tail) + len(tail) :]
         row[(vocabulary.spell_bytes(rest) or [self.tokenizer.eos_token_id])[0]] = 0
         return row

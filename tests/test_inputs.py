@@ -90,20 +90,19 @@ def test_only_a_thinking_models_answer_counts(preset):
     tokenizer.chat_template = TEMPLATE
     model, messages = wordy_model("qwen3", tokenizer, 0), [{"role": "user", "content": "the man"}]
     decoder, options = Decoder(model, tokenizer), {"max_new_tokens": 40, "preset": preset, "hint": False}
-    own = decoder.generate(messages, max_new_tokens=20, num_beams=1).text
+    own = decoder.generate(messages, max_new_tokens=20, num_beams=1).reasoning
     word = next(word for word in WORDS if has(word, own))
 
     out = decoder.generate(messages, word, **options)
-    thought, answer = out.text.split("</think>")
-    assert has(word, thought) and has(word, answer) and out.matches[0][0] >= len(thought)
+    assert has(word, out.reasoning) and out.text[slice(*out.matches[0])].lower() == word and "think" not in out.text
     assert out.logprob == pytest.approx(
         rescore(model, tokenizer("the man<think>")["input_ids"], out.token_ids), abs=1e-2
     )
     assert "".join(decoder.stream(messages, word, **options)) == out.text
-    assert not has(word, decoder.generate(messages, exclude=word, **options).text.split("</think>")[1])
+    assert not has(word, decoder.generate(messages, exclude=word, **options).text)
 
     hinted = decoder.generate(messages, word, max_new_tokens=40, preset=preset)
-    assert has(word, hinted.text.split("</think>")[1])
+    assert has(word, hinted.text)
     own = rescore(model, tokenizer("the man<think>")["input_ids"], hinted.token_ids)
     assert hinted.logprob == pytest.approx(own, abs=1e-2)
 

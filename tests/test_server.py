@@ -64,7 +64,7 @@ def joined(chunks):
 
 
 def check_texts(client, model, decoder):
-    sampled = {"do_sample": True, "temperature": 0.9, "seed": 3}
+    sampled = {"do_sample": True, "temperature": 0.9, "seed": 3, "top_k": 0}
     counted = {"include": [{"at_least": 2, "phrases": ["dog"]}, {"pattern": "riv*"}], "ordered": True}
     for fields, options in [
         ({"temperature": 0}, {}),
@@ -184,8 +184,8 @@ def check_guards(client, model, server):
     with pytest.raises(openai.NotFoundError, match="not served"):
         client.chat.completions.create(model="gpt-4", messages=MESSAGES)
     with pytest.raises(openai.BadRequestError) as refusal:
-        client.chat.completions.create(model=model, messages=MESSAGES, tools=[{"type": "function"}])
-    assert (refusal.value.param, refusal.value.type) == ("tools", "invalid_request_error")
+        client.chat.completions.create(model=model, messages=MESSAGES, functions=[{"name": "a"}])
+    assert (refusal.value.param, refusal.value.type) == ("functions", "invalid_request_error")
     headers = {"Authorization": f"Bearer {KEY}"}
     for content in (b" " * 70_000, iter([b" " * 7000] * 10)):
         assert httpx.post(url(server, "/v1/completions"), content=content, headers=headers).status_code == 413

@@ -17,6 +17,7 @@ from bench.http_client import CHAT, TEXT, ask, metric, posted
 from bench.soak import save_tiny_chat_model, soak
 from neurologic_fast import Decoder
 from neurologic_fast.api.decoder import session_of
+from neurologic_fast.common.pacing import checkpoint
 from neurologic_fast.integrations.server.app import ServerSettings, create_app
 from neurologic_fast.integrations.server.bodies import ChatBody
 
@@ -32,8 +33,8 @@ def decoder(tmp_path_factory):
 
 
 @contextlib.contextmanager
-def serving(decoder, max_queue=64, max_compile_seconds=30):
-    app = create_app(decoder, ServerSettings("tiny", 1 << 20, max_queue, max_compile_seconds, 256))
+def serving(decoder, max_queue=64, max_compile_seconds=30, max_beams=256, **settings):
+    app = create_app(decoder, ServerSettings("tiny", 1 << 20, max_queue, max_compile_seconds, max_beams, **settings))
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none"))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -75,13 +76,13 @@ def test_a_refusal_names_its_cause(decoder):
         (b"\xff", "parsing the body"),
         (b"[" * 100_000, "parsing the body"),
         ({"messages": []}, "messages"),
-        ({"messages": [{"role": "tool", "content": "a"}]}, "messages.0.role"),
+        ({"messages": [{"role": "function", "content": "a"}]}, "messages.0.role"),
         ({"messages": [{"role": "assistant", "content": "a", "tool_calls": [{}]}]}, "tool_calls"),
         (user([{"type": "image_url", "image_url": {"url": "image.png"}}]), "image_url"),
         (user("\ud800"), "broken character"),
         (user("a " * 5000), "context"),
         ({"inclde": ["a"]}, "Did you mean 'include'"),
-        ({"frequency_penalty": 0.5}, "frequency_penalty"),
+        ({"frequency_penalty": 5}, "frequency_penalty"),
         ({"max_completion_tokens": 5}, "max_completion_tokens disagrees with max_tokens"),
         ({"temperature": float("nan")}, "temperature"),
         ({"top_k": 10**30}, "top_k"),
@@ -99,7 +100,7 @@ def test_a_refusal_names_its_cause(decoder):
         for body, cause in refused:
             reply = post(body if isinstance(body, bytes) else ASKED | {"stream": True} | body)
             assert reply.status_code == 400 and cause in reply.json()["error"]["message"], (cause, reply.text)
-        assert "prompt" in post({"prompt": [1, 2]}, TEXT).json()["error"]["param"]
+        assert "prompt" in post({"prompt": [1, 99999]}, TEXT).json()["error"]["param"]
         assert post(ASKED, "/v1/embeddings").json()["error"].keys() == {"message", "type", "param", "code"}
         harmless = {"tools": [], "frequency_penalty": 0, "user": "me", "stop": None, "seed": -1, "logprobs": None}
         assert post(ASKED | harmless).json()["choices"] == post(ASKED).json()["choices"]
@@ -144,6 +145,7 @@ def test_a_slow_compile_is_stopped_and_holds_up_no_other_request(decoder, monkey
             others.wait(30)
         while "slow" in given["include"]:
             next(spins)
+            checkpoint()
         return constraints(given, *rest)
 
     async def both(port):

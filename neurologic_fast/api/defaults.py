@@ -15,7 +15,7 @@ SEARCH_OPTIONS = (
 )  # fmt: skip
 _TRANSFORMERS = {
     "num_beams": 1, "length_penalty": 1.0, "no_repeat_ngram_size": 0, "early_stopping": False,
-    "repetition_penalty": 1.0, "temperature": 1.0, "top_k": 50, "top_p": 1.0,
+    "repetition_penalty": 1.0, "temperature": 1.0, "top_k": 50, "top_p": 1.0, "min_p": 0.0,
 }  # fmt: skip
 _TRANSLATION = {"num_beams": 5, "early_stopping": False}
 SENTENCE, PARAGRAPH, REPLY = 32, 256, 1024  # tokens

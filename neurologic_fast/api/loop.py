@@ -28,7 +28,7 @@ class _Caller:
     def progress(self) -> tuple[int, int]:
         """The outcomes and the characters so far."""
         ended = [handle.outcome is not None for handle in self.handles]
-        return sum(ended), sum(len(handle.stream.text) for handle in self.handles if handle.stream)
+        return sum(ended), sum(handle.stream.parts.size for handle in self.handles if handle.stream)
 
     @property
     def served(self) -> bool:

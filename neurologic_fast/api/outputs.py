@@ -5,9 +5,11 @@ import dataclasses
 import itertools
 from collections.abc import Sequence
 
-from ..constraints.check import check
+from ..constraints.check import Place, check
+from ..constraints.formula import Clause
 from ..constraints.spans import restored
 from ..engine.request import Request
+from ..search.parts import Parts, ToolUse
 from ..search.task import Hypothesis, Task
 from .result import Result, Term
 
@@ -24,9 +26,9 @@ def result(strategy: str, terms: Sequence[Term], request: Request, found: list[l
         outputs = [(task, opener, one) for task, opener, several in searches for one in several]
         outputs.sort(key=lambda output: (output[2].met.count(False), -output[2].score))
         if first.token_filter or not request.program.unconstrained:
-            distinct: dict[tuple[str | None, str], tuple[Task, str | None, Hypothesis]] = {}
+            distinct: dict[tuple[str | None, object], tuple[Task, str | None, Hypothesis]] = {}
             for task, opener, one in outputs:
-                distinct.setdefault((opener, task.text(one.tokens)), (task, opener, one))
+                distinct.setdefault((opener, one.parts or task.text(one.tokens)), (task, opener, one))
             outputs = list(distinct.values())
         results: list[Result] = []
         for output in outputs:  # the check has the last word, so another may take the place of one that fails it
@@ -39,24 +41,34 @@ def result(strategy: str, terms: Sequence[Term], request: Request, found: list[l
 def _output(
     request: Request, task: Task, opener: str | None, found: Hypothesis, strategy: str, terms: Sequence[Term]
 ) -> Result:
-    program, text = request.program, task.text(found.tokens)
-    whole, thought = (
-        task.whole_text(found.tokens),
-        task.whole_text(found.tokens[: found.thinking]) if found.thinking else "",
-    )
-    if task.masks:
-        whole, thought = restored(whole, task.masks, True), restored(thought, task.masks, True)
-    before, n = thought[-1:] or program.vocabulary.last_character(task.prompt), len(thought)
+    parts, answer = found.parts or task.parts(task.text(found.tokens)), task.aside(found.tokens[: found.thinking])
+    before = request.program.vocabulary.last_character(answer.prompt)
     cut_at = task.options.max_new_tokens if found.finish_reason == "length" else None
-    unmet, places = check(program, text[n:], before, cut_at)
-    matches = [span and (span[0] + n, span[1] + n) for span in places]
-    spans = zip(program.given, matches, strict=True)
-    forced = [copy.copy(clause) for clause, span in spans if span and _forced(task, found, whole, span)]
+    matches: list[Place | None] = [None for _ in request.program.given]
+    forced: list[Clause] = []
+    if task.tools and (parts.calls or task.tools.required):
+        unmet = _call_faults(task.tools, parts, before, cut_at)
+    else:
+        unmet, matches = check(request.program, parts.text, before, cut_at)
+        whole = answer.whole_text(found.tokens[found.thinking :])
+        whole = restored(whole, task.masks, True) if task.masks else whole
+        spans = zip(request.program.given, matches, strict=True)
+        forced = [copy.copy(clause) for clause, span in spans if span and _forced(task, found, whole, span)]
     return Result(
-        text, found.tokens, found.logprob, not unmet, unmet, found.score, opener, verdict=found.verdict,
+        parts.text, found.tokens, found.logprob, not unmet, unmet, found.score, opener, verdict=found.verdict,
         finish_reason=found.finish_reason, token_logprobs=found.token_logprobs, terms=list(terms), matches=matches,
-        strategy=strategy, forced=forced,
+        strategy=strategy, forced=forced, reasoning=parts.reasoning or None, reasoning_tokens=found.thinking,
+        tool_calls=[call.as_json() for call in parts.calls],
     )  # fmt: skip
+
+
+def _call_faults(use: ToolUse, parts: Parts, before: str, cut_at: int | None) -> list[Clause | str]:
+    """Words beside a call need keep only the bans."""
+    faults = check(use.bans, parts.text, before).unmet
+    for call in parts.calls:
+        unmet = check(use.programs[call.name], call.arguments, "", cut_at).unmet
+        faults += [f"the call of {call.name}: {fault}" for fault in unmet]
+    return faults if parts.calls else [*faults, f"tool_choice: no call fits max_new_tokens={cut_at}"]
 
 
 def _forced(task: Task, found: Hypothesis, text: str, span: tuple[int, int]) -> bool:

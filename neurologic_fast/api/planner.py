@@ -81,7 +81,7 @@ class Planner:
             hint = hints.hint_for(request.prompt, program) if request.hint is True and not text else hint
             # A reply that may have a hint need not be the model's own, even if no hint can say its rules.
             steers = request.hint is True and not text and not traits.dense and not traits.structured
-            name, blocked = "one_pass", self._blocked(task)
+            name, blocked = "one_pass", self.blocked(task)
             strategy = functools.partial(one_pass, blocked=blocked, backend=self._backend, steered=steers)
         elif traits.reshapes:
             searched = self._narrow(program, options, given) if program.clauses else options
@@ -148,9 +148,11 @@ class Planner:
         fits = source and len(source) <= (self._model.context_length or limits.SOURCE_TOKENS)
         return source if fits and source != task.source else None
 
-    def _blocked(self, task: Task) -> Tensor:
+    def blocked(self, task: Task) -> Tensor:
+        """The tokens that the reply loop never writes."""
         vocab = self._model.vocab
-        return upload(special_tokens(layout_of(task, vocab), vocab, self._suppressed).blocked, self._model.device)
+        layout = layout_of(task, vocab)._replace(after_thought=True)
+        return upload(special_tokens(layout, vocab, self._suppressed).blocked, self._model.device)
 
     def _wide(self, program: Program, given: dict[str, Any]) -> Options:
         options = resolve(given, "fast", kind="clauses", encoder_decoder=False)

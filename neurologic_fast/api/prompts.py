@@ -1,13 +1,17 @@
 """A prompt, as text or as chat messages, turned into a model's tokens."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..common import limits
 from ..constraints.pieces import is_mistral, target_ids
+from ..constraints.vocabulary import Vocabulary
 from ..errors import InputError, LimitError
 from ..runtime.families import Family, Whisper
 from . import audio
+from .call_forms import TemplateAbilities, abilities_of
+from .history import for_template, has_calls
 
 Start = tuple[list[int], Sequence[int] | None]  # the decoder's first tokens, and the encoder's
 _CHARACTERS_A_TOKEN = 8  # twice as many as in English prose
@@ -20,15 +24,44 @@ class Framing(NamedTuple):
     chat_template_kwargs: Any = None
     language: Any = None
     forced_bos_token_id: Any = None
+    tools: Any = None
+
+
+class TokenPrompt(str):
+    """A prompt that came as token ids. It is their text to all but the tokenizer."""
+
+    ids: list[int]
+
+    @classmethod
+    def of(cls, ids: Sequence[int], text: str) -> "TokenPrompt":
+        prompt = cls(text)
+        prompt.ids = list(ids)
+        return prompt
 
 
 class Prompts:
     def __init__(self, tokenizer: Any, generation_config: Any, model: Family) -> None:
-        self._tokenizer, self._config, self._model = tokenizer, generation_config, model
+        self.tokenizer, self._config, self._model = tokenizer, generation_config, model
 
     @property
     def chats(self) -> bool:
-        return is_mistral(self._tokenizer) or bool(self._tokenizer.chat_template)
+        return is_mistral(self.tokenizer) or bool(self.tokenizer.chat_template)
+
+    @functools.cached_property
+    def abilities(self) -> TemplateAbilities:
+        """mistral-common renders no conversation that ends in a call, so those models get the plain form."""
+        if is_mistral(self.tokenizer):
+            return TemplateAbilities()
+
+        def render(messages: list[Any], tools: Any) -> str:
+            return self.tokenizer.apply_chat_template(messages, tools=tools, tokenize=False)
+
+        ids = self._config.eos_token_id
+        ends = [
+            self.tokenizer.eos_token,
+            *self.tokenizer.convert_ids_to_tokens([ids] if isinstance(ids, int) else ids or []),
+        ]
+        return abilities_of(render, list(filter(None, ends)))
 
     def joined(self, text: str, opener: str | None) -> str:
         if not opener:
@@ -40,7 +73,7 @@ class Prompts:
 
         Whisper's ``prompt`` is one window of a ``Recording``.
         """
-        tokenizer, config = self._tokenizer, self._config
+        tokenizer, config = self.tokenizer, self._config
         if opener is not None and (not isinstance(opener, str) or not opener.strip()):
             raise InputError(f"an opener must be a string with a word in it, not {opener!r}")
         chat, opening = (
@@ -50,7 +83,11 @@ class Prompts:
         self._check(framing, chat)
         if isinstance(self._model, Whisper):
             return audio.task_tokens(self._model, config, prompt, framing.language) + opening, prompt
-        text = self._chat(prompt, framing.chat_template_kwargs or {}) if chat else prompt
+        if isinstance(prompt, TokenPrompt) and prompt.ids:
+            if self._model.encoder_decoder:
+                return self._decoder_start(framing) + opening, prompt.ids
+            return prompt.ids + Vocabulary.of(tokenizer).encode(self.joined(prompt, opener)[len(prompt) :]), None
+        text = self._chat(prompt, framing.chat_template_kwargs or {}, framing.tools) if chat else prompt
         if not isinstance(text, str):  # mistral-common's special tokens have no text that it would read again
             return [*text, *target_ids(tokenizer, opener or "")], None
         self.check_size(text + (opener or ""))
@@ -73,7 +110,7 @@ class Prompts:
         limit = model.context_length or (limits.SOURCE_TOKENS if model.encoder_decoder else len(text))
         size = _CHARACTERS_A_TOKEN * (limit + _CUT_WORD)
         while size < len(text):
-            if len(self._tokenizer(text[:size], verbose=False)["input_ids"]) > limit + _CUT_WORD:
+            if len(self.tokenizer(text[:size], verbose=False)["input_ids"]) > limit + _CUT_WORD:
                 raise LimitError(
                     f"the prompt's {len(text):,} characters do not fit the model's context of {limit:,} tokens"
                 )
@@ -94,7 +131,7 @@ class Prompts:
 
     def _decoder_start(self, framing: Framing) -> list[int]:
         """With the id of the target language, which mBART-25 takes in place of its start id, and others after it."""
-        tokenizer, config, forced = self._tokenizer, self._config, framing.forced_bos_token_id
+        tokenizer, config, forced = self.tokenizer, self._config, framing.forced_bos_token_id
         first = config.bos_token_id if config.decoder_start_token_id is None else config.decoder_start_token_id
         language = framing.language
         if forced is None and config.forced_bos_token_id is None:
@@ -111,7 +148,7 @@ class Prompts:
             raise InputError("this model has to be told which language to write: pass language=, such as 'deu_Latn'")
         return [first] if forced is None else [first, forced]
 
-    def _chat(self, messages: Any, extra: Mapping[str, Any]) -> str | list[int]:
+    def _chat(self, messages: Any, extra: Mapping[str, Any], tools: Any) -> str | list[int]:
         if not (
             isinstance(messages, list | tuple)
             and messages
@@ -120,22 +157,32 @@ class Prompts:
             raise InputError(f"prompt must be a string, or messages with a role and content each, not {messages!r:.80}")
         if not self.chats:
             raise InputError("the prompt is a list of messages, but the tokenizer has no chat template")
+        if tools or has_calls(messages):
+            messages = for_template(messages, tools or (), self.abilities)
+            extra = {**extra, "tools": tools} if tools and self.abilities.lists_tools else extra
         try:
             settings = {"add_generation_prompt": not extra.get("continue_final_message"), **extra, "return_dict": False}
-            return self._tokenizer.apply_chat_template(list(messages), tokenize=is_mistral(self._tokenizer), **settings)
+            return self.tokenizer.apply_chat_template(list(messages), tokenize=is_mistral(self.tokenizer), **settings)
         except Exception as error:  # a template is a program, and can raise anything
             raise InputError(f"the chat template refused the messages: {error}") from error
 
 
+def is_chat(prompt: Any) -> bool:
+    return isinstance(prompt, list | tuple)
+
+
 def without_parts(prompt: Any) -> Any:
-    """Messages whose content is a list of parts, as chat APIs send them, with a string in its place."""
-    if not isinstance(prompt, list | tuple) or not any(map(_has_parts, prompt)):
+    """Messages whose content is a list of parts, as chat APIs send them, or null, with a string in its place."""
+    if not is_chat(prompt) or not any(map(_has_parts, prompt)):
         return prompt
-    return [{**one, "content": _joined_parts(one["content"])} if _has_parts(one) else one for one in prompt]
+    return [{**one, "content": _joined_parts(one.get("content") or ())} if _has_parts(one) else one for one in prompt]
 
 
 def _has_parts(message: Any) -> bool:
-    return isinstance(message, Mapping) and isinstance(message.get("content"), list | tuple | Mapping)
+    if not isinstance(message, Mapping):
+        return False
+    content = message.get("content")
+    return isinstance(content, list | tuple | Mapping) or (content is None and message.get("role") == "assistant")
 
 
 def _joined_parts(parts: Any) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ..common import limits
+from ..constraints.banlist import BanList
 from ..constraints.formula import listed
 from ..constraints.program import Program
 from ..constraints.shape import Shape
@@ -28,12 +29,15 @@ from .defaults import SEARCH_OPTIONS, task_prefixes
 from .glossary import Glossary, term_clauses
 from .planner import Planner, PromptRequest
 from .prompts import Framing, Prompts, Start, own_words, without_parts
+from .reasoning import THINKING_FIELDS
+from .replies import ReplyParts
 from .result import Term
 from .speech import SpeechParser
+from .tools import TOOL_FIELDS
 
 REQUEST_FIELDS = (
     "prompt", "include", "exclude", "clauses", "ordered", "inflect", "openers", "stop", "seed", "forest", "scorer",
-    "bias", "glossary", "include_stop", "keep", *Shape._fields, *Framing._fields,
+    "bias", "glossary", "include_stop", "keep", *Shape._fields, *Framing._fields, *TOOL_FIELDS[1:], *THINKING_FIELDS,
 )  # fmt: skip
 MATCH_OPTIONS = ("ignore_case", "whole_words")
 
@@ -45,12 +49,21 @@ class RequestParser:
         self, model: Family, tokenizer: Any, config: Any, suppressed: list[int], budget: int, backend: str
     ) -> None:
         self._model, self._tokenizer, self._config, self._suppressed = model, tokenizer, config, suppressed
-        self._prompts = Prompts(tokenizer, config, model)
+        self._prompts, self._backend = Prompts(tokenizer, config, model), backend
         self._planner = Planner(model, config, self._prompts, suppressed, budget, backend)
         self._speech = SpeechParser(model, config, self.constraints, self._request) if model.is_speech_model else None
 
-    def parse(self, request: Mapping[str, Any], options: Mapping[str, Any], prefix: str = "") -> Request:
-        """``options`` may hold request fields too, as defaults. No term is sought in a ``prefix`` of the prompt."""
+    def parse(
+        self,
+        request: Mapping[str, Any],
+        options: Mapping[str, Any],
+        prefix: str = "",
+        everywhere: BanList | None = None,
+    ) -> Request:
+        """``options`` may hold request fields too, as defaults. No term is sought in a ``prefix`` of the prompt.
+
+        The bans ``everywhere`` hold in a thought and in a schema's keys too.
+        """
         if not isinstance(request, Mapping):
             raise InputError(f"a request must be a dict with a prompt, not {request!r}")
         check_names(request, REQUEST_FIELDS, "request field")
@@ -58,6 +71,10 @@ class RequestParser:
         if "prompt" not in fields:
             raise InputError("the request has no prompt")
         given = {**options, **fields, "prompt": without_parts(fields["prompt"])}
+        parts = ReplyParts(given, self._prompts, self._model, everywhere)
+        given = parts.given | (
+            {"eos_token_id": [*self._checked(given)[0].get("eos_token_id", ()), *parts.ends]} if parts.ends else {}
+        )
         self._prompts.check_size(own_words(given["prompt"], ()))
         terms = self.terms(given, given["prompt"], prefix)
         kept = keeping.kept(given, self._prefixes(prefix), self._model, Vocabulary.of(self._tokenizer))
@@ -67,9 +84,9 @@ class RequestParser:
         if program.traits.masked:
             starts = [self._prompts.tokens(prompt, opener, _framing(given)) for opener in parsed.openers]
             parsed = keeping.unmasking(parsed, kept.spans, starts)
-        if given.get("include_stop") is None or flag("include_stop", given["include_stop"]):
-            return parsed
-        return parsed._replace(tasks=[task._replace(hidden_stops=parsed.program.stops) for task in parsed.tasks])
+        if given.get("include_stop") is not None and not flag("include_stop", given["include_stop"]):
+            parsed = parsed._replace(tasks=[task._replace(hidden_stops=parsed.program.stops) for task in parsed.tasks])
+        return parts.added(parsed, self._planner.blocked, self._backend)
 
     def terms(self, given: Mapping[str, Any], prompt: Any, prefix: str = "") -> list[Term]:
         glossary = given.get("glossary")

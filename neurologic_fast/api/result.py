@@ -1,7 +1,7 @@
 """What a decode returns."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..constraints.formula import Clause, Phrase
 from ..search.task import FinishReason
@@ -32,3 +32,6 @@ class Result:
     terms: list[Term] = field(default_factory=list)
     strategy: str = ""  # the name of the one that wrote it
     forced: list[Clause] = field(default_factory=list)  # clauses that were met only at a high price
+    reasoning: str | None = None  # a thinking model's thought, which ``text`` leaves out
+    reasoning_tokens: int = 0  # so many of the first token_ids are the thought and its marks
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)  # as in OpenAI's API

@@ -10,6 +10,7 @@ from neurologic_kernels import BackendError
 
 from ..common.profiling import Meter
 from ..common.threads import restarted_after_fork
+from ..constraints.banlist import BanList
 from ..engine.engine import Engine
 from ..engine.request import Request, RequestHandle
 from ..errors import InputError
@@ -38,7 +39,7 @@ class Session:
         except BackendError as error:
             raise InputError(str(error)) from error
         self.meter, self.fingerprint = meter, fingerprint(model)
-        config = unwrap(model).generation_config
+        self.generation_config = config = unwrap(model).generation_config
         banned = [ids[0] for ids in config.bad_words_ids or () if len(ids) == 1]
         self._suppressed = [*(config.suppress_tokens or ()), *banned]
         self._budget = max_memory or default_budget(self.model.device)
@@ -71,9 +72,15 @@ class Session:
         runner = ModelRunner(self.model, self.backend, self.meter, self._budget, queue, self._cache)
         return Engine(runner, self._budget, self._suppressed)
 
-    def parse(self, request: Mapping[str, Any], options: Mapping[str, Any], prefix: str = "") -> Request:
+    def parse(
+        self,
+        request: Mapping[str, Any],
+        options: Mapping[str, Any],
+        prefix: str = "",
+        everywhere: BanList | None = None,
+    ) -> Request:
         with self.parsing, self.meter.phase("compile"):
-            parsed = self.parser.parse(request, options, prefix)
+            parsed = self.parser.parse(request, options, prefix, everywhere)
             self.engine.scheduler.check([max(parsed.largest, key=lambda task: len(task.prompt))])
             return parsed
 

@@ -38,6 +38,7 @@ FOREST_WORDS = 4096  # in one sentence; a few dozen rules can double it past any
 FOREST_STATES = 1 << 20
 FOREST_NBEST = 100_000
 PASSAGES = 5
+TOOLS = 128
 
 
 def check(what: str, size: int, limit: int) -> None:

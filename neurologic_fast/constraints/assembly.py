@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from .combinators import AnyOf, InOrder, all_of
 from .counts import Count, Steered
+from .formats.framed import Framed
 from .formats.json_strings import InJsonStrings
 from .formula import AtMost, Pattern, required
 from .interface import Constraint
@@ -36,6 +37,7 @@ def assemble(program: Program, steers: bool = True) -> Constraint:
     if words and not host.format:  # where its word is not listed, a model turns to signs and rows of dots
         junk = rf"[^\w\s{re.escape(_PUNCTUATION + words.marks)}]|\.\.|_"
     whole = all_of([*parts, *map(_any_of, host.anchored)])
+    whole = whole if program.following is None else Framed(whole, program.following)
     return Stops(whole, program.stops, junk, list(_wanted_words(program, host)), _any_words(host))
 
 

@@ -12,6 +12,7 @@ from neurologic_kernels import Trie
 from neurologic_kernels.trie import AFTER, BEFORE, PAD
 
 from ..common import limits
+from ..common.pacing import checkpoint
 from .formula import LONGEST_ENDING, Phrase
 from .phrases import ANY_CASE, ENDING, PLUS, STAR, MatchRules, forms
 from .symbols import CAPITAL, INSIDE, SPACE, UNSPACED, aliases
@@ -46,6 +47,7 @@ class Automaton:
     def path(self, symbols: bytes) -> list[int]:
         """The node after each symbol."""
         node, edge, nodes = ROOT, self.edges.item, []
+        checkpoint()
         for column in self.classes[np.frombuffer(symbols, np.uint8)].tolist():
             nodes.append(node := edge(node, column))
         return nodes
@@ -59,6 +61,7 @@ def compile_phrases(entries: Sequence[Entry], rules: MatchRules, states: int = l
     ordinary: list[tuple[bytes, int]] = []
     others: list[tuple[bytes, int]] = []
     for index, entry in enumerate(entries):
+        checkpoint()
         for form in forms(entry.phrase, rules):
             (ordinary if form.ordinary and not entry.counted else others).append((form.symbols, index))
     flags = [entry.flags for entry in entries]
@@ -81,6 +84,7 @@ def aho_corasick(
     children: dict[int, int] = {}  # parent << 8 | symbol -> child
     depths, ends, gaps = [-1, 0], [], {}
     for symbols, _ in patterns:
+        checkpoint()
         node, nodes = ROOT, []
         for depth, symbol in enumerate(symbols, 1):
             nodes.append(node := children.setdefault(node << 8 | symbol, len(depths)))
@@ -127,6 +131,7 @@ class Positions:
         self._owned: dict[tuple[int, ...], int] = defaultdict(int)  # by flags
         leads, inner = {INSIDE, CAPITAL, UNSPACED}, set(range(256)) - {BEFORE, AFTER, PAD}
         for symbols, entry in patterns:
+            checkpoint()
             first, last, table = len(self._follow), [0], alias if symbols.strip(b"\xfe\xff\n\t ") else _SAME
             if CAPITAL in symbols:  # its case counts
                 table = table[:CAPITAL] + bytes([CAPITAL]) + table[CAPITAL + 1 :]
@@ -195,6 +200,7 @@ class Positions:
         classes = np.array([len(masks) if s == PAD else masks.index(reading[s]) for s in range(256)], dtype=np.int32)
         sets, numbers, edges, ended = [0], {0: ROOT}, [[0] * (len(masks) + 1)], [[]]  # type: ignore[var-annotated]
         for node, positions in enumerate(sets, ROOT):
+            checkpoint()
             ended.append([self._finals[position] for position in _bits(positions & self._ends)])
             following = self._following(positions)
             for target in (following & mask for mask in masks):
@@ -225,6 +231,7 @@ def _matmul(one: Automaton, other: Automaton) -> Automaton:
 
     keys = frontier = np.array([0, ROOT << 32 | ROOT])
     while len(frontier):
+        checkpoint()
         frontier = np.setdiff1d(targets(frontier), keys)
         keys = np.sort(np.concatenate([keys, frontier]))
         _check_size(len(keys), pairs.shape[1])

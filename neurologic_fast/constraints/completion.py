@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from ..common.pacing import checkpoint
 from .interface import FAR, Aim, Constraint, Leeway, State, Status
 
 EFFORT, FIRST_EFFORT = 120, 12_000  # texts that a search may try: in the middle of an output, and at its start
@@ -154,6 +155,7 @@ class Completer:
             moves = [*constraint.suggest(path.state, thorough), *(_GLUE if glues and status.in_text else ())]
             moves += [b"-"] * thorough
         for move in filter(None, dict.fromkeys(moves)):
+            checkpoint()
             self.tried += 1
             state = constraint.advance(path.state, move, None, Leeway.FORCED if status.forced else leeway)
             tokens = state is not None and self._vocabulary.spell_bytes(move)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..common.pacing import checkpoint
 from .vocabulary import Vocabulary
 
 State = Any  # immutable, and never None
@@ -113,6 +114,7 @@ class Constraint(abc.ABC):
         """``mask``, in which ``advance`` itself has decided on the ``doubtful`` tokens."""
         pieces = self.vocabulary.pieces
         for token in np.flatnonzero(doubtful).tolist():
+            checkpoint()
             mask[token] = self.advance(state, pieces[token], token) is not None
         return mask
 

@@ -110,7 +110,8 @@ class Program:
         self.stops = [checked_text(text, "a stop string") for text in listed(stop, "stop")]
         stops = [(symbols(text, STOP_NORMALIZATION), 0) for text in self.stops]
         self.stop_automaton = aho_corasick(stops) if stops else None
-        self.opens_anywhere, self.case = False, only_case(own + shared)
+        self.opens_anywhere, self.case, self._all_bans = False, only_case(own + shared), own + shared
+        self.following: Sequence[str] | None = None  # the texts that may come after it, if it is part of a longer one
 
         rules = MatchRules(self.normalization, whole_words)
         for kinds in (Regex, Regex | Pattern):
@@ -258,6 +259,16 @@ class Program:
     def without_constraints(self) -> "Program":
         return Program(self.tokenizer)
 
+    def with_schema(self, schema: Any, stop: Sequence[str] = ()) -> "Program":
+        """Its bans, and nothing else of it."""
+        rules = {"ignore_case": self.normalization.ignore_case, "whole_words": self._whole_words}
+        return Program(self.tokenizer, exclude=self._all_bans, shape=Shape(json_schema=schema), stop=stop, **rules)  # type: ignore[arg-type]
+
+    def followed_by(self, texts: Sequence[str]) -> "Program":
+        other = copy.copy(self)
+        other.following = texts
+        return other
+
     def lacking(self, met: Sequence[int], stop: list[str]) -> "Program":
         """The same bans, and the phrases of the goals that are not ``met``."""
         counts = Counter(index for (index, _), done in zip(self.goals, met, strict=False) if not done)
@@ -374,8 +385,9 @@ class Program:
 
 def _sorted_bans(exclude: Any) -> tuple[list[Bans], list[Phrase]]:
     items = [exclude] if isinstance(exclude, BanList) else listed(exclude, "exclude")
-    groups = [listed(item, "a phrase in exclude") or [item] for item in items if not isinstance(item, BanList)]
-    lists = list(dict.fromkeys(item.__wrapped__ for item in items if isinstance(item, BanList) and item))
+    items = [item.__wrapped__ if isinstance(item, BanList) else item for item in items]
+    groups = [listed(item, "a phrase in exclude") or [item] for item in items if not isinstance(item, Bans)]
+    lists = list(dict.fromkeys(item for item in items if isinstance(item, Bans) and (item.phrases or item.on_host)))
     return lists, [checked_phrase(phrase, "exclude") for group in groups for phrase in group]
 
 

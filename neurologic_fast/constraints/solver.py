@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from ..common.pacing import checkpoint
+
 _WORK = (
     400_000  # rules looked at. Past it a formula has the benefit of the doubt, and the search reports what is unmet.
 )
@@ -30,6 +32,7 @@ class _Solver:
     def satisfiable(self, rules: list[frozenset[int]]) -> bool:
         stack = [rules]
         while stack:
+            checkpoint()
             rules = stack.pop()
             used = frozenset().union(*rules)
             rules = [rule for rule in rules if all(-literal in used for literal in rule)]  # the others are easily met

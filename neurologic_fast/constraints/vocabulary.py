@@ -5,6 +5,7 @@ import functools
 import itertools
 import re
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ import torch
 from neurologic_kernels import TokenText
 from neurologic_kernels.constants import ENDING, OPENER
 
+from ..common.pacing import checkpoint
 from ..errors import ModelError
 from .pieces import pieces_of, target_ids
 from .symbols import Normalization, char_table, symbols
@@ -72,6 +74,25 @@ class Vocabulary:
     def decode(self, ids: list[int]) -> str:
         return b"".join(self.pieces[index] for index in ids).decode(errors="replace")
 
+    def shown(self, ids: Sequence[int]) -> str:
+        """With the names of special tokens."""
+        names = {token: name.encode() for name, token in self._names}
+        return b"".join(names.get(index) or self.pieces[index] for index in ids).decode(errors="replace")
+
+    def encode(self, text: str) -> list[int]:
+        """The tokens of a text in the middle of another. The name of a special token stands for that token."""
+        names = {name: token for name, token in self._names if name in text}
+        parts = (
+            re.split(f"({'|'.join(map(re.escape, sorted(names, key=len, reverse=True)))})", text) if names else [text]
+        )
+        return [
+            token for part in parts if part for token in ([names[part]] if part in names else self.spell(part) or ())
+        ]
+
+    def last_thinking_mark(self, prompt: Sequence[int]) -> int | None:
+        """The one that a prompt ends in, but for white space."""
+        return next((token for token in reversed(prompt[-4:]) if token in self.thinking), None)
+
     def continuation(self, prompt: list[int], ids: list[int], *, final: bool = True) -> str:
         """The text that ``ids`` add to ``prompt``. Unless ``final``, a character that is not yet whole is left out."""
         text, _ = codecs.utf_8_decode(b"".join(self.pieces[index] for index in ids), "replace", final)
@@ -126,6 +147,7 @@ class Vocabulary:
 
     def spell(self, text: str) -> list[int] | None:
         """Tokens whose bytes are exactly ``text``: the tokenizer's own choice if it fits, or else the fewest."""
+        checkpoint()
         # The call through transformers takes ten times as long as the tokenizer behind it.
         ids = self._backend.encode(text, add_special_tokens=False).ids if self._backend else self._encode(text)
         return ids if self.decode(ids) == text and self.special.isdisjoint(ids) else self.spell_shortest(text.encode())

@@ -33,7 +33,11 @@ class EarlyScores(NamedTuple):
     def of(cls, slot: RequestSlot, runner: ModelRunner, spare: int, live: list[Held]) -> Self | None:
         """None if it would take more than ``spare`` bytes."""
         task, pool = slot.task, runner.pool
-        prompt = Prompt((*task.unhinted, *[_UNKNOWN] * (task.written + task.options.max_new_tokens)), ())
+        prompt = Prompt(
+            (*task.unhinted, *[_UNKNOWN] * (task.written + task.options.max_new_tokens)),
+            (),
+            slot.handle.request.sharing,
+        )
         if len(prompt.prefix) * runner.model.slot_bytes > spare:
             return None
         number = 1 + max(pool.placement.numbers)

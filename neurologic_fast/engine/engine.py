@@ -17,7 +17,7 @@ import torch
 
 from ..common.tensors import one_row
 from ..constraints.arena import ConstraintArena
-from ..errors import LimitError, bad_logits
+from ..errors import NoMemoryError, bad_logits
 from ..runtime.cuda import Read
 from ..runtime.kv_pool import Held
 from ..runtime.rows import Rows
@@ -33,7 +33,7 @@ from .memory import out_of_memory
 from .prefill import Prefill
 from .repairs import with_repairs
 from .request import Request, RequestHandle, RequestSlot, Run
-from .runs import resume
+from .runs import PATIENCE, resume, start_job
 from .scheduler import Scheduler, groups
 from .stepper import Stepper
 from .stream import Contenders, FinalText
@@ -59,6 +59,7 @@ class Engine:
         self._handles: dict[int, RequestHandle] = {}  # those without an outcome, in the order of their coming
         self._ids = itertools.count()
         self._events: list[RequestHandle] = []
+        self.busy = False  # its last step had work for the model
 
     @property
     def idle(self) -> bool:
@@ -89,7 +90,8 @@ class Engine:
 
     def abort(self, id: int) -> None:
         """Its rows are freed by the next ``step`` or ``release``."""
-        self._handles.pop(id, None)
+        if handle := self._handles.pop(id, None):
+            _stop_jobs(handle)
 
     def step(self) -> list[RequestHandle]:
         """Move every running request on by a token. Returns the handles that have new text or an outcome."""
@@ -103,9 +105,11 @@ class Engine:
             if not all(one.exact for one in progress) and not (late and any(one.rows for one in progress)):
                 self._collect(self.tables, runner.checkpoint(), late=False)
                 self._release()
-            if self.tables or self.texts:
+            ready = [slot for slot in self._running() if not _waits_for_host(slot)]
+            self.busy = bool(ready or self.waiting)
+            if ready:
                 before, read = self.tables, runner.checkpoint()
-                self._isolate(self._running(), self._advance, new)
+                self._isolate(ready, self._advance, new)
                 runner.meter.count(steps=1)
                 # The device has this step to work on while the host waits for the last one.
                 if late and [table.slots for table in before] == [table.slots for table in self.tables]:
@@ -113,8 +117,15 @@ class Engine:
                 else:
                     self._collect(self.tables, runner.checkpoint(), late=False)
             elif not self.waiting:
-                futures.wait([run.job for run in self._runs() if run.job], _NAP, futures.FIRST_COMPLETED)
+                jobs = [run.job for run in self._runs()] + [_scoring_job(slot) for slot in self._running()]
+                futures.wait(filter(None, jobs), _NAP, futures.FIRST_COMPLETED)
             self._resume()
+            # Most jobs are short, and their requests would else miss every other pass.
+            if jobs := [run.job for run in self._runs() if run.job and run.paced and not run.slow]:
+                futures.wait(jobs, PATIENCE)
+                for run in self._runs():
+                    run.slow |= run.job in jobs and not run.answered
+                self._resume()
         events, self._events = list(dict.fromkeys(self._events)), []
         return events
 
@@ -126,6 +137,7 @@ class Engine:
     def _release(self) -> None:
         self._keep(lambda slot: slot.handle.id in self._handles and not slot.call.ended)
         if self.idle:
+            self.busy = False
             self.scheduler.reset()
             self.runner.pool.trim()
 
@@ -142,20 +154,32 @@ class Engine:
                 try:
                     self._go_on(run)
                 except Exception as error:
-                    self._end(run.handle, LimitError(_OUT_OF_MEMORY) if out_of_memory(error) else error)
+                    self._end(run.handle, NoMemoryError(_OUT_OF_MEMORY) if out_of_memory(error) else error)
         self._release()
 
     def _go_on(self, run: Run) -> None:
         handle = run.handle
+        if handle.concluding and run.job:
+            self._end(handle, run.job.result())
+            return
         with self.runner.meter.phase("strategy"):
-            resume(run, self._wrap, self._interactive)
-        for call in run.calls:
+            resume(run, self._wrap, self._interactive, self.runner.model.device.type == "cpu")
+        for call in () if run.job else run.calls:
             if call.streams and call.extend and handle.stream and handle.stream.task is call.task:
                 self._events += [handle] * handle.stream.settle(list(call.extend.texts[0][: call.extend.settled]))
             elif call.streams:
                 handle.stream = FinalText(call.task, self._unusable(call.task))
         if run.found is not None and all(other.found is not None for other in handle.runs):
-            self._end(handle, handle.request.conclude(handle.request, [other.found or [] for other in handle.runs]))
+            self._conclude_request(run)
+
+    def _conclude_request(self, last: Run) -> None:
+        handle, request = last.handle, last.handle.request
+        conclude = functools.partial(request.conclude, request, [run.found or [] for run in handle.runs])
+        if last.paced:  # the final check is host work too
+            handle.concluding, last.found = True, None
+            start_job(last, conclude)
+        else:
+            self._end(handle, conclude())
 
     def _running(self) -> list[RequestSlot]:
         return [*(slot for table in self.tables for slot in table.slots), *self.texts]
@@ -189,7 +213,7 @@ class Engine:
             self._retained = slots, numbers
 
     def _remember_replies(self) -> None:
-        """Those that have ended, for the next turn. That will have no hint, and a wide beam keeps no path."""
+        """Those that have ended, for a reply's next part or the next turn. A wide beam keeps no path."""
         replies = [(slot, texts.texts[0], texts.branches.path[0]) for slot, texts in self.texts.items()]
         for table in self.tables:
             lone = enumerate(table.slots if table.layout.num_beams == 1 else ())
@@ -197,9 +221,11 @@ class Engine:
             replies += [(slot, slot.call.answer.stored, paths[row, 0]) for row, slot in lone if slot.call.answer]
         try:
             for slot, tokens, path in replies:
-                if slot.call.ended and not slot.task.hint:
+                run, whole = slot.call.run, (*slot.task.prompt, *tokens)
+                if slot.call.ended and (not slot.task.hint or slot.task.writes != "text"):  # no next turn has a hint
                     prompt = self.runner.pool.placement.numbers[slot.prompt]
-                    self.runner.remember(prompt, (slot.task.prompt[-1], *tokens), path)
+                    self.runner.remember(prompt, whole[len(slot.task.prompt) - 1 :], path)
+                    run.stored.append(whole)
         except Exception as error:
             if not out_of_memory(error):
                 raise
@@ -213,6 +239,7 @@ class Engine:
         if admitted:
             self._isolate(admitted, self._place, new)
         if self.waiting:
+            self.busy = True
             self._isolate(list(self.waiting), self._prefill, new)
             waiting = groups(slot for slot in self.waiting if slot.handle.id in self._handles and not slot.call.score)
             done = [group for group in waiting if all(self.waiting[slot].done(self.runner) for slot in group)]
@@ -293,7 +320,7 @@ class Engine:
         for slot, answer in zip(grown, logits, strict=False):
             if bias := slot.handle.request.logit_bias:
                 bias.add(answer)
-            slot.call.answer = answer
+            slot.call.answer = answer.cpu() if slot.call.extend and slot.call.extend.on_host else answer
         for slot, answer in answers.items():
             slot.call.answer = answer
 
@@ -336,6 +363,7 @@ class Engine:
     def _end(self, handle: RequestHandle, outcome: object) -> None:
         if handle.outcome is None:
             handle.outcome = outcome
+        _stop_jobs(handle)
         handle.runs = []  # they point back to it, and hold their strategies' tensors
         self._handles.pop(handle.id, None)
         self._events.append(handle)
@@ -357,7 +385,7 @@ class Engine:
                 self.runner.pool.cache.clear()
                 self.runner.limit_cache(0)
                 return self._isolate(slots, work, new)
-            error = LimitError(_OUT_OF_MEMORY)
+            error = NoMemoryError(_OUT_OF_MEMORY)
             everyone, waiting = list(dict.fromkeys([*self._slots(), *slots])), new & set(slots)
             if waiting:
                 for slot in waiting:
@@ -381,3 +409,19 @@ class Engine:
 def _narrowed(tables: Sequence[Table], stays: Callable[[RequestSlot], bool]) -> list[Table]:
     places = [[at for at, slot in enumerate(table.slots) if stays(slot)] for table in tables]
     return [table.only(some) for table, some in zip(tables, places, strict=True) if some]
+
+
+def _scoring_job(slot: RequestSlot) -> "futures.Future[Any] | None":
+    """That of a search's host rules."""
+    return getattr(slot.task.processors, "job", None)
+
+
+def _waits_for_host(slot: RequestSlot) -> bool:
+    job = _scoring_job(slot)
+    return bool(slot.call.run.job or (job and not job.done()))
+
+
+def _stop_jobs(handle: RequestHandle) -> None:
+    for run in handle.runs:
+        if run.paced:
+            run.paced.stop()

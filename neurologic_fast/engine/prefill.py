@@ -22,7 +22,11 @@ class Prefill:
         """The tokens to score lengthen the prompt, so that the prefix cache has them for the chat's next turn."""
         task, score = slot.task, slot.call.score
         source = task.source if isinstance(task.source, tuple) else tuple(task.source or ())
-        return cls(Prompt((*task.prompt, *(score.tokens if score else ()))[:-1], source), len(task.prompt) - 1)
+        tokens, sharing = (*task.prompt, *(score.tokens if score else ()))[:-1], slot.handle.request.sharing
+        if sharing.cuts is not None:  # what an earlier part of the reply has stored is a whole piece
+            own = (len(text) for text in slot.call.run.stored if tokens[: len(text)] == text)
+            sharing = sharing._replace(cuts=(*sharing.cuts, *own))
+        return cls(Prompt(tokens, source, sharing), len(task.prompt) - 1)
 
     def done(self, runner: ModelRunner) -> bool:
         return runner.pool.stored[self.prompt] >= self.needed

@@ -5,7 +5,9 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from ..common.pacing import PacedWork
 from ..constraints.program import Program
+from ..runtime.sharing import Sharing
 from ..search.options import Options
 from ..search.task import Hypothesis, Task
 from .calls import Extend, Score, Strategy
@@ -22,6 +24,7 @@ class Request(NamedTuple):
     program: Program
     largest: Sequence[Task] = ()  # searches that the strategies may ask for, for their size
     logit_bias: LogitBias | None = None
+    sharing: Sharing = Sharing()
 
 
 @dataclass(eq=False)
@@ -45,7 +48,10 @@ class Run:
     place: int  # among the request's tasks
     strategy: Strategy | None = None
     calls: list[Call] = field(default_factory=list)
-    job: Future[Any] | None = None  # its ``Compute``, on another thread
+    job: Future[Any] | None = None  # its work on another thread
+    paced: PacedWork | None = None  # the same, under a pacer
+    slow: bool = False  # its last work on the host was too long for a step to wait for
+    stored: list[tuple[int, ...]] = field(default_factory=list)  # texts of its own that the prefix cache has
     several: bool = False  # it has yielded a list
     prompts: set[int] = field(default_factory=set)  # of its earlier calls, which the KV pool holds for the later ones
     resuming: bool = False  # if it still is at the next step, an interrupt has broken the generator
@@ -66,6 +72,7 @@ class RequestHandle:
     interactive: bool = False  # its caller minds how long a step takes
     stream: FinalText | None = None
     cached_tokens: int | None = None  # of its prompt, that needed no prefill. It is known once the prompt is stored.
+    concluding: bool = False  # its runs have all found their outputs, and a job checks those
     outcome: Any = None  # the result, or an exception
 
     def __post_init__(self) -> None:
@@ -76,7 +83,7 @@ class RequestHandle:
         """As much of the result's text as can no longer change."""
         if self.outcome is not None and not isinstance(self.outcome, Exception):
             return self.outcome.text
-        return self.stream.text if self.stream else ""
+        return self.stream.parts.text if self.stream else ""
 
     def result(self) -> Any:
         assert self.outcome is not None

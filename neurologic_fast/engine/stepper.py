@@ -16,6 +16,7 @@ from ..search.expand import Forward
 from ..search.native import NativeSearch
 from ..search.plugins import Plugins
 from ..search.step import SearchStep
+from ..search.task import NotReady
 from .request import RequestSlot
 from .table import Table
 
@@ -64,8 +65,10 @@ class Stepper:
             search = self._search_class()(table.layout, settings, table.special, matcher, plugins, runner)
             if any(slot.handle.request.logit_bias for slot in table.slots):
                 logits = _biased(logits, table)
-            state = search.step(before, Forward(active, branches, logits))
-            stepped.append(table.advanced(state))
+            try:
+                stepped.append(table.advanced(search.step(before, Forward(active, branches, logits))))
+            except NotReady:
+                stepped.append(table)
             errors |= {table.slots[row]: error for row, error in plugins.errors.items()}
         return Stepped(stepped, errors, others)
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..common.threads import in_thread
+from ..search.parts import Parts
 from ..search.repair import Replay
 from ..search.state import EMPTY, State
 from ..search.task import Task
@@ -43,6 +44,10 @@ class FinalText:
         self.tokens = task.prompt[len(task.prompt) - task.written :]
         self._before = self.tokens
         self.text = task.text([], final=False)
+
+    @property
+    def parts(self) -> Parts:
+        return self.task.parts(self.text)
 
     def update(self, table: Contenders, row: int) -> bool:
         """Whether the text grew. ``table`` is on the host."""

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from ..common import limits
+from ..common.pacing import checkpoint
 from .order import children_first
 
 END = 0  # holds only the empty sequence
@@ -74,6 +75,7 @@ class Languages:
         return other, numbers[state]
 
     def _number(self, node: _Node, lengths: int) -> int:
+        checkpoint()
         number = self._numbers.setdefault(node, len(self._nodes))
         if number == len(self._nodes):
             limits.check("the number of states that this forest unfolds into", number, limits.FOREST_STATES)

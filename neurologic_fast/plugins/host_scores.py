@@ -1,20 +1,25 @@
 """Host rules as the scores of a search: each beam keeps a few tokens, from which its text can still be completed."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..common.pacing import Pacer
 from ..constraints.exits import is_sentence_end
 from ..constraints.interface import Status
 from ..constraints.tracker import Position, Tracker, likeliest_by
-from ..search.task import Processors
+from ..search.task import NotReady, Processors
 
 _PRICE, _LAST_PRICE = 6.0, 12.0  # nats for a clause that the search's own groups do not know: at first, and more later
 _SEARCHES = 4  # for a new completion, among the likeliest tokens of a beam. The others have to fit the last one.
 _WIDER = 4  # times as many tokens are looked at as are kept
 _NEAR, _TIGHT = 80, 2  # tokens of slack: near the limit, and at it
+_PATIENCE = 0.03  # seconds that a step waits for the scores, if it has other clients
 
 
 class HostScores:
@@ -97,8 +102,9 @@ class HostProcessors:
 
     changes_scores = True
 
-    def __init__(self, callers: Processors | None = None) -> None:
-        self._callers, self._rows = callers, dict[int, HostScores]()
+    def __init__(self, callers: Processors | None = None, pacer: Pacer | None = None) -> None:
+        self._callers, self._rows, self._pacer = callers, dict[int, HostScores](), pacer
+        self.job: Future[np.ndarray] | None = None
         self.reserved, self.truncates = (callers.reserved, callers.truncates) if callers else (0, False)
         self.stops_outputs = bool(callers and callers.stops_outputs)
 
@@ -110,11 +116,22 @@ class HostProcessors:
         idle = (logprobs.amax(2) == logprobs.amin(2)).tolist()  # a beam that did not run has no logits
         if self._callers and self._callers.changes_scores:
             logprobs = self._callers.process(rows, tokens, logprobs)
-        scores = logprobs.cpu().numpy().copy()
-        for at, (row, beams) in enumerate(zip(rows, tokens.tolist(), strict=True)):
+        work = functools.partial(self._scores, rows, tokens.tolist(), idle, logprobs.cpu().numpy().copy())
+        return torch.from_numpy(self._paced(work, self._pacer) if self._pacer else work()).to(logprobs.device)
+
+    def _scores(self, rows: Sequence[int], tokens: list[Any], idle: list[Any], scores: np.ndarray) -> np.ndarray:
+        for at, (row, beams) in enumerate(zip(rows, tokens, strict=True)):
             for beam, text in enumerate(beams if row in self._rows else ()):
                 scores[at, beam] = -np.inf if idle[at][beam] else self._rows[row].scores(tuple(text), scores[at, beam])
-        return torch.from_numpy(scores).to(logprobs.device)
+        return scores
+
+    def _paced(self, work: Callable[[], np.ndarray], pacer: Pacer) -> np.ndarray:
+        """A search that sits a step out has to run its pass again, so the wait is longer than for a reply."""
+        self.job = self.job or pacer.start(work).future
+        if not wait([self.job], _PATIENCE).done:
+            raise NotReady
+        job, self.job = self.job, None
+        return job.result()
 
     def truncated(self, logprobs: Tensor) -> Tensor:
         assert self._callers

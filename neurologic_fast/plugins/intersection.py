@@ -9,6 +9,7 @@ from collections import defaultdict
 import torch
 
 from ..common import limits
+from ..common.pacing import checkpoint
 from ..common.tensors import tree_map
 from ..constraints.matching import BatchMatcher
 from ..constraints.program import Program
@@ -27,6 +28,7 @@ def intersect(tokens: Languages, root: int, constraints: Program, prompt: list[i
     frontier, states, seen, total = [start], matcher.start([prompt]), {start}, 0
     ever_met = None  # the clauses that some sentence without a breach meets
     while frontier:
+        checkpoint()
         moves = [(row, *move) for row, (state, _) in enumerate(frontier) for move in tokens.moves(state).items()]
         total += len(moves)
         limits.check("the number of arcs in this forest under these constraints", total, limits.FOREST_STATES)

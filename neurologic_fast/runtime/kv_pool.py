@@ -18,6 +18,7 @@ from .attention import KVStorage
 from .families import Family
 from .prefix_cache import PrefixCache, common_start
 from .rows import Branches, Rows, tabled
+from .sharing import Sharing
 
 Ids = tuple[int, ...]
 
@@ -35,6 +36,7 @@ class Prompt(NamedTuple):
 
     prefix: Ids  # the decoder's prompt but for its last token, which the first step runs
     source: Ids  # the encoder's tokens, or none
+    sharing: Sharing = Sharing()
 
 
 class Placement(NamedTuple):
@@ -82,7 +84,7 @@ class KVPool:
         numbers, prefixes, sources = self.placement
         self.stored |= {prompt: 0 for prompt in prompts.values() if prompt not in prefixes}
         prefixes = prefixes | place(prefixes, {prompt: len(prompt.prefix) for prompt in prompts.values()})
-        sources = sources | place(sources, {source: len(source) for _, source in prompts.values()})
+        sources = sources | place(sources, {source: len(source) for _, source, _ in prompts.values()})
         needed, storage = (max(slots, self._reserved), extent(prefixes), extent(sources)), self.storage
         if any(
             need > size for need, size in zip(needed, (storage.tree, storage.prompts, storage.sources), strict=True)
@@ -118,7 +120,9 @@ class KVPool:
         """Fill as much of a prompt's range as the prefix cache has."""
         first = self.first_slot(prompt)
         self.stored[prompt] = self.cache.restore(
-            prompt.prefix, self.stored[prompt], lambda start, stop: self._layers(slice(first + start, first + stop))
+            prompt.sharing.symbols(prompt.prefix),
+            self.stored[prompt],
+            lambda start, stop: self._layers(slice(first + start, first + stop)),
         )
 
     def remember(self, prompt: Prompt, tokens: Sequence[int] = (), path: Tensor | None = None) -> None:
@@ -133,7 +137,8 @@ class KVPool:
             return self._layers(torch.cat([own, path[max(0, start - known) : stop - known]]))
 
         if self._shapes:
-            self.cache.store((*prompt.prefix[:known], *tokens), sources)
+            symbols = prompt.sharing.symbols((*prompt.prefix, *tokens))
+            self.cache.store(symbols[: known + len(tokens)], sources)
 
     def _layers(self, slots: slice | Tensor) -> list[Tensor]:
         """[slots, width] of each."""
@@ -144,7 +149,7 @@ class KVPool:
         held = self.placement
         kept = {number: held.numbers[number] for number in numbers}
         prefixes = {prompt: held.prefixes[prompt] for prompt in kept.values()}
-        self.placement = Placement(kept, prefixes, {source: held.sources[source] for _, source in prefixes})
+        self.placement = Placement(kept, prefixes, {source: held.sources[source] for _, source, _ in prefixes})
         self.stored = {prompt: self.stored[prompt] for prompt in prefixes}
         if not kept:
             self._reserved = 0

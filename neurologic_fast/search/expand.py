@@ -15,7 +15,7 @@ from ..runtime.rows import Branches
 from ..runtime.runner import Chunks, reduce_chunks
 from .noise import gumbel, sample_keys
 from .ops import among, legal_topk, trim_padding
-from .penalties import forbidden_tokens, history, penalize_repeats
+from .penalties import forbidden_tokens, history, penalize_counts, penalize_repeats
 from .plugins import Plugins
 from .settings import Layout, Settings, SpecialTokens
 from .state import Expansion, State
@@ -81,7 +81,8 @@ def expand(
     top, picked, first = offered.scores.tensor_split([k, k + required.shape[1]], 1)
     if layout.do_sample:
         shares = (unflat(top, shape) / settings.temperature[..., None]).softmax(2)
-        top = top.masked_fill(flat(shares.cumsum(2) - shares >= settings.top_p[..., None]), -torch.inf)
+        beyond = shares.cumsum(2) - shares >= settings.top_p[..., None]
+        top = top.masked_fill(flat(beyond | (shares < layout.min_p * shares[..., :1])), -torch.inf)
         top = top.masked_fill(plugins.truncated(top), -torch.inf) if plugins.truncates else top
     if k > layout.tokens_per_beam:  # only the winners of the draw can matter
         keys = sample_keys(layout, settings, state.length).flatten()
@@ -109,28 +110,30 @@ def changed_scores(
     layout: Layout, settings: Settings, plugins: Plugins, state: State, forward: Forward
 ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     """Each chunk's rows and logits, and either those again or the scores that count in place of log-probabilities."""
-    shape, chunks = forward.active.shape, forward.logits
-    if plugins.changes_scores:
-        # As in transformers, processors see the logits with one beam, and the log-probabilities with more.
-        # Each chunk is copied, since under graphs the next one is written to the same buffer.
-        logits = reduce_chunks(lambda _, logits: logits.clone(), chunks, shape.numel())
-        scores = logits.log_softmax(1, dtype=torch.float32) if shape[1] > 1 else logits.to(torch.float32, copy=True)
-        changed = flat(plugins.process(state, unflat(scores, shape)))
-        if shape[1] == 1:
-            changed = changed - changed.logsumexp(1, keepdim=True).nan_to_num(neginf=0.0)
-        return iter([(torch.arange(len(changed), device=changed.device), logits, changed.contiguous())])
-    if not layout.penalizes_repeats:
-        return itertools.starmap(lambda rows, logits: (rows, logits, logits), chunks)
-    seen, on_logits = flat(history(settings, state)), penalizes_logits(layout)
+    shape, chunks, penalizes = forward.active.shape, forward.logits, layout.penalizes_repeats or layout.count_penalties
+    seen, on_logits = flat(history(settings, state)) if layout.penalizes_repeats else None, penalizes_logits(layout)
 
-    def penalized(rows: Tensor, logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        return (
-            rows,
-            logits,
-            penalize_repeats(logits, seen[rows], settings.repetition_penalty[rows // shape[1]], on_logits),
-        )
+    def penalized(rows: Tensor, logits: Tensor) -> Tensor:
+        if seen is None:
+            scores = logits.log_softmax(1, dtype=torch.float32)
+        else:
+            scores = penalize_repeats(logits, seen[rows], settings.repetition_penalty[rows // shape[1]], on_logits)
+        if not layout.count_penalties:
+            return scores
+        scores = penalize_counts(scores, flat(state.beams.tokens)[rows], *layout.count_penalties)
+        return scores.log_softmax(1) if on_logits else scores
 
-    return itertools.starmap(penalized, chunks)
+    if not plugins.changes_scores:
+        return itertools.starmap(lambda rows, own: (rows, own, penalized(rows, own) if penalizes else own), chunks)
+    # As in transformers, processors see the logits with one beam, and the log-probabilities with more.
+    # Each chunk is copied, since under graphs the next one is written to the same buffer.
+    logits = reduce_chunks(lambda _, logits: logits.clone(), chunks, shape.numel())
+    rows = torch.arange(len(logits), device=logits.device)
+    scores = penalized(rows, logits) if penalizes or shape[1] > 1 else logits.to(torch.float32, copy=True)
+    changed = flat(plugins.process(state, unflat(scores, shape)))
+    if shape[1] == 1:
+        changed = changed - changed.logsumexp(1, keepdim=True).nan_to_num(neginf=0.0)
+    return iter([(rows, logits, changed.contiguous())])
 
 
 def penalizes_logits(layout: Layout) -> bool:

@@ -15,7 +15,7 @@ from .step import SearchStep
 class NativeSearch(SearchStep):
     def expand(self, state: State, forward: Forward) -> Expansion:
         layout, kernels, matcher = self.layout, native.kernels(), self.matcher.native
-        if layout.filtered or self.plugins.truncates or layout.drawn_from > layout.tokens_per_beam:
+        if layout.filtered or self.plugins.truncates or layout.min_p or layout.drawn_from > layout.tokens_per_beam:
             return super().expand(state, forward)
         required = self.matcher.max_constraint_tokens
         width = layout.tokens_per_beam + required + (layout.forced_end is not None) + layout.objective.changes_scores

@@ -53,14 +53,29 @@ class Options:
     alpha: float = 1.0  # below 1 exactly where there is a scorer
     scorer_every: int = 1
     scorer_margin: float = 0.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    min_p: float = 0.0
 
     def after(self, tokens: int) -> "Options":
         minimum, maximum = max(0, self.min_new_tokens - tokens), self.max_new_tokens - tokens
         return dataclasses.replace(self, min_new_tokens=minimum, max_new_tokens=maximum)
 
+    def within(self, other: "Options") -> "Options":
+        """With the other's limits on length."""
+        return dataclasses.replace(self, min_new_tokens=other.min_new_tokens, max_new_tokens=other.max_new_tokens)
 
+    @property
+    def count_penalties(self) -> tuple[float, float] | None:
+        """OpenAI's two, if there is either."""
+        penalties = self.frequency_penalty, self.presence_penalty
+        return penalties if any(penalties) else None
+
+
+SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "min_p", "frequency_penalty", "presence_penalty")
 _MIN = {"max_new_tokens": 1, "num_beams": 1, "num_return_sequences": 1, "lookahead_width": 1}
 _POSITIVE = ("top_p", "lookahead_temperature", "repetition_penalty")
+_AGAINST_REPEATS = ("no_repeat_ngram_size", "repetition_penalty", "frequency_penalty", "presence_penalty")
 _TYPES = {field.name: field.type for field in dataclasses.fields(Options)}
 _PAPER_TRANSLATION = {
     "num_beams": 5, "max_new_tokens": 128, "length_penalty": 0.6, "no_repeat_ngram_size": 0, "lookahead_steps": 35,
@@ -95,10 +110,9 @@ def resolve(given: dict[str, Any], preset: str, *, kind: Kind, encoder_decoder: 
         options = dataclasses.replace(options, temperature=1.0, do_sample=False)
     if options.scorer_margin and (options.scorer_every or not options.alpha):
         raise InputError("scorer_margin needs scorer_every=0 and an alpha above 0")
-    if kind == "forest" and options.no_repeat_ngram_size:
-        raise InputError("no_repeat_ngram_size does not go with a forest, whose sentences stand as they are written")
-    if kind == "forest" and options.repetition_penalty != 1:
-        raise InputError("repetition_penalty does not go with a forest, whose sentences stand as they are written")
+    for name in _AGAINST_REPEATS if kind == "forest" else ():
+        if getattr(options, name) != (name == "repetition_penalty"):
+            raise InputError(f"{name} does not go with a forest, whose sentences stand as they are written")
     if not options.lookahead_steps or kind in ("bans", "forest"):  # no phrase to look for
         options = dataclasses.replace(options, lookahead=None)
     if options.lookahead not in ("beam", "sample"):
@@ -160,9 +174,12 @@ def checked(name: str, value: Any) -> Any:
     if name == "length_penalty":
         if abs(value) > 8:  # a length to such a power overflows float32
             raise InputError(f"length_penalty must lie between -8 and 8, not {value}")
-    elif name == "alpha":
+    elif name in ("frequency_penalty", "presence_penalty"):
+        if abs(value) > 2:
+            raise InputError(f"{name} must lie between -2 and 2, not {value}")
+    elif name in ("alpha", "min_p"):
         if not 0 <= value <= 1:
-            raise InputError(f"alpha must lie between 0 and 1, not {value}")
+            raise InputError(f"{name} must lie between 0 and 1, not {value}")
     elif value < 0 or (value == 0 and name in _POSITIVE) or (name == "top_p" and value > 1):
         bounds = "above 0 and at most 1" if name == "top_p" else "above 0" if name in _POSITIVE else "0 or more"
         raise InputError(f"{name} must be {bounds}, not {value}")

@@ -1,4 +1,4 @@
-"""transformers' rules against early ends and repeats."""
+"""transformers' and OpenAI's rules against early ends and repeats."""
 
 import torch
 from torch import Tensor
@@ -37,3 +37,10 @@ def penalize_repeats(logits: Tensor, seen: Tensor, penalty: Tensor, on_logits: b
     values = scores.gather(1, seen)
     scores = scores.scatter(1, seen, torch.where(values < 0, values * penalty, values / penalty))
     return scores.log_softmax(1) if on_logits else scores
+
+
+def penalize_counts(scores: Tensor, written: Tensor, frequency: float, presence: float) -> Tensor:
+    """OpenAI's rule. ``scores`` [rows, vocab] fall for the output's tokens ``written`` [rows, any]; -1 is none."""
+    counts = scores.new_zeros(scores.shape, dtype=torch.float32)
+    counts.scatter_add_(1, written.clamp(min=0), (written >= 0).float())
+    return scores - frequency * counts - presence * (counts > 0)

@@ -53,6 +53,9 @@ class Layout(NamedTuple):
     forced_end: int | None
     filtered: bool
     processors: Processors | None
+    count_penalties: tuple[float, float] | None = None
+    min_p: float = 0.0
+    after_thought: bool = False
 
 
 class Settings(NamedTuple):
@@ -114,6 +117,7 @@ def layout_of(task: Task, vocab: int) -> Layout:
         options.no_repeat_ngram_size, options.max_candidates, options.eos_token_id, lookahead, program.unconstrained,
         program.vocabulary, program.normalization, program.long_bans, type(task.objective),
         options.repetition_penalty != 1, task.forced_end, bool(task.token_filter), task.processors,
+        options.count_penalties, options.min_p * options.do_sample, bool(task.thinking and task.hidden),
     )  # fmt: skip
 
 
@@ -139,7 +143,7 @@ def build_settings(tasks: Sequence[Task], layout: Layout, widths: Widths) -> Set
     for task in tasks:
         o = task.options
         raised = (task.processors and task.processors.changes_scores) or (o.alpha < 1 and not o.scorer_margin)
-        raised = raised or bool(task.program.bias)
+        raised = raised or bool(task.program.bias) or min(o.count_penalties or [0]) < 0
         near = vars(NearBaseline()) | vars(task.objective)
         rows.append((
             task.seed, o.max_new_tokens, o.min_new_tokens, min(o.max_clauses_behind, limits.CLAUSES),
@@ -170,6 +174,7 @@ def unusable_tokens(layout: Layout, suppressed: Sequence[int]) -> set[int]:
         *vocabulary.missing,
         *suppressed,
         *(() if layout.unconstrained else (*vocabulary.special, *vocabulary.thinking[:1])),
+        *(vocabulary.thinking if layout.after_thought else ()),
     }
     return never - set(layout.eos_token_id)
 

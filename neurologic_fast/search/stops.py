@@ -26,12 +26,8 @@ def safe_end(text: str, start: int, program: Program, before: str) -> int:
     """
     if program.unconstrained:
         return start
-    thought, mark, _ = text.rpartition("</think>") if program.vocabulary.thinking else ("", "", "")
-    skipped = min(start, len(thought + mark))
-    answer, before = text[skipped:], text[:skipped][-1:] or before
-
-    whole = check(program, answer, before)
+    whole = check(program, text, before)
     ends = (
         end for end in range(start, len(text) + 1) if end in (start, len(text)) or not text[end - 1 : end + 1].isalnum()
     )
-    return next(end for end in ends if check(program, text[skipped:end], before) == whole)
+    return next(end for end in ends if check(program, text[:end], before) == whole)

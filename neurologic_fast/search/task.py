@@ -6,14 +6,16 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from torch import Tensor
 
+from ..common.pacing import Pacer
 from ..constraints.program import Program
 from ..constraints.spans import Span, restored
 from ..constraints.tracker import Tracker
 from .objectives import Likelihood, Objective
 from .options import Options
+from .parts import Part, Parts, Thinking, ToolUse
 from .stops import possible_start, safe_end, stop_start
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 class Hypothesis(NamedTuple):
@@ -27,6 +29,7 @@ class Hypothesis(NamedTuple):
     verdict: float | None = None
     thinking: int = 0  # tokens before the answer
     regrets: list[float] | None = None  # how far each of its last tokens fell short of the model's first choice
+    parts: Parts | None = None  # unless it is all words
 
     @property
     def logprob(self) -> float:
@@ -50,6 +53,10 @@ class Rescorer(Protocol):
 
     def conclude(self, found: list[Hypothesis]) -> list[Hypothesis]:
         """The search's outputs, with their final scores."""
+
+
+class NotReady(BaseException):
+    """From ``Processors.process``, whose work goes on in its ``job``. The step is run again once that is done."""
 
 
 class Processors(Protocol):
@@ -96,6 +103,12 @@ class Task(NamedTuple):
     respell: Callable[[int], Sequence[int]] | None = None  # the output's tokens, for one that the model is given
     earlier: Sequence[int] = ()  # tokens of the output that are not in the prompt: earlier windows of a recording
     never_first: Sequence[int] = ()  # an output that begins with one of these tokens is written again
+    thinking: Thinking | None = None
+    tools: ToolUse | None = None
+    writes: Part = "text"
+    before: Parts = Parts()  # what the reply has so far
+    hidden: int = 0  # so many of the ``written`` tokens are those parts, and not its own text
+    pacer: Pacer | None = None  # for its work on the host, if it shares the engine with other clients
 
     @property
     def outputs(self) -> int:
@@ -122,19 +135,25 @@ class Task(NamedTuple):
         start = stop_start(text, len(self.whole_text(tokens[:-1], final=False)), self.hidden_stops)
         if not final:
             return text[: min(possible_start(text, self.hidden_stops), len(text) if start is None else start)]
-        before = self.program.vocabulary.last_character(self.prompt[: len(self.prompt) - self.written])
+        before = self.program.vocabulary.last_character(self.prompt[: self._own_start])
         return text if start is None else text[: safe_end(text, start, self.program, before)]
 
     def whole_text(self, tokens: list[int], *, final: bool = True) -> str:
         """With its stop string, and with masks."""
-        cut, tokens = (
-            len(self.prompt) - self.written,
-            [own for one in tokens for own in self.respell(one)] if self.respell else tokens,
-        )
+        cut = self._own_start
+        tokens = [own for one in tokens for own in self.respell(one)] if self.respell else tokens
         final = final and not self.program.stops  # the limit may cut a character that no constraint has guarded
         return self.program.vocabulary.continuation(
             self.prompt[:cut], [*self.earlier, *self.prompt[cut:], *tokens], final=final
         )
+
+    @property
+    def _own_start(self) -> int:
+        return len(self.prompt) - self.written + self.hidden
+
+    def parts(self, text: str) -> Parts:
+        """The reply, once this task has written ``text``."""
+        return self.before.extended(self.writes, text)
 
     def tracker(self, recase: bool = False, steers: bool = True) -> Tracker:
         options, reserved = self.options, int(self.forced_end is not None)
@@ -153,6 +172,11 @@ class Task(NamedTuple):
         """Its rest, once these have been written."""
         n = len(tokens)
         return self._replace(prompt=self.prompt + tokens, options=self.options.after(n), written=self.written + n)
+
+    def aside(self, tokens: list[int], before: Parts | None = None, writes: Part = "text") -> "Task":
+        """The next part of its reply, after ``tokens`` that have made the parts ``before``."""
+        rest = self.after(tokens)
+        return rest._replace(hidden=rest.written, before=before or self.before, writes=writes)
 
     def reason(self, tokens: list[int], finished: bool) -> FinishReason:
         """``finished`` says that a search ended the text, and no repair."""

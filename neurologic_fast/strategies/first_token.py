@@ -7,7 +7,6 @@ import dataclasses
 from collections.abc import Callable, Sequence
 
 import torch
-import transformers
 from torch import Tensor
 
 from ..engine.calls import Extend, Search, Strategy
@@ -26,7 +25,7 @@ def without_suppressed(task: Task, strategy: Callable[[Task], Strategy]) -> Stra
         if isinstance(call, list):
             return list(map(ask, call))
         if isinstance(call, Search) and not call.task.written:
-            return call._replace(task=call.task._replace(processors=_Suppress(call.task, task.never_first)))
+            return call._replace(task=call.task._replace(processors=_Suppress(task.never_first)))
         return call
 
     def answer(call: object, logits: Tensor) -> Tensor:
@@ -39,9 +38,8 @@ def without_suppressed(task: Task, strategy: Callable[[Task], Strategy]) -> Stra
 
 @dataclasses.dataclass(eq=False)
 class _Suppress:
-    """As a search's ``Processors``, which take the place of its own repetition penalty."""
+    """As a search's ``Processors``."""
 
-    task: Task
     ids: Sequence[int]
     reserved: int = 0
     changes_scores: bool = True
@@ -49,9 +47,6 @@ class _Suppress:
     truncates: bool = False
 
     def process(self, rows: Sequence[int], tokens: Tensor, logprobs: Tensor) -> Tensor:
-        if (penalty := self.task.options.repetition_penalty) != 1:
-            seen = torch.cat([tokens.new_tensor(self.task.prompt).expand(tokens.shape[1], -1), tokens[0]], 1)
-            logprobs = transformers.RepetitionPenaltyLogitsProcessor(penalty)(seen, logprobs[0])[None]
         return logprobs if tokens.shape[2] else _masked(logprobs, self.ids)
 
     def truncated(self, logprobs: Tensor) -> Tensor:

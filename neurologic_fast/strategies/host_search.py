@@ -43,7 +43,9 @@ def _scored(task: Task) -> tuple[Search, HostScores]:
     program = program.without_constraints() if tracker.aim is Aim.FORMAT else program
     width = max(_MIN_WIDTH, min(options.num_beams, _MAX_WIDTH), options.num_return_sequences)
     scores = HostScores(tracker, _DRAWN if options.do_sample else width)
-    processors = task.processors if isinstance(task.processors, HostProcessors) else HostProcessors(task.processors)
+    processors = (
+        task.processors if isinstance(task.processors, HostProcessors) else HostProcessors(task.processors, task.pacer)
+    )
     processors.add(task.row, scores)
     return Search(task._replace(program=program, processors=processors)), scores
 

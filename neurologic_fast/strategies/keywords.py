@@ -11,7 +11,7 @@ _BY_CHANCE = 2  # the most clauses that one sentence is at all likely to meet un
 
 def keywords(task: Task, wide: Options, prompt: list[int], hint: str) -> Strategy:
     """The search has the options ``wide``, and after a ``hint`` another ``prompt``."""
-    search, checker, found = task._replace(options=wide.after(task.written)), Checker(task), None
+    search, checker, found = task._replace(options=wide.within(task.options)), Checker(task), None
     if hinted := bool(hint and not task.written):
         search = search._replace(prompt=prompt, hint=hint)
     if len(task.program.goals) > _BY_CHANCE:  # the baseline's one row then shares the passes of the search

@@ -14,7 +14,7 @@ def reshaped(task: Task, options: Options) -> Strategy:
         baselines = yield Search(unconstrained(task))
         if kept := checker.kept([one for one in baselines if one.finish_reason == "stop" and not _recites(task, one)]):
             return kept
-    search = task._replace(options=options.after(task.written))
+    search = task._replace(options=options.within(task.options))
     found = wanted(task, (yield Search(search)))
     if any(_recites(task, one) for one in found):
         return wanted(task, (yield Search(search.without_hint())))

@@ -42,7 +42,7 @@ def revision(task: Task, narrow: Options, glossed: Sequence[int] | None) -> Stra
     baseline = (others[0] if others else baselines)[0]
     cut = (yield from _unchanged(steering, checker, baseline.tokens)) if task.program.traits.dense else 0
     search = _near(
-        steering._replace(program=task.program.anywhere(), options=narrow.after(task.written)), baseline, cut
+        steering._replace(program=task.program.anywhere(), options=narrow.within(task.options)), baseline, cut
     )
     found = yield Search(search, final=not kept)
     found = wanted(task, [one.after(baseline.tokens[:cut], baseline.token_logprobs[:cut]) for one in found])

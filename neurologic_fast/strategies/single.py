@@ -1,12 +1,15 @@
 """One search for the likeliest text, and what every strategy has around it."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
 from ..engine.calls import Score, Search, Strategy
+from ..search.parts import Parts
 from ..search.task import Hypothesis, Task
 from .host_search import with_host_rules
 from .thinking import think
+from .tools import words_or_calls
 
 
 class Hint(NamedTuple):
@@ -19,11 +22,18 @@ def single_search(task: Task) -> Strategy:
 
 
 def answer(task: Task, strategy: Callable[[Task], Strategy] = single_search) -> Strategy:
-    """``strategy``, after a thinking model's thought."""
-    thought, logprobs = yield from think(task)
-    writing = strategy(task.after(thought))
+    """``strategy`` for the words of a reply, which may have a thought before them, and calls."""
+    thought = yield from think(task.without_hint() if task.tools else task)
+    rest = task.aside(thought.tokens, Parts().extended("reasoning", thought.text)) if thought.tokens else task
+    if task.thinking:
+        room = min(task.options.max_new_tokens, task.thinking.total - len(thought.tokens))
+        rest = rest._replace(options=dataclasses.replace(rest.options, max_new_tokens=room))
+    writing = words_or_calls(rest, strategy) if task.tools else strategy(rest)
     found = yield from writing if task.program.traits.dense else with_host_rules(writing)
-    return [one.after(thought, logprobs)._replace(thinking=len(thought)) for one in found]
+    if not thought.tokens:
+        return found
+    found = [one._replace(parts=one.parts or rest.parts(rest.text(one.tokens))) for one in found]
+    return [one.after(thought.tokens, thought.logprobs)._replace(thinking=len(thought.tokens)) for one in found]
 
 
 def steered(
@@ -42,6 +52,6 @@ def steered(
 def rescored(task: Task, found: list[Hypothesis]) -> Strategy:
     scored = []
     for one in found:
-        rows = yield Score(task, one.tokens)
+        rows = (yield Score(task, one.tokens)) if one.tokens else []
         scored.append(one._replace(token_logprobs=[row[0] for row in rows]))
     return scored

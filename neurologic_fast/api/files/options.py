@@ -13,7 +13,7 @@ from ...errors import InputError
 from ...search.options import CHOICES, Options
 from . import cells
 
-_SWITCHES = ("ordered", "inflect", "ignore_case", "whole_words", "hint", "include_stop")
+_SWITCHES = ("ordered", "inflect", "ignore_case", "whole_words", "hint", "include_stop", "parallel_tool_calls")
 _TYPES = {field.name: field.type for field in dataclasses.fields(Options)} | dict.fromkeys(_SWITCHES, bool)
 OPTIONS = (
     *_TYPES,
@@ -26,6 +26,10 @@ OPTIONS = (
     "forced_bos_token_id",
     "chat_template_kwargs",
     "keep",
+    "max_thinking_tokens",
+    "reasoning_effort",
+    "tools",
+    "tool_choice",
     *Shape._fields,
 )
 _TRUTH = {"true": True, "yes": True, "t": True, "1": True, "false": False, "no": False, "f": False, "0": False}
@@ -43,7 +47,7 @@ def option(name: str, value: Any) -> Any:
         return items
     if name in ("stop", "openers"):
         return [cells.phrase(value)] if name == "stop" else cells.alternatives(value)
-    if name == "language":
+    if name in ("language", "reasoning_effort") or (name == "tool_choice" and not value.lstrip().startswith("{")):
         return value.strip()
     if name in ("regex", "grammar", "starts_with", "ends_with"):
         return value
@@ -51,7 +55,7 @@ def option(name: str, value: Any) -> Any:
         return _TRUTH[value.strip().lower()]
     if name in ("keep", "only_words"):
         return [phrase for part in cells.clauses(value) for phrase in listed(part, name)]
-    if name in ("chat_template_kwargs", "json_schema"):
+    if name in ("chat_template_kwargs", "json_schema", "tools", "tool_choice"):
         try:
             return json.loads(value)
         except (ValueError, RecursionError):

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from ...common.pacing import checkpoint
 from ...errors import ConstraintError, LimitError
 from ..interface import FAR, Aim, Constraint, Leeway, Status
 from ..vocabulary import Vocabulary
@@ -64,6 +65,7 @@ class Grammar(Constraint):
     """One thread at a time may use a state. One of its ``literals`` may be what ends a stretch of free text."""
 
     def __init__(self, vocabulary: Vocabulary, name: str, grammar: str, literals: Sequence[bytes]) -> None:
+        checkpoint()
         self.vocabulary, self._name, self._grammar, self._literals = vocabulary, name, grammar, literals
         self._first = _matcher(_byte_tokenizer(), grammar)  # it is only ever copied, so threads may share it
         (first := self._first.deep_copy()).compute_bitmask()
@@ -189,6 +191,7 @@ class Grammar(Constraint):
         """The next bytes, as far as there is no choice."""
         parser, forced = self._checked(self._parser(state)).deep_copy(), bytearray()
         while len(forced) < _MAX_FORCED and not parser.is_stopped() and not parser.is_accepting():
+            checkpoint()
             allowed = parser.compute_logit_bias()[:_END]
             if allowed.count(0) != _END - 1:
                 break
@@ -209,6 +212,7 @@ class Grammar(Constraint):
 
     def _valid(self, state: GrammarState, data: bytes) -> int:
         """How many bytes of ``data`` may follow, and one more if they make the text whole."""
+        checkpoint()
         if (valid := state.parser.validate_tokens([*data, _END])) < len(data):
             self._checked(state.parser)
         return valid
@@ -221,12 +225,13 @@ class Grammar(Constraint):
 
     def _mask_after(self, text: bytes) -> np.ndarray:
         size = len(self.vocabulary)
+        checkpoint()
         with self._following:
             same, follower = len(os.path.commonprefix([self._followed, text])), self._follower  # noqa: RUF071
             follower.rollback(len(self._followed) - same)
             follower.consume_tokens([size + byte for byte in text[same:]])
             self._followed, allowed = text, np.frombuffer(follower.compute_logit_bias(), np.uint8)[:size] > 0
-            self._checked(follower)
+        self._checked(follower)
         return allowed
 
     @functools.cached_property
@@ -239,6 +244,7 @@ class Grammar(Constraint):
         return _matcher(_tokenizers[vocabulary], self._grammar)
 
     def _checked(self, parser: Any) -> Any:
+        checkpoint()
         if parser.is_error():
             raise LimitError(f"{self._name} is too complex to follow: {_cause(parser):.300}")
         return parser

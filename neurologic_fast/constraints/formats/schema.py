@@ -11,6 +11,7 @@ import referencing.exceptions
 import referencing.jsonschema
 
 from ...common import limits
+from ...common.pacing import checkpoint
 from ...errors import ConstraintError
 from .depth import check_depth, unfolded_size
 from .validator import Validator, dialect_of
@@ -66,6 +67,13 @@ class Schema:
         self.numbers = list(dict.fromkeys(number for one in self.parts for number in _multiples(one)))
         self.has_open_keys = self._leaves_free("object")
         self.has_free_strings = self._leaves_free("string")  # else its only strings are its constants
+
+    @property
+    def only_strings(self) -> list[str]:
+        """Its values, if it lists them all and they are strings."""
+        plain = all(one.keys() & {"enum", "const", "$ref", "allOf"} for one in self.parts)
+        values = [one for one in self.constants if isinstance(one, str) and not self.validator.fault(json.dumps(one))]
+        return values if plain and all(isinstance(one, str) for one in self.constants) else []
 
     def _leaves_free(self, kind: str) -> bool:
         """Whether it has a place for a string, or for an object with keys, of the model's own."""
@@ -135,6 +143,7 @@ class Schema:
         return keys
 
     def _rewrite(self, one: Subschema) -> None:
+        checkpoint()
         limits.check(
             "the number of properties of an object in json_schema", len(_dict(one, "properties")), limits.PROPERTIES
         )

@@ -5,6 +5,8 @@ import itertools
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
+from ...common.pacing import checkpoint
+
 DEAD = 1 << 24  # what a step adds to the count when no later text can mend it
 TEXT_BREAK = "\ud800"  # parts the strings of a JSON value. No valid text holds a surrogate.
 _DETOURS = 64  # states that the search for a path may visit beyond its length
@@ -96,6 +98,7 @@ class LazyAutomaton:
         start.way = "", None
 
     def _edge(self, node: LazyState, char: str) -> tuple[LazyState, int]:
+        checkpoint()
         key, matches = self._break(node) if char == TEXT_BREAK else self._step(node.key, char)
         return node.edges.setdefault(char, (self.node(key), matches))
 

@@ -10,6 +10,7 @@ from re import _compiler, _parser  # type: ignore[attr-defined]
 from typing import Any, NamedTuple
 
 from ...common import limits
+from ...common.pacing import checkpoint
 from ...errors import ConstraintError, InputError, LimitError
 
 CHAR, SPLIT, ASSERT, MATCH, SKIP = range(5)
@@ -79,6 +80,7 @@ class Nfa:
         threads: list[_Thread] = [(self.head, 0, None)]
         steps = 0
         for at in range(len(text) + 1):
+            checkpoint()
             before, after, last = text[at - 1 : at], text[at : at + 1], at + 1 == len(text)
             stack, threads, seen = threads[::-1], [], set()
             while True:  # up to the thread that skips the character. It cannot fail, so no later one matters.
@@ -108,6 +110,7 @@ class Nfa:
         return spans[::-1]
 
     def _grow(self, size: int = 1) -> None:
+        checkpoint()
         self._size += size
         if self._size > self._max_size:
             limits.check(f"the size of {self._name}, with its repeats written out,", self._size, self._max_size)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ...api.decoder import Decoder, session_of
+from ...api.reasoning import thinking_of
 from ...api.requests import chosen_seed, sample_seed, single_searches
 from ...api.result import Result
 from ...api.session import Session
@@ -168,6 +169,8 @@ class _Batch:
                 processors=callers, forced_end=plan.forced_end, counted=len(plan.forced_start),
             )  # fmt: skip
             session.parser.check_fit(task.prompt, source, program, options)
+            if not program.unconstrained:  # else the tokens are those of transformers' own generate
+                task = task._replace(thinking=thinking_of(task, program.without_constraints()))
             rows = range(index * samples, (index + 1) * samples)
             tasks = [task._replace(seed=sample_seed(seed, row), row=row) for row in rows]
             requests.append(single_searches(tasks, [None], program))

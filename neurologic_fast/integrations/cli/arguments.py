@@ -42,6 +42,9 @@ _HELP = {
     "alpha": "the model's share of the score beside the verifier's (0.5)",
     "scorer_every": "ask the verifier at every so many steps (1); 0 asks only about the finished outputs",
     "scorer_margin": "with --scorer-every 0, ask only about outputs whose score is so close to the best",
+    "frequency_penalty": "taken from a token's logit for each time that the output has it",
+    "presence_penalty": "taken from a token's logit once the output has it",
+    "min_p": "sample from the tokens that are at least this share as likely as the likeliest",
 }
 _SWITCHES = {
     "ordered": "the --include clauses first appear in the order given",
@@ -67,6 +70,8 @@ OPTIONS = (
     "stop",
     "openers",
     "language",
+    "max_thinking_tokens",
+    "reasoning_effort",
     "chat_template_kwargs",
 )
 
@@ -142,7 +147,12 @@ def _add_serve(commands: Any) -> None:
     add = command.add_argument_group("server").add_argument
     add("--host", default="127.0.0.1", help="the address to listen on (%(default)s)")
     add("--port", type=int, default=8000, metavar="N", help="0 takes any free one (%(default)s)")
-    add("--api-key", metavar="KEY", help=f"guards every route but /health; or set {API_KEY}, which ps does not show")
+    add(
+        "--api-key",
+        metavar="KEY",
+        action="append",
+        help=f"guards every route but /health. Give one for each client; or set {API_KEY}, which ps does not show",
+    )
     add("--served-model-name", metavar="NAME", help="what clients call the model; by default as in --model")
 
     add = command.add_argument_group("for every request").add_argument
@@ -197,6 +207,8 @@ def _add_request(command: argparse.ArgumentParser) -> Callable[..., Any]:
     add("--prefix", type=_text, default="", metavar="TEXT", help="put before every prompt")
     add("--chat", action="store_true", help="send each prompt as a user's message, through the chat template")
     add("--chat-template-kwargs", type=json.loads, metavar="JSON", help="""such as '{"enable_thinking": false}'""")
+    add("--max-thinking-tokens", type=int, metavar="N", help="a thinking model's thought is closed after so many")
+    add("--reasoning-effort", metavar="LEVEL", help="the same in words: none, minimal, low, medium, high or xhigh")
     add("--language", metavar="CODE", help="that mBART, M2M100 or NLLB is to write, such as deu_Latn")
     add("--source-language", metavar="CODE", help="that it reads")
     for name, text in _SWITCHES.items():

@@ -31,14 +31,14 @@ def serve(arguments: argparse.Namespace) -> int:
         raise InputError("the server needs the serve extra: pip install 'neurologic-fast[serve]'")
     import uvicorn
 
-    key = os.environ.get(API_KEY) if arguments.api_key is None else arguments.api_key
-    if key is not None and not (key := key.strip()):
+    keys = [key.strip() for key in arguments.api_key or [os.environ.get(API_KEY)] if key is not None]
+    if not all(keys):
         raise InputError(f"the API key is empty. For a server without one, give neither --api-key nor {API_KEY}")
     with _bound(arguments.host, arguments.port) as listener:
         host, port = listener.getsockname()[:2]
-        if not key and not ipaddress.ip_address(host).is_loopback:
+        if not keys and not ipaddress.ip_address(host).is_loopback:
             say(f"warning: there is no API key, so anyone who can reach {host} can use the model")
-        app = in_thread(lambda: _app(arguments, key), daemon=True).result()  # this thread gets no OpenMP team
+        app = in_thread(lambda: _app(arguments, keys), daemon=True).result()  # this thread gets no OpenMP team
         gc.freeze()  # or a full collection would stop every stream while it walks torch and transformers
         atexit.register(gc.unfreeze)  # or Triton's bindings would report leaks
         sys.setswitchinterval(_SWITCH_SECONDS)
@@ -68,7 +68,7 @@ def _bound(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _app(arguments: argparse.Namespace, key: str | None) -> Any:
+def _app(arguments: argparse.Namespace, keys: list[str]) -> Any:
     from ..server.app import ServerSettings, create_app
 
     banned = [phrase for flag in arguments.exclude for phrase in cells.alternatives(flag)]
@@ -79,7 +79,7 @@ def _app(arguments: argparse.Namespace, key: str | None) -> Any:
         arguments.max_queue,
         arguments.max_compile_seconds,
         arguments.max_beams,
-        key,
+        keys,
         BanList(banned),
         Glossary(read_terms(open_text(arguments.glossary, arguments))) if arguments.glossary else None,
     )

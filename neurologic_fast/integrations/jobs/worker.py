@@ -139,6 +139,10 @@ def record(result: Result) -> dict[str, Any]:
         "token_logprobs": result.token_logprobs,
     }
     fields |= {"strategy": result.strategy, "forced": list(map(as_json, result.forced))}
+    if result.reasoning is not None:
+        fields["reasoning"] = result.reasoning
+    if result.tool_calls:
+        fields["tool_calls"] = result.tool_calls
     if result.terms:
         fields["terms"] = [term._asdict() | {"targets": as_json(list(term.targets))} for term in result.terms]
     if result.opener is not None:

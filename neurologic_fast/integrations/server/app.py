@@ -1,8 +1,11 @@
 """The routes."""
 
+import asyncio
 import contextlib
 import functools
+import threading
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,15 +18,17 @@ from ... import __version__
 from ...api.decoder import Decoder, session_of
 from ...api.glossary import Glossary
 from ...api.loop import Loop
+from ...common.pacing import Pacer
 from ...constraints.banlist import BanList
 from ...errors import InputError
 from .bodies import ChatBody, TextBody
-from .compiler import Compiler
 from .errors import Refusal, invalid_body, json_response
 from .gate import Gate
 from .metrics import Metrics
 from .reader import Reader
 from .reply import EventStream, Reply
+from .response import ModelResponse
+from .response_body import ResponseBody, chat_of
 
 _RESPONSES: dict[int | str, dict[str, Any]] = {
     200: {"description": "As in OpenAI's API", "content": {"text/event-stream": {}}},
@@ -40,7 +45,7 @@ class ServerSettings:
     max_queue: int
     max_compile_seconds: float
     max_beams: int
-    api_key: str | None = None
+    api_key: str | Sequence[str] | None = None
     bans: BanList = field(default_factory=lambda: BanList([]))
     glossary: Glossary | None = None
 
@@ -51,17 +56,18 @@ def create_app(decoder: Decoder, settings: ServerSettings) -> FastAPI:
     if session.model.is_speech_model:
         raise InputError("the server takes text. For Whisper, pass the audio to Decoder.generate in Python")
     decoder.warm_up()
-    if not session.model.encoder_decoder:  # its tokenizer has no second language to switch to
-        session.parsing = contextlib.nullcontext()
+    # An encoder-decoder's tokenizer has a second language to switch to. A compile lets go of this lock while it rests.
+    session.parsing, parsing = contextlib.nullcontext(), threading.Lock() if session.model.encoder_decoder else None
     loop, metrics = Loop.of(session), Metrics(session.engine)
-    reader = Reader(session, settings.bans, settings.glossary, settings.max_beams)
-    compiler = Compiler(settings.max_compile_seconds, session.parsing)
+    pacer = Pacer(settings.max_compile_seconds, lambda: session.engine.busy)
+    reader = Reader(session, settings.bans, settings.glossary, settings.max_beams, pacer)
+    keys = [settings.api_key] if isinstance(settings.api_key, str) else settings.api_key or []
     card = {"id": settings.name, "object": "model", "created": int(time.time()), "owned_by": "neurologic-fast"}
     card["max_model_len"] = session.model.context_length
 
     app = FastAPI(title="neurologic-fast", version=__version__, redoc_url=None, redirect_slashes=False)
     app.add_middleware(
-        Gate, metrics=metrics, key=settings.api_key, max_bytes=settings.max_body, max_open=settings.max_queue
+        Gate, metrics=metrics, keys=list(filter(None, keys)), max_bytes=settings.max_body, max_open=settings.max_queue
     )
 
     def check_name(name: str | None) -> None:
@@ -69,22 +75,37 @@ def create_app(decoder: Decoder, settings: ServerSettings) -> FastAPI:
             message = f"the model {name!r:.80} is not served here, only {settings.name!r}"
             raise Refusal(message, "model", 404, "model_not_found")
 
-    async def complete(body: ChatBody | TextBody) -> Response:
+    async def reply_to(body: ChatBody | TextBody, request: Request) -> Reply:
         began = time.monotonic()
         check_name(body.model)
-        asked = await compiler.run(functools.partial(reader.read, body))
-        reply = Reply(loop, metrics, settings.name, isinstance(body, ChatBody), asked, began)
+        work = pacer.start(functools.partial(reader.read, body, request.state.key), holding=parsing)
+        compiled = asyncio.wrap_future(work.future)
+        compiled.add_done_callback(asyncio.Future.exception)  # or asyncio would log that of a client which has left
+        try:
+            asked = await asyncio.shield(compiled)
+        finally:
+            work.stop()
+        return Reply(loop, metrics, settings.name, isinstance(body, ChatBody), asked, began)
+
+    async def complete(body: ChatBody | TextBody, request: Request) -> Response:
+        reply = await reply_to(body, request)
         if body.stream:
             return EventStream(reply.events(body.stream_options.include_usage))
         return json_response(await reply.whole())
 
     @app.post("/v1/chat/completions", responses=_RESPONSES)
-    async def chat_completions(body: ChatBody) -> Response:
-        return await complete(body)
+    async def chat_completions(body: ChatBody, request: Request) -> Response:
+        return await complete(body, request)
 
     @app.post("/v1/completions", responses=_RESPONSES)
-    async def completions(body: TextBody) -> Response:
-        return await complete(body)
+    async def completions(body: TextBody, request: Request) -> Response:
+        return await complete(body, request)
+
+    @app.post("/v1/responses", responses=_RESPONSES)
+    async def responses(body: ResponseBody, request: Request) -> Response:
+        chat = chat_of(body)
+        response = ModelResponse(await reply_to(chat, request), body, settings.name)
+        return EventStream(response.events()) if chat.stream else json_response(await response.whole())
 
     @app.get("/v1/models")
     async def models() -> Response:

@@ -9,30 +9,21 @@ from ...api.requests import REQUEST_FIELDS
 
 # These would change the result, and are refused unless they have one of the values that change nothing.
 LACKING: dict[str, tuple[Any, ...]] = {
-    "tools": ([],),
     "functions": ([],),
-    "tool_choice": ("none", "auto"),
     "function_call": ("none", "auto"),
-    "frequency_penalty": (0,),
-    "presence_penalty": (0,),
     "modalities": (["text"],),
     "audio": (),
-    "reasoning_effort": (),
     "verbosity": ("medium",),
     "web_search_options": (),
     "moderation": (),
-    "echo": (False,),
     "suffix": ("",),
-    "best_of": (1,),
 }
-_WITHOUT_EFFECT = (
-    "user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "parallel_tool_calls",
-    "prompt_cache_key", "prompt_cache_retention", "prompt_cache_options",
-)  # fmt: skip
+_WITHOUT_EFFECT = ("metadata", "store", "service_tier", "prediction", "prompt_cache_retention", "prompt_cache_options")
 MAX_CHOICES, _MAX_LIKELIEST = 128, 20
+_TokenIds = Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=1)]
 
 
-class _Strict(BaseModel):
+class Strict(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
 
     @model_validator(mode="before")
@@ -41,7 +32,7 @@ class _Strict(BaseModel):
         return {name: value for name, value in data.items() if value is not None} if isinstance(data, dict) else data
 
 
-class TextPart(_Strict):
+class TextPart(Strict):
     model_config = ConfigDict(extra="ignore")  # such as another server's cache_control
 
     type: Literal["text"]
@@ -55,39 +46,41 @@ class TextPart(_Strict):
         return data
 
 
-class Message(_Strict):
+class Message(Strict):
     model_config = ConfigDict(extra="allow")  # the chat template may read more, such as a name
 
-    role: Literal["system", "developer", "user", "assistant"]
+    role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[TextPart]
 
     @model_validator(mode="before")
     @classmethod
-    def _without_calls(cls, data: Any) -> Any:
-        for name in ("tool_calls", "tool_call_id", "function_call", "audio") if isinstance(data, dict) else ():
+    def _supported(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        for name in ("function_call", "audio"):
             if data.get(name):
                 raise ValueError(f"{name} is not supported")
-        return data
+        return data | {"content": ""} if data.get("role") == "assistant" and data.get("content") is None else data
 
 
-class StreamOptions(_Strict):
+class StreamOptions(Strict):
     include_usage: bool = False
     include_obfuscation: bool = False  # it has no effect
 
 
-class NamedSchema(_Strict):
+class NamedSchema(Strict):
     name: str = ""
     description: str = ""
     strict: bool = True  # a schema always holds
-    schema_: dict[str, Any] = Field({"type": "object"}, alias="schema")
+    schema_: dict[str, Any] = Field(default={"type": "object"}, alias="schema")
 
 
-class ResponseFormat(_Strict):
+class ResponseFormat(Strict):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 
 
-class StructuredOutputs(_Strict):
+class StructuredOutputs(Strict):
     json_: dict[str, Any] | str | None = Field(None, alias="json")
     json_object: bool = False
     regex: str | None = None
@@ -95,12 +88,13 @@ class StructuredOutputs(_Strict):
     grammar: str | None = None
 
 
-class Body(_Strict):
+class Body(Strict):
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     n: int | None = Field(None, ge=1, le=MAX_CHOICES)
-    max_tokens: int | None = Field(None, ge=1)
+    best_of: int | None = None
+    max_tokens: int | None = Field(None, ge=0)
     max_completion_tokens: int | None = Field(None, ge=1)
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float | None = Field(None, ge=0, le=1)
@@ -111,6 +105,17 @@ class Body(_Strict):
     bad_words: list[str] = []
     min_tokens: int | None = Field(None, ge=0)
     structured_outputs: StructuredOutputs | None = None
+    guided_json: dict[str, Any] | str | None = None
+    guided_regex: str | None = None
+    guided_choice: Annotated[list[str], Field(min_length=1)] | None = None
+    guided_grammar: str | None = None
+    echo: bool = False
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
+    cache_salt: str | None = None
+    prompt_cache_key: str | None = None
+    user: str | None = None
+    safety_identifier: str | None = None
 
 
 # A scorer is code.
@@ -139,5 +144,5 @@ class ChatBody(_Extended):
 class TextBody(_Extended):
     model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "The man", "include": ["kite"], "stop": "."}]})
 
-    prompt: str | Annotated[list[str], Field(min_length=1, max_length=MAX_CHOICES)]
+    prompt: str | _TokenIds | Annotated[list[str | _TokenIds], Field(min_length=1, max_length=MAX_CHOICES)]
     logprobs: int | None = Field(None, ge=0, le=_MAX_LIKELIEST)

@@ -9,7 +9,7 @@ from typing import Any
 
 from starlette.responses import Response
 
-from ...errors import InputError, LimitError
+from ...errors import DeadlineError, InputError, LimitError, NoMemoryError
 
 _log = logging.getLogger("uvicorn.error")
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
@@ -40,6 +40,10 @@ def refusal_of(error: Exception) -> Refusal:
     """A fault of the server's own is logged, without its message, which may quote a prompt."""
     if isinstance(error, Refusal):
         return error
+    if isinstance(error, NoMemoryError):
+        return Refusal(str(error), status=503, code="out_of_memory")
+    if isinstance(error, DeadlineError):
+        return Refusal(str(error), code="compile_timeout")
     if isinstance(error, InputError):
         too_long = isinstance(error, LimitError) and "the model's context" in str(error)
         return Refusal(str(error), code="context_length_exceeded" if too_long else None)

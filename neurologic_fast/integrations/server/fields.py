@@ -8,20 +8,25 @@ from typing import Any
 
 from ...api.files.requests import RequestFile
 from ...common.text import Line, TextFile
-from .bodies import LACKING, OURS, Body
+from .bodies import LACKING, OURS, Body, NamedSchema, StructuredOutputs, TextBody
 from .errors import Refusal
 
 _COLDEST = 1e-4  # a lower temperature is greedy, since logits divided by it may overflow
 _LARGEST = 1 << 30  # of a number, so that none overflows a kernel's integers
-_OWN_FORMS = ("glossary", "forest")  # a request file has neither
+_OWN_FORMS = ("glossary", "forest", "tools", "tool_choice")  # not read as a request file's cells are
 
 
-def fields_of(body: Body) -> dict[str, Any]:
-    """All but the prompt. A glossary and a forest are still as JSON has them."""
+def fields_of(body: Body, top_k: int) -> dict[str, Any]:
+    """All but the prompt. A glossary and a forest are still as JSON has them. ``top_k`` is the model's own."""
     for name, harmless in LACKING.items():
         if (value := getattr(body, name)) is not None and value not in harmless:
-            advice = ". repetition_penalty is" * name.endswith("_penalty")
-            raise Refusal(f"{name} is not supported{advice}", name, code="unsupported_parameter")
+            raise Refusal(f"{name} is not supported", name, code="unsupported_parameter")
+    if body.best_of not in (None, body.n or 1):
+        raise Refusal("best_of is not supported, unless it equals n", "best_of", code="unsupported_parameter")
+    if body.echo and not isinstance(body, TextBody):
+        raise Refusal("echo goes with /v1/completions", "echo", code="unsupported_parameter")
+    if body.max_tokens == 0 and not body.echo:
+        raise Refusal("max_tokens must be at least 1, unless echo is true", "max_tokens")
     given = {name: value for name in OURS if (value := getattr(body, name)) not in (None, "")}
     fields = given | _as_a_line({name: value for name, value in given.items() if name not in _OWN_FORMS})
     fields["exclude"] = [*fields["exclude"], *body.bad_words]
@@ -35,7 +40,7 @@ def fields_of(body: Body) -> dict[str, Any]:
     for name, value in fields.items():
         if name != "seed" and isinstance(value, int | float) and abs(value) > _LARGEST:
             raise Refusal(f"{sources.get(name, name)} is above the limit of {_LARGEST:,}", sources.get(name, name))
-    return fields | _sampling(body, fields)
+    return fields | _sampling(body, fields, top_k) | _template_variables(body, fields)
 
 
 class _Line(TextFile):
@@ -61,30 +66,48 @@ def _as_a_line(given: dict[str, Any]) -> dict[str, Any]:
 
 def _other_names(body: Body) -> Iterator[tuple[str, str, Any]]:
     """OpenAI's or vLLM's name, ours, and the value."""
-    yield "max_tokens", "max_new_tokens", body.max_tokens
+    yield "max_tokens", "max_new_tokens", 1 if body.max_tokens == 0 else body.max_tokens
     yield "max_completion_tokens", "max_new_tokens", body.max_completion_tokens
     yield "min_tokens", "min_new_tokens", body.min_tokens
     yield "n", "num_return_sequences", body.n
     if (form := body.response_format) and form.type != "text":
         if form.type == "json_schema" and not form.json_schema:
             raise Refusal("response_format of type 'json_schema' needs a json_schema", "response_format")
-        yield "response_format", "json_schema", form.json_schema.schema_ if form.json_schema else {"type": "object"}
-    if outputs := body.structured_outputs:
-        yield "structured_outputs.json", "json_schema", _schema(outputs.json_)
-        yield "structured_outputs.json_object", "json_schema", {"type": "object"} if outputs.json_object else None
-        yield "structured_outputs.regex", "regex", outputs.regex
-        yield "structured_outputs.choice", "regex", outputs.choice and "|".join(map(re.escape, outputs.choice))
-        yield "structured_outputs.grammar", "grammar", outputs.grammar and _lark(outputs.grammar)
+        yield "response_format", "json_schema", _described(form.json_schema or NamedSchema())
+    guided = StructuredOutputs(
+        json=body.guided_json, regex=body.guided_regex, choice=body.guided_choice, grammar=body.guided_grammar
+    )
+    for name, outputs in (("structured_outputs.", body.structured_outputs), ("guided_", guided)):
+        if outputs:
+            yield f"{name}json", "json_schema", _schema(outputs.json_, f"{name}json")
+            yield f"{name}json_object", "json_schema", {"type": "object"} if outputs.json_object else None
+            yield f"{name}regex", "regex", outputs.regex
+            yield f"{name}choice", "regex", outputs.choice and "|".join(map(re.escape, outputs.choice))
+            yield f"{name}grammar", "grammar", outputs.grammar and _lark(outputs.grammar, f"{name}grammar")
 
 
-def _schema(schema: dict[str, Any] | str | None) -> Any:
+def _described(named: NamedSchema) -> dict[str, Any]:
+    """The model sees a description only in the schema."""
+    if not named.description:
+        return named.schema_
+    texts = dict.fromkeys([named.description, str(named.schema_.get("description", ""))])
+    return named.schema_ | {"description": " ".join(texts).strip()}
+
+
+def _template_variables(body: Body, fields: dict[str, Any]) -> dict[str, Any]:
+    names, given = ("continue_final_message", "add_generation_prompt"), fields.get("chat_template_kwargs") or {}
+    own = {name: value for name in names if (value := getattr(body, name)) is not None}
+    return {"chat_template_kwargs": given | own} if own else {}
+
+
+def _schema(schema: dict[str, Any] | str | None, name: str) -> Any:
     try:
         return json.loads(schema) if isinstance(schema, str) else schema
     except ValueError as error:
-        raise Refusal(f"structured_outputs.json is not JSON: {error}", "structured_outputs.json") from None
+        raise Refusal(f"{name} is not JSON: {error}", name) from None
 
 
-def _lark(grammar: str) -> str:
+def _lark(grammar: str, name: str) -> str:
     """vLLM takes llama.cpp's GBNF too."""
     if not re.search(r"^\s*root\s*::=", grammar, re.MULTILINE):
         return grammar
@@ -93,14 +116,20 @@ def _lark(grammar: str) -> str:
     try:
         return gbnf_to_lark(grammar)
     except Exception as error:  # it raises Exception itself
-        raise Refusal(f"structured_outputs.grammar is not GBNF: {error}", "structured_outputs.grammar") from None
+        raise Refusal(f"{name} is not GBNF: {error}", name) from None
 
 
-def _sampling(body: Body, fields: dict[str, Any]) -> dict[str, Any]:
+def _sampling(body: Body, fields: dict[str, Any], top_k: int) -> dict[str, Any]:
     """Without a temperature it is greedy, like a decoder, unless another field makes sense only of samples."""
     if (body.temperature is not None and body.temperature < _COLDEST) or body.top_p == 0:
         return {"temperature": 0, "top_k": None}
-    asked = body.temperature or body.top_p or "top_k" in fields or (body.n or 1) > 1
-    top_k = 0 if fields.get("top_k") == -1 else fields.get("top_k")  # vLLM's word for all tokens
+    own_k = 0 if fields.get("top_k") == -1 else fields.get("top_k")  # vLLM's word for all tokens
+    asked = body.temperature or (body.top_p or 1) < 1 or own_k or fields.get("min_p") or (body.n or 1) > 1
     do_sample = fields.get("do_sample", bool(asked) or None)
-    return {"do_sample": do_sample, "temperature": body.temperature, "top_p": body.top_p, "top_k": top_k}
+    top_p, own_k = None if body.top_p == 1 else body.top_p, top_k if own_k is None else own_k
+    return {
+        "do_sample": do_sample,
+        "temperature": body.temperature,
+        "top_p": top_p,
+        "top_k": own_k if do_sample else None,
+    }

@@ -1,8 +1,10 @@
 """What stands before every route: the key, the limits on bodies and open requests, and the watch for a disconnect."""
 
 import asyncio
+import contextlib
 import hmac
 import time
+from collections.abc import Iterator, Sequence
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -10,14 +12,20 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from .errors import Refusal, refusal_of
 from .metrics import Metrics
 
-_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/models")  # those that have a label of their own
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/models")  # with a label of their own
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    408: {"Connection": "close"},
+    429: {"Retry-After": "1"},
+    503: {"Retry-After": "1"},
+}
+_SILENCE, _BODY_SECONDS = 5.0, 30.0  # that a body may pause for, and take in all
 _LEFT = 499  # nginx's status for a client that has gone
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, metrics: Metrics, key: str | None, max_bytes: int, max_open: int) -> None:
-        self._app, self._metrics, self._key = app, metrics, key
+    def __init__(self, app: ASGIApp, metrics: Metrics, keys: Sequence[str], max_bytes: int, max_open: int) -> None:
+        self._app, self._metrics, self._keys = app, metrics, [key.encode() for key in keys]
         self._max_bytes, self._max_open, self._open = max_bytes, max_open, 0
         metrics.open.set_function(lambda: self._open)
 
@@ -34,25 +42,23 @@ class Gate:
             await send(message)
 
         try:
-            self._check_key(request)
+            request.state.key = self._key_number(request)
             if request.method != "POST":
                 await self._app(scope, receive, watched)
                 return
-            body = await self._body(request)
             if self._open >= self._max_open:
                 raise Refusal(f"{self._open:,} requests are open. Try again soon", status=429, code="queue_full")
-            self._open += 1
-            work = asyncio.ensure_future(self._app(scope, _replay(body), watched))
-            # After the body, all that can come is the end of the connection, or of the reply.
-            gone = asyncio.ensure_future(receive())
-            try:
-                await asyncio.wait([work, gone], return_when=asyncio.FIRST_COMPLETED)
-                if work.done() or status != _LEFT:
-                    await work
-            finally:
-                self._open -= 1
-                work.cancel()
-                gone.cancel()
+            with self._counted():  # from before its body, which takes memory too
+                work = asyncio.ensure_future(self._app(scope, _replay(await self._body(request)), watched))
+                # After the body, all that can come is the end of the connection, or of the reply.
+                gone = asyncio.ensure_future(receive())
+                try:
+                    await asyncio.wait([work, gone], return_when=asyncio.FIRST_COMPLETED)
+                    if work.done() or status != _LEFT:
+                        await work
+                finally:
+                    work.cancel()
+                    gone.cancel()
         except ClientDisconnect:
             pass
         except Exception as error:
@@ -65,22 +71,36 @@ class Gate:
             if status == 200 and request.method == "POST":
                 self._metrics.duration.observe(time.monotonic() - began)
 
-    def _check_key(self, request: Request) -> None:
+    @contextlib.contextmanager
+    def _counted(self) -> Iterator[None]:
+        self._open += 1
+        try:
+            yield
+        finally:
+            self._open -= 1
+
+    def _key_number(self, request: Request) -> int:
+        """0 on a server without keys."""
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        if self._key and not (
-            scheme.lower() == "bearer" and hmac.compare_digest(given.strip().encode("latin-1"), self._key.encode())
-        ):
+        matches = [hmac.compare_digest(given.strip().encode("latin-1"), key) for key in self._keys]
+        if self._keys and not (scheme.lower() == "bearer" and any(matches)):
             message = "the API key is missing or wrong. Send it as Authorization: Bearer KEY"
             raise Refusal(message, status=401, code="invalid_api_key")
+        return matches.index(True) if self._keys else 0
 
     async def _body(self, request: Request) -> bytes:
         """A body in chunks does not say its length."""
         body, size = bytearray(), int(request.headers.get("content-length", 0))
-        if size <= self._max_bytes:
-            async for chunk in request.stream():
+        chunks, deadline = request.stream(), time.monotonic() + _BODY_SECONDS
+        try:
+            while size <= self._max_bytes and (
+                chunk := await asyncio.wait_for(anext(chunks, b""), min(_SILENCE, deadline - time.monotonic()))
+            ):
                 body += chunk
-                if (size := len(body)) > self._max_bytes:
-                    break
+                size = len(body)
+        except TimeoutError:
+            message = f"the body paused for {_SILENCE:g} seconds, or took over {_BODY_SECONDS:g} in all"
+            raise Refusal(message, status=408, code="body_timeout") from None
         if size > self._max_bytes:
             raise Refusal(f"the body is above the limit of {self._max_bytes:,} bytes", status=413, code="too_large")
         return bytes(body)

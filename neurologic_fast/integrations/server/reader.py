@@ -9,16 +9,21 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from ...api.glossary import Glossary
+from ...api.prompts import TokenPrompt
 from ...api.result import Term
 from ...api.session import Session
+from ...common.pacing import Pacer
 from ...constraints.banlist import BanList
+from ...engine.calls import Strategy
 from ...engine.logit_bias import LogitBias
 from ...engine.request import Request
 from ...errors import InputError
 from ...forest.graph import Forest
+from ...search.task import Hypothesis, Task
 from .bodies import ChatBody, TextBody
 from .errors import Refusal
 from .fields import fields_of
+from .isolation import narrowed, sharing_of
 
 # The others are settings of transformers', and no variables of the template. One of them is the template, a program.
 _NOT_VARIABLES = {*inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters, "messages"} - {
@@ -32,6 +37,7 @@ class ParsedBody(NamedTuple):
     samples: int
     best: int  # the choices that one request gives: 1, or the length of an n-best list
     likeliest: int | None  # top log-probabilities for each token; None if there are no log-probabilities
+    echoes: list[str]  # each prompt, if the choices begin with it
 
 
 @dataclass
@@ -40,31 +46,54 @@ class Reader:
     bans: BanList
     glossary: Glossary | None
     max_beams: int
+    pacer: Pacer
 
-    def read(self, body: ChatBody | TextBody) -> ParsedBody:
+    def read(self, body: ChatBody | TextBody, key: int) -> ParsedBody:
         try:
-            return self._read(body)
+            return self._read(body, key)
         except InputError:
             raise
         except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
             # JSON has forms that the parser's own checks do not foresee.
             raise Refusal(f"a field has a value of the wrong form: {error!s:.200}") from error
 
-    def _read(self, body: ChatBody | TextBody) -> ParsedBody:
-        fields, prompts, bias = fields_of(body), _prompts(body), self._bias(body.logit_bias)
-        fields["exclude"].append(self.bans)
+    def _read(self, body: ChatBody | TextBody, key: int) -> ParsedBody:
+        fields = fields_of(body, self.session.generation_config.top_k or 0)
+        prompts, bias = self._prompts(body), self._bias(body.logit_bias)
+        if body.echo and body.logprobs is not None and self.session.model.encoder_decoder:
+            raise Refusal("echo with logprobs needs a causal model, since an encoder gives no probabilities", "echo")
         fields |= {"glossary": self._glossary(fields.get("glossary")), "forest": _forest(fields.get("forest"))}
         if isinstance(variables := fields.get("chat_template_kwargs"), Mapping):
             for name in _NOT_VARIABLES & variables.keys():
                 raise Refusal(f"chat_template_kwargs cannot set {name!r}", "chat_template_kwargs")
         requests: list[Request] = []
         for prompt in prompts:
-            request = self.session.parse({"prompt": prompt}, fields)._replace(logit_bias=bias)
+            request = self.session.parse({"prompt": prompt}, fields, everywhere=self.bans)
             beams = len(prompts) * len(request.tasks) * max(fields.get("num_beams", 1), request.tasks[0].outputs)
             if beams > self.max_beams:
                 raise Refusal(f"prompts x choices x openers x num_beams is {beams:,}; the limit is {self.max_beams:,}")
-            requests += _samples(request)
-        return ParsedBody(requests, len(requests) // len(prompts), request.tasks[0].outputs, _likeliest(body))
+            tasks = [task._replace(pacer=self.pacer) for task in request.tasks]
+            request = request._replace(tasks=tasks, logit_bias=bias, sharing=sharing_of(body, key, prompt, tasks[0]))
+            if body.max_tokens == 0:
+                request = request._replace(strategies=[_nothing] * len(tasks))
+            requests += _samples(narrowed(request, self.max_beams // (len(prompts) * len(tasks))))
+        samples, echoes = len(requests) // len(prompts), prompts if body.echo else []
+        return ParsedBody(requests, samples, request.tasks[0].outputs, _likeliest(body), echoes)
+
+    def _prompts(self, body: ChatBody | TextBody) -> list[Any]:
+        if isinstance(body, TextBody):
+            single = isinstance(body.prompt, str) or isinstance(body.prompt[0], int)
+            return list(map(self._text, [body.prompt] if single else body.prompt))
+        messages = [message.model_dump() for message in body.messages]
+        # Chat templates know a developer's message by its older name.
+        return [[one | {"role": "system"} if one["role"] == "developer" else one for one in messages]]
+
+    def _text(self, prompt: Any) -> str:
+        if isinstance(prompt, str):
+            return prompt
+        if (highest := max(prompt)) >= self.session.model.vocab:
+            raise Refusal(f"prompt takes token ids from 0 to {self.session.model.vocab - 1}, not {highest}", "prompt")
+        return TokenPrompt.of(prompt, self.session.parser.text_of(prompt))
 
     def _bias(self, given: Mapping[str, float]) -> LogitBias | None:
         vocab = self.session.model.vocab
@@ -100,12 +129,9 @@ def _forest(rules: Any) -> Forest | None:
     return None if rules is None else Forest.parse(rules)
 
 
-def _prompts(body: ChatBody | TextBody) -> list[Any]:
-    if isinstance(body, TextBody):
-        return [body.prompt] if isinstance(body.prompt, str) else body.prompt
-    messages = [message.model_dump() for message in body.messages]
-    # Chat templates know a developer's message by its older name.
-    return [[one | {"role": "system"} if one["role"] == "developer" else one for one in messages]]
+def _nothing(task: Task) -> Strategy:
+    yield from ()
+    return [Hypothesis([], [], 0.0, [False] * len(task.program.clauses), "length")]
 
 
 def _likeliest(body: ChatBody | TextBody) -> int | None:

@@ -5,21 +5,21 @@ import json
 import time
 import uuid
 from collections.abc import AsyncGenerator
-from typing import Any
 
 from starlette.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from ...api.loop import Loop
 from ...engine.request import RequestHandle
+from ...search.parts import Parts
 from ..jobs.worker import record
 from . import logprobs
+from .deltas import Deltas, Json, parts_of
 from .errors import refusal_of
 from .metrics import Metrics
 from .reader import ParsedBody
 
-_REPORTED = ("finish_reason", "satisfied", "unmet", "matches", "forced", "strategy", "terms", "opener")
-Json = dict[str, Any]
+REPORTED = ("finish_reason", "satisfied", "unmet", "matches", "forced", "strategy", "terms", "opener")
 
 
 class Reply:
@@ -27,7 +27,7 @@ class Reply:
         self._loop, self._metrics, self._chat, self._parsed, self._began = loop, metrics, chat, parsed, began
         name = ("chatcmpl-" if chat else "cmpl-") + uuid.uuid4().hex
         self._head = {"id": name, "created": int(time.time()), "model": model}
-        self._prompt_tokens = self._cached_tokens = self._written_tokens = 0
+        self._prompt_tokens = self._cached_tokens = self._written_tokens = self._reasoning_tokens = 0
 
     async def whole(self) -> Json:
         async with contextlib.aclosing(self._loop.progress(self._parsed.requests, stream=False)) as progress:
@@ -36,58 +36,64 @@ class Reply:
                     handle.result()  # the first error ends them all
         choices = []
         for at, handle in enumerate(handles):
-            for text, choice in await self._choices(at, handle):
-                message = {"role": "assistant", "content": text, "refusal": None}
-                choices.append(choice | ({"message": message} if self._chat else {"text": text}))
+            for parts, choice in await self._choices(at, handle):
+                own = {"message": _message(parts)} if self._chat else {"text": self._echo(at) + parts.text}
+                choices.append(choice | own)
         kind = "chat.completion" if self._chat else "text_completion"
-        return self._head | {"object": kind, "choices": choices, "usage": self._usage()}
+        return self._head | {"object": kind, "choices": choices, "usage": self.usage()}
 
     async def events(self, with_usage: bool) -> AsyncGenerator[str, None]:
         head = self._head | {"object": "chat.completion.chunk" if self._chat else "text_completion"}
         head |= {"usage": None} if with_usage else {}
         try:
-            async with contextlib.aclosing(self._deltas()) as steps:
+            async with contextlib.aclosing(self.deltas(stream=True)) as steps:
                 async for choices in steps:
                     yield "".join(_event(head | {"choices": [choice]}) for choice in choices)
-            usage = self._usage()
+            usage = self.usage()
             if with_usage:
                 yield _event(head | {"choices": [], "usage": usage})
         except Exception as error:  # the status has been sent
             yield _event(refusal_of(error).body)
         yield "data: [DONE]\n\n"
 
-    async def _deltas(self) -> AsyncGenerator[list[Json], None]:
-        """Those of one step together, so that they take one write."""
-        requests, best, timed = self._parsed.requests, self._parsed.best, False
+    async def deltas(self, stream: bool) -> AsyncGenerator[list[Json], None]:
+        """Those of one step together, so that they take one write. Without ``stream`` they all come at the end."""
+        requests, best, timed = self._parsed.requests, self._parsed.best, not stream
+        indexes = range(len(requests) * best)
         if self._chat:
-            opening = {"delta": {"role": "assistant", "content": ""}}
-            yield [self._delta(index, "") | opening for index in range(len(requests) * best)]
-        sent = dict.fromkeys(range(len(requests)), 0)  # characters, of the requests that have not ended
-        async with contextlib.aclosing(self._loop.progress(requests, stream=True)) as progress:
+            yield [self._chunk(index, {"role": "assistant", "content": ""}) for index in indexes]
+        elif self._parsed.echoes:
+            yield [self._chunk(index, {"content": self._echo(index // best)}) for index in indexes]
+        sent, running = [Deltas() for _ in indexes], list(range(len(requests)))
+
+        def news(index: int, parts: Parts) -> list[Json]:
+            return [self._chunk(index, delta) for delta in sent[index].since_last(parts)]
+
+        async with contextlib.aclosing(self._loop.progress(requests, stream=stream)) as progress:
             async for handles in progress:
                 deltas = []
-                for at, known in list(sent.items()):
+                for at in list(running):
                     if handles[at].outcome is not None:
-                        del sent[at]
-                        for place, (text, choice) in enumerate(await self._choices(at, handles[at])):
-                            rest = text if place else text[known:]
-                            deltas += [self._delta(choice["index"], rest)] * bool(rest)
-                            deltas.append(self._delta(choice["index"], "") | choice)
-                    elif piece := handles[at].text[known:]:
-                        sent[at] += len(piece)
-                        deltas.append(self._delta(at * best, piece))
+                        running.remove(at)
+                        for parts, choice in await self._choices(at, handles[at]):
+                            deltas += [*news(choice["index"], parts), self._chunk(choice["index"], {}) | choice]
+                    elif so_far := handles[at].stream:
+                        deltas += news(at * best, so_far.parts)
                 if deltas and not timed:
                     self._metrics.first_text.observe(time.monotonic() - self._began)
                     timed = True
                 if deltas:
                     yield deltas
 
-    def _delta(self, index: int, text: str) -> Json:
-        own: Json = {"delta": {"content": text} if text else {}} if self._chat else {"text": text}
+    def _chunk(self, index: int, delta: Json) -> Json:
+        own: Json = {"delta": delta} if self._chat else {"text": delta.get("content", "")}
         return {"index": index, **own, "logprobs": None, "finish_reason": None}
 
-    async def _choices(self, at: int, handle: RequestHandle) -> list[tuple[str, Json]]:
-        """The text and the other fields of each choice of a request that has ended."""
+    def _echo(self, at: int) -> str:
+        return self._parsed.echoes[at // self._parsed.samples] if self._parsed.echoes else ""
+
+    async def _choices(self, at: int, handle: RequestHandle) -> list[tuple[Parts, Json]]:
+        """The parts and the other fields of each choice of a request that has ended."""
         parsed, found, choices = self._parsed, handle.result().nbest, []
         if not at % parsed.samples:  # a prompt counts once
             task = handle.request.tasks[0]
@@ -95,22 +101,37 @@ class Reply:
             self._cached_tokens += handle.cached_tokens or 0
         for place in range(parsed.best):
             result = found[min(place, len(found) - 1)]  # the constraints may allow fewer texts
-            choice = {name: value for name, value in record(result).items() if name in _REPORTED}
+            choice = {name: value for name, value in record(result).items() if name in REPORTED}
             choice |= {"index": at * parsed.best + place, "logprobs": None}
             if parsed.likeliest is not None:
                 tokens = await logprobs.scored_tokens(self._loop, handle.request, result, parsed.likeliest)
+                if parsed.echoes:
+                    tokens = await logprobs.prompt_tokens(self._loop, handle.request, parsed.likeliest) + tokens
                 choice["logprobs"] = logprobs.for_chat(tokens) if self._chat else logprobs.for_text(tokens)
             self._written_tokens += len(result.token_ids)
+            self._reasoning_tokens += result.reasoning_tokens
             self._metrics.choices.labels(str(result.satisfied).lower()).inc()
-            choices.append((result.text, choice))
+            if not self._chat and result.reasoning is not None:
+                choice["reasoning_content"] = result.reasoning
+            choices.append((parts_of(result), choice))
         return choices
 
-    def _usage(self) -> Json:
+    def usage(self) -> Json:
         prompt, cached, written = self._prompt_tokens, self._cached_tokens, self._written_tokens
         for kind, tokens in (("prompt", prompt), ("cached", cached), ("completion", written)):
             self._metrics.tokens.labels(kind).inc(tokens)
         counts = {"prompt_tokens": prompt, "completion_tokens": written, "total_tokens": prompt + written}
-        return counts | {"prompt_tokens_details": {"cached_tokens": cached}}
+        reasoning = {"completion_tokens_details": {"reasoning_tokens": self._reasoning_tokens}}
+        return counts | {"prompt_tokens_details": {"cached_tokens": cached}} | reasoning
+
+
+def _message(parts: Parts) -> Json:
+    message: Json = {"role": "assistant", "content": parts.text, "refusal": None}
+    if parts.reasoning:
+        message["reasoning_content"] = parts.reasoning
+    if parts.calls:
+        message |= {"content": parts.text or None, "tool_calls": [call.as_json() for call in parts.calls]}
+    return message
 
 
 def _event(data: Json) -> str:

@@ -26,7 +26,8 @@ class FusedSearch(SearchStep):
 
     def expand(self, state: State, forward: Forward) -> Expansion:
         layout, settings, plugins = self.layout, self.settings, self.plugins
-        if layout.filtered or plugins.truncates or layout.drawn_from > MAX_POPS or not self._narrow:
+        lacking = layout.filtered or plugins.truncates or layout.min_p or layout.count_penalties
+        if lacking or layout.drawn_from > MAX_POPS or not self._narrow:
             return dense(super().expand(state, forward))
         shortlist = Shortlist(layout, settings, self.special, self.matcher, state, forward.active)
         for chunk in (

@@ -38,7 +38,8 @@ def one_pass(
     if task.program.traits.dense:
         tracker = planned()
     else:  # the choices need whole rows. So one copy brings them all to the host, which then scans them itself.
-        tracker, blocked, backend = (yield Compute(planned)), blocked.cpu(), "auto" if backend == "triton" else backend
+        blocked, backend = blocked.cpu(), "auto" if backend == "triton" else backend
+        tracker = yield Compute(planned)
     if task.observer:
         task.observer(task, "It follows the model, but for these:")
     main, found = yield from ReplyLoop(task, tracker, blocked, backend, rules).write(steered)
@@ -49,5 +50,6 @@ def one_pass(
     regrets = regrets[:own] + [math.inf] * (len(found.tokens) - own)  # the model did not choose the others
     found = found._replace(token_logprobs=[one.logprob for one in main.choices], regrets=regrets)
     # After a hint it will be scored, later.
-    scored = task.hint or (found.tokens == list(main.tokens) and options.repetition_penalty == 1)
+    penalized = options.repetition_penalty != 1 or options.count_penalties
+    scored = task.hint or (found.tokens == list(main.tokens) and not penalized)
     return [found] if scored else (yield from rescored(task, [found]))

@@ -47,11 +47,8 @@ class Chooser:
     def scans(self, texts: Sequence[Text]) -> list[ScanRequest]:
         """For ``Extend``: the first scan that ``choices`` makes after each. Host rules need the whole row for that."""
         self._scans = {text.tokens: self._request(text, list) for text in texts} if self._traits.dense else {}
-        return (
-            [self._scans[text.tokens] for text in texts]
-            if self._scans and self._scans[texts[0].tokens].k <= MAX_POPS
-            else []
-        )
+        fits = self._scans and self._scans[texts[0].tokens].k <= MAX_POPS and not self._options.count_penalties
+        return [self._scans[text.tokens] for text in texts] if fits else []
 
     def choices(self, text: Text, logits: Tensor) -> Choices:
         """Among the likeliest tokens of ``logits`` [1, vocab], the endings, and those of the wanted phrases."""

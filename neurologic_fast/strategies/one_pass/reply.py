@@ -43,8 +43,8 @@ class ReplyLoop:
         while not main.position.ended and not main.done:
             texts = [main, *(branch.text for branch in branches.rows)]
             rows = [text.tokens[self._base :] for text in texts]
-            logits = yield Extend(self._passes, rows, self._settled - self._base, self._chooser.scans(texts))
-            logits = logits if self._traits.dense else logits.cpu()
+            settled, scans = self._settled - self._base, self._chooser.scans(texts)
+            logits = yield Extend(self._passes, rows, settled, scans, on_host=not self._traits.dense)
             ranking = self._ranker.ranked(main, logits[:1])
             branches.follow(logits)
             main = ranking.text

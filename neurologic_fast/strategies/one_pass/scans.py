@@ -15,7 +15,7 @@ from ...common.tensors import upload
 from ...errors import bad_logits
 from ...search.guess import Likeliest, ScanRequest
 from ...search.noise import gumbel_rows, hash_combine
-from ...search.penalties import penalize_repeats
+from ...search.penalties import penalize_counts, penalize_repeats
 from ...search.task import Task
 
 _FEW = 256  # tokens that the host draws among. With more, the kernel does.
@@ -59,7 +59,8 @@ class Scanner:
             draws = self._draws(
                 order[: self._drawn_from], logprobs, len(tokens), 1.0 if narrowed else self._options.top_p
             )
-        return Scores([*sorted(draws, key=draws.__getitem__, reverse=True), *order[len(draws) :]][:k], logprobs, draws)
+        others = (token for token in order if token not in draws)
+        return Scores([*sorted(draws, key=draws.__getitem__, reverse=True), *others][:k], logprobs, draws)
 
     def repeated(self, tokens: tuple[int, ...]) -> Collection[int]:
         """The tokens that ``no_repeat_ngram_size`` forbids."""
@@ -76,6 +77,8 @@ class Scanner:
         if (penalty := options.repetition_penalty) != 1:
             seen = upload(torch.tensor([[*self._task.prompt, *tokens]]), logits.device)
             logits = penalize_repeats(logits, seen, seen.new_full((1, 1), penalty, dtype=torch.float32), True)
+        if options.count_penalties and tokens:
+            logits = penalize_counts(logits, upload(torch.tensor([tokens]), logits.device), *options.count_penalties)
         if not draws:
             found = vocab_scan(logits, scan.k, blocked=scan.blocked, pick=pick, backend=self._backend)
             return Likeliest(*(part.tolist()[0] for part in found))
@@ -87,7 +90,7 @@ class Scanner:
         return Likeliest(float(lse[0]), ids[0].tolist(), picked[0, :draws].tolist(), picked[0, draws:].tolist())
 
     def _truncated(self, logits: Tensor, blocked: Tensor) -> Tensor:
-        """[vocab]: the ``blocked`` tokens, and those beyond ``top_k`` and ``top_p``."""
+        """[vocab]: the ``blocked`` tokens, and those beyond ``top_k``, ``top_p`` and ``min_p``."""
         options, k = self._options, self._drawn_from
         shares = (logits.float() / options.temperature).masked_fill(blocked, -torch.inf).softmax(0)
         kept = shares.topk(k).values if k < self._vocab else None
@@ -97,6 +100,7 @@ class Scanner:
                 kept = shares.topk(_FEW).values
                 kept = kept if kept.sum() >= mass else shares.sort(descending=True).values
             kept = kept[kept.cumsum(0) - kept < mass]
+        blocked = blocked | (shares < options.min_p * shares.max()) if options.min_p else blocked
         return blocked if kept is None or not len(kept) else blocked | (shares < kept[-1])
 
     def _draws(self, ids: list[int], logprobs: dict[int, float], length: int, top_p: float) -> dict[int, float]:
@@ -108,7 +112,9 @@ class Scanner:
         for token, share, own in zip(ids, shares, noise, strict=True):
             if left <= 0:
                 break
-            draws[token], left = logprobs[token] + temperature * own, left - share
+            if share >= self._options.min_p:
+                draws[token] = logprobs[token] + temperature * own
+            left -= share
         return draws
 
     def _noise(self, length: int, device: torch.device) -> Tensor:

@@ -1,0 +1,91 @@
+"""Messages with calls and results, in the form that a model's chat template takes."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..errors import InputError
+from ..search.parts import CALL_ID, CallForm
+from .call_forms import Messages, TemplateAbilities, written_calls
+
+_TOOL_LIST = """You can call these functions:
+{}
+To call one, answer with nothing but a JSON object of this form:
+{{"name": <the function's name>, "arguments": <an object of its arguments>}}
+For several calls, write one such object on each line. If no function is needed, or once you have the results that you \
+need, answer in words."""
+
+
+def has_calls(messages: Messages) -> bool:
+    return any(message.get("tool_calls") or message["role"] == "tool" for message in messages)
+
+
+def for_template(messages: Messages, tools: Sequence[Any], abilities: TemplateAbilities) -> list[dict[str, Any]]:
+    names: dict[Any, str] = {}  # of the calls, by their ids
+    shown: list[dict[str, Any]] = []
+    for message in map(dict, messages):
+        if message.get("tool_calls"):
+            calls = list(map(_checked_call, _listed(message["tool_calls"])))
+            names |= {call["id"]: call["function"]["name"] for call in calls}
+            message = _with_calls(message, calls, abilities)
+        elif message["role"] == "tool":
+            name = message.get("name") or names.get(str(message.get("tool_call_id")), "the function")
+            if abilities.writes_results:
+                message |= {"name": name, "tool_call_id": _shown_id(message.get("tool_call_id"), abilities.form)}
+            else:
+                message = {"role": "user", "content": f"The result of {name}: {message['content']}"}
+        # Templates that know nothing of tools often insist that the roles take turns.
+        if not abilities.writes_results and shown and message["role"] == shown[-1]["role"] == "user":
+            message["content"] = f"{shown.pop()['content']}\n{message['content']}"
+        shown.append(message)
+    return _with_tool_list(shown, tools, abilities) if tools and not abilities.lists_tools else shown
+
+
+def _with_calls(message: dict[str, Any], calls: list[dict[str, Any]], abilities: TemplateAbilities) -> dict[str, Any]:
+    if abilities.writes_calls:
+        return message | {"tool_calls": [call | {"id": _shown_id(call["id"], abilities.form)} for call in calls]}
+    text = written_calls(abilities.form, [call["function"] for call in calls])
+    del message["tool_calls"]
+    return message | {"content": "\n".join(filter(None, (message["content"].rstrip(), text)))}
+
+
+def _with_tool_list(
+    messages: list[dict[str, Any]], tools: Sequence[Any], abilities: TemplateAbilities
+) -> list[dict[str, Any]]:
+    text = _TOOL_LIST.format("\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools))
+    first, *others = messages
+    if first["role"] == "system":
+        return [first | {"content": f"{first['content']}\n\n{text}"}, *others]
+    if abilities.has_system_role:
+        return [{"role": "system", "content": text}, *messages]
+    return [first | {"content": f"{text}\n\n{first['content']}"}, *others]
+
+
+def _listed(calls: Any) -> Sequence[Any]:
+    if not isinstance(calls, list | tuple):
+        raise InputError(f"a message's tool_calls must be a list, not {calls!r:.60}")
+    return calls
+
+
+def _checked_call(call: Any) -> dict[str, Any]:
+    """Templates take arguments as an object, and OpenAI's API has them as its text."""
+    function = call.get("function") if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise InputError(f"each of a message's tool_calls needs a function with a name, not {call!r:.80}")
+    arguments = function.get("arguments") or {}
+    try:
+        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError):
+        raise InputError(f"the arguments of an earlier call of {function['name']!r:.60} are not JSON") from None
+    own = {"name": function["name"], "arguments": arguments}
+    return {"id": str(call.get("id")), "type": "function", "function": own}
+
+
+def _shown_id(given: Any, form: CallForm) -> str:
+    """Mistral's templates write ids, and refuse any but nine letters and digits."""
+    text, size = str(given), len(CALL_ID)
+    if CALL_ID not in form.opening + form.middle + form.closing:
+        return text
+    own = text[-size:]
+    return own if len(own) == size and own.isalnum() else hashlib.blake2b(text.encode()).hexdigest()[:size]
