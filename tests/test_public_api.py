@@ -81,7 +81,9 @@ def surface():
     for command, flags in {"": parser(), **commands.choices}.items():
         for action in flags._actions:
             for flag in action.option_strings or [action.dest]:
-                found[f"{command} {flag}: {type(action).__name__}, {action.nargs}, {action.required}"] = None
+                kind = type(action).__name__  # a flag that may be repeated can still be given once
+                for own in {kind, kind.replace("_AppendAction", "_StoreAction")}:
+                    found[f"{command} {flag}: {own}, {action.nargs}, {action.required}"] = None
                 found |= {f"{command} {flag} {choice}": None for choice in action.choices or ()}
     return found
 
