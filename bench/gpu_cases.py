@@ -116,6 +116,16 @@ class Cases:
             assert result.satisfied, result
             self._compare(request, result)
 
+    def penalties(self) -> None:
+        """OpenAI's penalties and min_p: in a search, and in one pass."""
+        counted, cut = (
+            {"frequency_penalty": -1.5, "presence_penalty": 0.5},
+            {"do_sample": True, "min_p": 0.3, "seed": 0},
+        )
+        for options, bans in itertools.product((counted, cut), ([], ["cat"])):
+            request = {"prompt": "the man", "exclude": bans, "max_new_tokens": 3 if self._tiny else 60, **options}
+            self._compare(request, self.kernels.generate(**request))
+
     def adapters(self) -> None:
         """They choose their own back end, so the reference is the same model on the CPU."""
         ids, tokens, rows = self.tokenizer("the man", return_tensors="pt")["input_ids"], 8, []

@@ -70,7 +70,9 @@ class Plan:
         work |= {"joining": gpt2("joining"), "a warm-up leaves nothing to compile or capture": serving("warm_up")}
         for dtype in DTYPES[:2]:
             work[f"kernels, awkward sizes, {dtype}"] = bind(self._kernels, TOY if tiny else Sizes(), dtype)
-        work |= {name: gpt2(name) for name in ("threads", "plugins", "adapters")} | {"hooks": serving("hooks")}
+        work |= {name: gpt2(name) for name in ("penalties", "threads", "plugins", "adapters")} | {
+            "hooks": serving("hooks")
+        }
         if not tiny:
             shapes = {"GPT-2-large": LARGE, "Llama-3-8B": GROUPED, "Gemma 4": WIDE_HEADS, "StarCoder": MANY_HEADS}
             work |= {f"kernels, {name}": bind(self._kernels, sizes, DTYPES[2]) for name, sizes in shapes.items()}

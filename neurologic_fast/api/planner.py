@@ -51,6 +51,7 @@ class PromptRequest(NamedTuple):
     framing: Framing
     hint: bool | str
     terms: Sequence[Term]
+    predicted: bool = False  # the caller has given a prediction
 
 
 class Planner:
@@ -70,7 +71,9 @@ class Planner:
         one_row = task.source is None and options.num_beams == 1 and task.forced_end is None
         hint, penalty = request.hint if isinstance(request.hint, str) else "", options.length_penalty
         strategy: Callable[[Task], Strategy]
-        if program.unconstrained and not (one_row and program.stops and options.min_new_tokens):
+        # Only the reply loop takes guesses. Its samples are not those of a search, which a prediction must not change.
+        guessed = request.predicted and not options.do_sample
+        if program.unconstrained and not (one_row and (guessed or (program.stops and options.min_new_tokens))):
             name, strategy, searched = "plain", single_search, options
         elif traits.requires and short and task.source is None and text and not traits.structured:
             searched = self._wide(program, defaults.for_repeats(program) | lengths | dict(given))
@@ -160,7 +163,8 @@ class Planner:
             _GPU_BEAMS * options.max_new_tokens * self._model.slot_bytes * _GPU_CACHE_SHARE <= self._budget
             and _GPU_BEAMS * (options.tokens_per_beam + program.widths["constraint_tokens"] + 1) <= MAX_CANDIDATES
         )
-        if self._model.device.type == "cuda" and fits and "num_beams" not in given and not options.do_sample:
+        free = self._model.device.type == "cuda" and program.traits.dense  # host rules cost time for each beam
+        if free and fits and "num_beams" not in given and not options.do_sample:
             return dataclasses.replace(options, num_beams=max(options.num_beams, _GPU_BEAMS))
         return options
 

@@ -37,8 +37,10 @@ from .tools import TOOL_FIELDS
 
 REQUEST_FIELDS = (
     "prompt", "include", "exclude", "clauses", "ordered", "inflect", "openers", "stop", "seed", "forest", "scorer",
-    "bias", "glossary", "include_stop", "keep", *Shape._fields, *Framing._fields, *TOOL_FIELDS[1:], *THINKING_FIELDS,
+    "bias", "glossary", "include_stop", "keep", "speculative", "prediction",
+    *Shape._fields, *Framing._fields, *TOOL_FIELDS[1:], *THINKING_FIELDS,
 )  # fmt: skip
+_PREDICTED_CHARACTERS = 64  # for each token of max_new_tokens
 MATCH_OPTIONS = ("ignore_case", "whole_words")
 
 
@@ -86,7 +88,19 @@ class RequestParser:
             parsed = keeping.unmasking(parsed, kept.spans, starts)
         if given.get("include_stop") is not None and not flag("include_stop", given["include_stop"]):
             parsed = parsed._replace(tasks=[task._replace(hidden_stops=parsed.program.stops) for task in parsed.tasks])
-        return parts.added(parsed, self._planner.blocked, self._backend)
+        return parts.added(self._speculating(parsed, given), self._planner.blocked, self._backend)
+
+    def _speculating(self, request: Request, given: Mapping[str, Any]) -> Request:
+        speculative = given.get("speculative") is None or flag("speculative", given["speculative"])
+        if not isinstance(text := given.get("prediction"), str | None):
+            raise InputError(f"prediction must be a string, not {text!r:.60}")
+        # No more of it can be of use.
+        start = (text or "")[: _PREDICTED_CHARACTERS * request.options.max_new_tokens].encode(errors="replace")
+        tokens = request.program.vocabulary.spell(start.decode()) if start else None
+        prediction = [token for token in tokens or () if token < self._model.vocab]
+        return request._replace(
+            tasks=[task._replace(speculative=speculative, prediction=prediction) for task in request.tasks]
+        )
 
     def terms(self, given: Mapping[str, Any], prompt: Any, prefix: str = "") -> list[Term]:
         glossary = given.get("glossary")
@@ -144,7 +158,10 @@ class RequestParser:
     ) -> Request:
         hint = given.get("hint")
         hint = (hint if hint.strip() else False) if isinstance(hint, str) else hint is not False
-        asked = [PromptRequest(given["prompt"], opener, _framing(given), hint, terms) for opener in openers]
+        asked = [
+            PromptRequest(given["prompt"], opener, _framing(given), hint, terms, bool(given.get("prediction")))
+            for opener in openers
+        ]
         plans = [self._planner.plan(one, program, own) for one in asked]
         for plan in plans:
             self.check_fit(plan.largest.prompt, plan.task.source, program, plan.task.options)

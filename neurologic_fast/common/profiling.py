@@ -22,6 +22,8 @@ class Profile:
     # Host time in each phase, less the phases inside it. "forward" is the model. On a GPU the host only queues
     # work, so read the named ranges of a torch.profiler trace instead.
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    guessed: int = 0  # of the rows, those that were guesses at later tokens
+    accepted: int = 0  # of those, the ones that saved a pass
 
 
 class _Clock(threading.local):
@@ -45,10 +47,12 @@ class Meter:
         finally:
             del self._profiles[id(profile)]
 
-    def count(self, steps: int = 0, rows: int = 0) -> None:
+    def count(self, steps: int = 0, rows: int = 0, guessed: int = 0, accepted: int = 0) -> None:
         for profile in list(self._profiles.values()):
             profile.steps += steps
             profile.rows += rows
+            profile.guessed += guessed
+            profile.accepted += accepted
 
     def phase(self, name: str) -> AbstractContextManager[None]:
         """It costs next to nothing while no one is measuring."""

@@ -149,13 +149,27 @@ class Engine:
 
     def _resume(self) -> None:
         """Let each strategy that has its answer go on to its next call."""
+        guessing = {slot.call.run: slot for slot, one in self.texts.items() if isinstance(one, Texts) and one.guesses}
         for run in self._runs():
             if run.resuming or run.answered:
                 try:
                     self._go_on(run)
+                    while run in guessing and self._answer_from_guess(guessing[run]):
+                        self._go_on(run)
                 except Exception as error:
                     self._end(run.handle, NoMemoryError(_OUT_OF_MEMORY) if out_of_memory(error) else error)
         self._release()
+
+    def _answer_from_guess(self, slot: RequestSlot) -> bool:
+        """Whether its new call asks for a text that an earlier pass has guessed."""
+        call, texts = slot.call, self.texts[slot]
+        assert call.extend and isinstance(texts, Texts)
+        if call.ended or call.run.job or not (found := texts.guessed(call.extend)):
+            return False
+        self.texts[slot], call.answer = found
+        self.runner.meter.count(accepted=1)
+        slot.handle.accepted += texts.guesses[0].predicted
+        return True
 
     def _go_on(self, run: Run) -> None:
         handle = run.handle
@@ -301,8 +315,10 @@ class Engine:
         everyone = len(chosen) == len(self._running())
         own = {slot: self.texts[slot] for slot in slots if slot.call.extend}
         early = RunAhead(self.runner, {slot: texts for slot, texts in own.items() if isinstance(texts, Ahead)})
+        # Rows that see each other need the native pass, and a pass that is full has no free ones.
+        others = _rows_beside_one(slots) if self.runner.mixes_rows else None
         grown = {
-            slot: texts.extended(slot.call.extend, pool)
+            slot: texts.extended(slot.call.extend, pool, others)
             for slot, texts in own.items()
             if slot.call.extend and isinstance(texts, Texts)
         }
@@ -312,22 +328,29 @@ class Engine:
         stepped, errors, logits = self.stepper.step(tables, extras, lengths)
         if self._scores and to_score:
             self._scores = self._scores.scored(to_score, logits.pop(), self.runner.backend)
-        guessed, answers = early.finished(logits[len(grown) :])
+        ahead, answers = early.finished(logits[len(grown) :])
+        later: dict[RequestSlot, Texts | Ahead] = dict(ahead)
         for slot, error in errors.items():
             self._end(slot.handle, error)
         self.tables = stepped if everyone else _narrowed(self.tables, lambda slot: slot not in chosen) + stepped
-        self.texts = self.texts | guessed | {slot: texts for slot, (texts, _) in grown.items()}
-        for slot, answer in zip(grown, logits, strict=False):
+        for (slot, (texts, _)), own_logits in zip(grown.items(), logits, strict=False):
             if bias := slot.handle.request.logit_bias:
-                bias.add(answer)
+                bias.add(own_logits)
+            answer, later[slot] = own_logits[: len(texts.texts)], texts
+            if texts.guesses:
+                later[slot] = texts._replace(logits=own_logits[1:])
+                self.runner.meter.count(guessed=len(texts.guesses))
+                slot.handle.predicted += sum(guess.predicted for guess in texts.guesses)
             slot.call.answer = answer.cpu() if slot.call.extend and slot.call.extend.on_host else answer
+        self.texts = self.texts | later
         for slot, answer in answers.items():
             slot.call.answer = answer
 
     def _to_score(self, slot: RequestSlot) -> tuple[tuple[int, ...], list[Rows]]:
         """See ``EarlyScores``."""
         runner, task = self.runner, slot.task
-        if not (task.unhinted and slot.call.extend and runner.mixes_rows) or task.respell or len(self._runs()) != 1:
+        wanted = task.unhinted and task.scored and not task.respell
+        if not (wanted and slot.call.extend and runner.mixes_rows) or len(self._runs()) != 1:
             return (), []
         if not self._scores:
             spare = self.scheduler.spare(self.scheduler.footprint([slot]))
@@ -409,6 +432,10 @@ class Engine:
 def _narrowed(tables: Sequence[Table], stays: Callable[[RequestSlot], bool]) -> list[Table]:
     places = [[at for at, slot in enumerate(table.slots) if stays(slot)] for table in tables]
     return [table.only(some) for table, some in zip(tables, places, strict=True) if some]
+
+
+def _rows_beside_one(slots: Sequence[RequestSlot]) -> int:
+    return sum(len(slot.call.extend.texts) if slot.call.extend else slot.task.options.num_beams for slot in slots) - 1
 
 
 def _scoring_job(slot: RequestSlot) -> "futures.Future[Any] | None":

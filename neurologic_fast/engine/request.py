@@ -72,6 +72,8 @@ class RequestHandle:
     interactive: bool = False  # its caller minds how long a step takes
     stream: FinalText | None = None
     cached_tokens: int | None = None  # of its prompt, that needed no prefill. It is known once the prompt is stored.
+    predicted: int = 0  # tokens of its prediction that have been guessed
+    accepted: int = 0  # and those of them that were right
     concluding: bool = False  # its runs have all found their outputs, and a job checks those
     outcome: Any = None  # the result, or an exception
 

@@ -108,6 +108,9 @@ class Task(NamedTuple):
     writes: Part = "text"
     before: Parts = Parts()  # what the reply has so far
     hidden: int = 0  # so many of the ``written`` tokens are those parts, and not its own text
+    speculative: bool = True  # its passes may have guesses at later tokens
+    prediction: Sequence[int] = ()  # tokens that its text will probably repeat
+    scored: bool = True  # the caller reads its log-probabilities
     pacer: Pacer | None = None  # for its work on the host, if it shares the engine with other clients
 
     @property

@@ -26,7 +26,8 @@ def without_suppressed(task: Task, strategy: Callable[[Task], Strategy]) -> Stra
             return list(map(ask, call))
         if isinstance(call, Search) and not call.task.written:
             return call._replace(task=call.task._replace(processors=_Suppress(task.never_first)))
-        return call
+        # A model that runs ahead scans its logits before they are masked.
+        return call._replace(scans=()) if isinstance(call, Extend) else call
 
     def answer(call: object, logits: Tensor) -> Tensor:
         if isinstance(call, Extend) and not call.task.written and not call.texts[0]:

@@ -1,5 +1,7 @@
 """Keywords in one sentence: the baseline if it has them, and else the likeliest sentence that does."""
 
+import dataclasses
+
 from ..engine.calls import Search, Strategy
 from ..search.options import Options
 from ..search.task import Task
@@ -14,8 +16,10 @@ def keywords(task: Task, wide: Options, prompt: list[int], hint: str) -> Strateg
     search, checker, found = task._replace(options=wide.within(task.options)), Checker(task), None
     if hinted := bool(hint and not task.written):
         search = search._replace(prompt=prompt, hint=hint)
-    if len(task.program.goals) > _BY_CHANCE:  # the baseline's one row then shares the passes of the search
-        baselines, found = yield [Search(unconstrained(task)), Search(search)]
+    if len(task.program.goals) > _BY_CHANCE:
+        # The baseline then shares the passes of the search. The caller's width would double the rows for nothing.
+        narrow = task._replace(options=dataclasses.replace(task.options, num_beams=task.outputs))
+        baselines, found = yield [Search(unconstrained(narrow)), Search(search)]
     else:
         baselines = yield Search(unconstrained(task))
     kept = checker.kept(baselines)

@@ -44,7 +44,8 @@ def steered(
     found = yield from answer(
         task._replace(prompt=prompt, hint=hint.text, hint_wording=hint.wording, unhinted=unhinted), strategy
     )
-    if hint.text:
+    # A text with regrets needs no log-probabilities to tell which phrases were forced.
+    if hint.text and (task.scored or len(found) != 1 or found[0].regrets is None):
         found = yield from rescored(task, found)
     return [one.normalized(one.logprob, length_penalty) for one in found]
 

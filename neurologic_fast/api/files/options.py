@@ -13,7 +13,16 @@ from ...errors import InputError
 from ...search.options import CHOICES, Options
 from . import cells
 
-_SWITCHES = ("ordered", "inflect", "ignore_case", "whole_words", "hint", "include_stop", "parallel_tool_calls")
+_SWITCHES = (
+    "ordered",
+    "inflect",
+    "ignore_case",
+    "whole_words",
+    "hint",
+    "include_stop",
+    "parallel_tool_calls",
+    "speculative",
+)
 _TYPES = {field.name: field.type for field in dataclasses.fields(Options)} | dict.fromkeys(_SWITCHES, bool)
 OPTIONS = (
     *_TYPES,
@@ -30,6 +39,7 @@ OPTIONS = (
     "reasoning_effort",
     "tools",
     "tool_choice",
+    "prediction",
     *Shape._fields,
 )
 _TRUTH = {"true": True, "yes": True, "t": True, "1": True, "false": False, "no": False, "f": False, "0": False}
@@ -49,7 +59,7 @@ def option(name: str, value: Any) -> Any:
         return [cells.phrase(value)] if name == "stop" else cells.alternatives(value)
     if name in ("language", "reasoning_effort") or (name == "tool_choice" and not value.lstrip().startswith("{")):
         return value.strip()
-    if name in ("regex", "grammar", "starts_with", "ends_with"):
+    if name in ("regex", "grammar", "starts_with", "ends_with", "prediction"):
         return value
     if name == "keep" and value.strip().lower() in _TRUTH:
         return _TRUTH[value.strip().lower()]

@@ -52,6 +52,7 @@ _SWITCHES = {
     "ignore_case": "match in any case (the default)",
     "whole_words": "match whole words only (the default)",
     "include_stop": "keep the stop string in the text (the default)",
+    "speculative": "check guesses at several tokens in one pass (the default)",
     "hint": "let preset auto add to the prompt for its search (the default)",
 }
 _SHAPE = {
@@ -72,6 +73,7 @@ OPTIONS = (
     "language",
     "max_thinking_tokens",
     "reasoning_effort",
+    "prediction",
     "chat_template_kwargs",
 )
 
@@ -209,6 +211,7 @@ def _add_request(command: argparse.ArgumentParser) -> Callable[..., Any]:
     add("--chat-template-kwargs", type=json.loads, metavar="JSON", help="""such as '{"enable_thinking": false}'""")
     add("--max-thinking-tokens", type=int, metavar="N", help="a thinking model's thought is closed after so many")
     add("--reasoning-effort", metavar="LEVEL", help="the same in words: none, minimal, low, medium, high or xhigh")
+    add("--prediction", type=_text, metavar="TEXT", help="a text that the output will mostly repeat, for speed")
     add("--language", metavar="CODE", help="that mBART, M2M100 or NLLB is to write, such as deu_Latn")
     add("--source-language", metavar="CODE", help="that it reads")
     for name, text in _SWITCHES.items():

@@ -18,7 +18,7 @@ LACKING: dict[str, tuple[Any, ...]] = {
     "moderation": (),
     "suffix": ("",),
 }
-_WITHOUT_EFFECT = ("metadata", "store", "service_tier", "prediction", "prompt_cache_retention", "prompt_cache_options")
+_WITHOUT_EFFECT = ("metadata", "store", "service_tier", "prompt_cache_retention", "prompt_cache_options")
 MAX_CHOICES, _MAX_LIKELIEST = 128, 20
 _TokenIds = Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=1)]
 
@@ -61,6 +61,11 @@ class Message(Strict):
             if data.get(name):
                 raise ValueError(f"{name} is not supported")
         return data | {"content": ""} if data.get("role") == "assistant" and data.get("content") is None else data
+
+
+class Prediction(Strict):
+    type: Literal["content"] = "content"
+    content: str | list[TextPart]
 
 
 class StreamOptions(Strict):
@@ -109,6 +114,7 @@ class Body(Strict):
     guided_regex: str | None = None
     guided_choice: Annotated[list[str], Field(min_length=1)] | None = None
     guided_grammar: str | None = None
+    prediction: str | Prediction | None = None
     echo: bool = False
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None

@@ -59,7 +59,11 @@ def invalid_body(faults: Sequence[Mapping[str, Any]], known: Sequence[str]) -> R
         return Refusal(f"the body is not JSON: {fault['ctx']['error']}, at character {fault['loc'][1]}")
     if len(fault["loc"]) < 2:
         return Refusal("the body must be a JSON object, sent with Content-Type: application/json")
-    path = [str(part) for part in fault["loc"][1:] if not str(part).startswith(("list[", "dict[")) and part != "str"]
+    path = [
+        str(part)
+        for part in fault["loc"][1:]
+        if not str(part).startswith(("list[", "dict[", "function-")) and part != "str"
+    ]
     param = ".".join(path)[:200]
     if fault["type"] != "extra_forbidden":
         return Refusal(f"{param}: {fault['msg'].removeprefix('Value error, ')}", param)

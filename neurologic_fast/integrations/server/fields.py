@@ -8,7 +8,7 @@ from typing import Any
 
 from ...api.files.requests import RequestFile
 from ...common.text import Line, TextFile
-from .bodies import LACKING, OURS, Body, NamedSchema, StructuredOutputs, TextBody
+from .bodies import LACKING, OURS, Body, NamedSchema, Prediction, StructuredOutputs, TextBody
 from .errors import Refusal
 
 _COLDEST = 1e-4  # a lower temperature is greedy, since logits divided by it may overflow
@@ -69,6 +69,8 @@ def _other_names(body: Body) -> Iterator[tuple[str, str, Any]]:
     yield "max_tokens", "max_new_tokens", 1 if body.max_tokens == 0 else body.max_tokens
     yield "max_completion_tokens", "max_new_tokens", body.max_completion_tokens
     yield "min_tokens", "min_new_tokens", body.min_tokens
+    text = body.prediction.content if isinstance(body.prediction, Prediction) else body.prediction
+    yield "prediction", "prediction", "".join(part.text for part in text) if isinstance(text, list) else text
     yield "n", "num_return_sequences", body.n
     if (form := body.response_format) and form.type != "text":
         if form.type == "json_schema" and not form.json_schema:

@@ -72,7 +72,8 @@ class Reader:
             beams = len(prompts) * len(request.tasks) * max(fields.get("num_beams", 1), request.tasks[0].outputs)
             if beams > self.max_beams:
                 raise Refusal(f"prompts x choices x openers x num_beams is {beams:,}; the limit is {self.max_beams:,}")
-            tasks = [task._replace(pacer=self.pacer) for task in request.tasks]
+            scored = _likeliest(body) is not None or len(request.openers) > 1  # the likeliest opener wins
+            tasks = [task._replace(pacer=self.pacer, scored=scored) for task in request.tasks]
             request = request._replace(tasks=tasks, logit_bias=bias, sharing=sharing_of(body, key, prompt, tasks[0]))
             if body.max_tokens == 0:
                 request = request._replace(strategies=[_nothing] * len(tasks))

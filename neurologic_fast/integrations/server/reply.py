@@ -27,7 +27,10 @@ class Reply:
         self._loop, self._metrics, self._chat, self._parsed, self._began = loop, metrics, chat, parsed, began
         name = ("chatcmpl-" if chat else "cmpl-") + uuid.uuid4().hex
         self._head = {"id": name, "created": int(time.time()), "model": model}
-        self._prompt_tokens = self._cached_tokens = self._written_tokens = self._reasoning_tokens = 0
+        self._prompt_tokens = self._cached_tokens = self._written_tokens = 0
+        self._details = dict.fromkeys(
+            ("reasoning_tokens", "accepted_prediction_tokens", "rejected_prediction_tokens"), 0
+        )
 
     async def whole(self) -> Json:
         async with contextlib.aclosing(self._loop.progress(self._parsed.requests, stream=False)) as progress:
@@ -99,6 +102,8 @@ class Reply:
             task = handle.request.tasks[0]
             self._prompt_tokens += len(task.source or task.prompt)
             self._cached_tokens += handle.cached_tokens or 0
+        self._details["accepted_prediction_tokens"] += handle.accepted
+        self._details["rejected_prediction_tokens"] += handle.predicted - handle.accepted
         for place in range(parsed.best):
             result = found[min(place, len(found) - 1)]  # the constraints may allow fewer texts
             choice = {name: value for name, value in record(result).items() if name in REPORTED}
@@ -109,7 +114,7 @@ class Reply:
                     tokens = await logprobs.prompt_tokens(self._loop, handle.request, parsed.likeliest) + tokens
                 choice["logprobs"] = logprobs.for_chat(tokens) if self._chat else logprobs.for_text(tokens)
             self._written_tokens += len(result.token_ids)
-            self._reasoning_tokens += result.reasoning_tokens
+            self._details["reasoning_tokens"] += result.reasoning_tokens
             self._metrics.choices.labels(str(result.satisfied).lower()).inc()
             if not self._chat and result.reasoning is not None:
                 choice["reasoning_content"] = result.reasoning
@@ -121,8 +126,8 @@ class Reply:
         for kind, tokens in (("prompt", prompt), ("cached", cached), ("completion", written)):
             self._metrics.tokens.labels(kind).inc(tokens)
         counts = {"prompt_tokens": prompt, "completion_tokens": written, "total_tokens": prompt + written}
-        reasoning = {"completion_tokens_details": {"reasoning_tokens": self._reasoning_tokens}}
-        return counts | {"prompt_tokens_details": {"cached_tokens": cached}} | reasoning
+        details = {"completion_tokens_details": self._details}
+        return counts | {"prompt_tokens_details": {"cached_tokens": cached}} | details
 
 
 def _message(parts: Parts) -> Json:

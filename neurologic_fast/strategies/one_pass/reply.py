@@ -44,7 +44,9 @@ class ReplyLoop:
             texts = [main, *(branch.text for branch in branches.rows)]
             rows = [text.tokens[self._base :] for text in texts]
             settled, scans = self._settled - self._base, self._chooser.scans(texts)
-            logits = yield Extend(self._passes, rows, settled, scans, on_host=not self._traits.dense)
+            logits = yield Extend(
+                self._passes, rows, settled, scans, self._expected(main), on_host=not self._traits.dense
+            )
             ranking = self._ranker.ranked(main, logits[:1])
             branches.follow(logits)
             main = ranking.text
@@ -62,6 +64,10 @@ class ReplyLoop:
             self._settle(main)
         spelled = [own for token in main.tokens for own in (tracker.respell(token) if tracker.respell else [token])]
         return main, finished(task, tracker, spelled, main.position, main.cut)
+
+    def _expected(self, main: Text) -> list[int]:
+        forced = main.status.forced if self._task.speculative else b""
+        return list(self._task.program.vocabulary.spell_bytes(forced) or ()) if forced else []
 
     def _next(self, ranking: Ranked, logits: Tensor) -> Text:
         main, branches, settled = ranking.text, self._branches, self._settled
