@@ -106,11 +106,12 @@ async def beside_costly_requests(port: int, seconds: float = 8) -> list[dict[str
         for stream in (False, True):
             async with posted(port, TEXT, {"prompt": "a", "stream": stream} | fields):
                 rows.append({"beside": name + ", streamed" * stream} | await asyncio.to_thread(_waits, port, seconds))
-    head = f"POST {TEXT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {_BODY}\r\n\r\n".encode()
+    start = f"POST {TEXT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {_BODY}\r\n\r\n".encode()
+    start += b" " * (_BODY - 1)
     waits = asyncio.create_task(asyncio.to_thread(_waits, port, seconds))
     writers = [(await asyncio.open_connection("127.0.0.1", port))[1] for _ in range(_SOCKETS)]
     for writer in writers:
-        writer.write(head + b" " * (_BODY - 1))
+        writer.write(start)
     rows.append({"beside": f"{_SOCKETS} bodies that never end"} | await waits)
     for writer in writers:
         writer.close()

@@ -15,6 +15,10 @@ To call one, answer with nothing but a JSON object of this form:
 {{"name": <the function's name>, "arguments": <an object of its arguments>}}
 For several calls, write one such object on each line. If no function is needed, or once you have the results that you \
 need, answer in words."""
+# Without it, a model that was not trained on tools makes the same call again and again.
+_AFTER_RESULTS = (
+    "\n\nUse this to answer my request in plain words, unless it needs another function. Do not repeat the call."
+)
 
 
 def has_calls(messages: Messages) -> bool:
@@ -24,7 +28,7 @@ def has_calls(messages: Messages) -> bool:
 def for_template(messages: Messages, tools: Sequence[Any], abilities: TemplateAbilities) -> list[dict[str, Any]]:
     names: dict[Any, str] = {}  # of the calls, by their ids
     shown: list[dict[str, Any]] = []
-    for message in map(dict, messages):
+    for at, message in enumerate(map(dict, messages)):
         if message.get("tool_calls"):
             calls = list(map(_checked_call, _listed(message["tool_calls"])))
             names |= {call["id"]: call["function"]["name"] for call in calls}
@@ -34,7 +38,11 @@ def for_template(messages: Messages, tools: Sequence[Any], abilities: TemplateAb
             if abilities.writes_results:
                 message |= {"name": name, "tool_call_id": _shown_id(message.get("tool_call_id"), abilities.form)}
             else:
-                message = {"role": "user", "content": f"The result of {name}: {message['content']}"}
+                last = at + 1 == len(messages) or messages[at + 1]["role"] != "tool"
+                message = {
+                    "role": "user",
+                    "content": f"The result of {name}: {message['content']}{_AFTER_RESULTS * last}",
+                }
         # Templates that know nothing of tools often insist that the roles take turns.
         if not abilities.writes_results and shown and message["role"] == shown[-1]["role"] == "user":
             message["content"] = f"{shown.pop()['content']}\n{message['content']}"

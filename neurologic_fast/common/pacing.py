@@ -7,7 +7,7 @@ import contextlib
 import functools
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
@@ -16,6 +16,8 @@ from .threads import in_thread
 
 _FREE = 0.02  # seconds before a piece of work counts as long
 _SLICE, _REST = 0.005, 0.02  # that long work then runs at a time, and rests for if the model has others to serve
+_LONGEST_REST = 0.2
+_FIRST_PIECE = 8  # items, which most tokens' bytes fit in
 
 
 class _Stopped(BaseException):
@@ -45,7 +47,7 @@ class PacedWork:
         self._stopped, self.next_rest = True, 0.0
 
     def rest(self) -> None:
-        pacer = self._pacer
+        pacer, overrun = self._pacer, time.perf_counter() - self.next_rest
         self._end_turn()
         if self._stopped or time.thread_time() > pacer.seconds:
             raise _Stopped
@@ -53,7 +55,9 @@ class PacedWork:
             self._holding.release()
         time.sleep(0)  # a lock goes to whoever asks first, and that would be this thread again
         self._has_turn = pacer.turn.acquire()
-        if pacer.busy():
+        if overrun > _REST:  # a native call may have held the GIL for so long, and kept a request from the model
+            time.sleep(min(overrun, _LONGEST_REST))
+        elif pacer.busy():
             time.sleep(_REST)
         if self._holding:
             self._holding.acquire()
@@ -88,3 +92,13 @@ _current = _Current()
 def checkpoint() -> None:
     if (work := _current.work) and time.perf_counter() > work.next_rest:
         work.rest()
+
+
+def in_pieces(items: list[int]) -> Iterator[list[int]]:
+    """For a native call that holds the GIL. The pieces grow while their caller is quick with them."""
+    start, size = 0, _FIRST_PIECE
+    while start < len(items):
+        began = time.perf_counter()
+        yield items[start : start + size]
+        start += size
+        size = 2 * size if time.perf_counter() - began < _SLICE / 4 else max(1, size // 4)

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from ...common.pacing import checkpoint
+from ...common.pacing import checkpoint, in_pieces
 from ...errors import ConstraintError, LimitError
 from ..interface import FAR, Aim, Constraint, Leeway, Status
 from ..vocabulary import Vocabulary
@@ -55,9 +55,11 @@ class GrammarState:
     def parser(self) -> Any:
         """An ``LLMatcher``, which must not be moved on."""
         if self._data:
-            self._parser = self._parser.deep_copy()
-            self._parser.consume_tokens(list(self._data))
-            self._data = b""
+            parser = self._parser.deep_copy()
+            for piece in in_pieces(list(self._data)):
+                checkpoint()
+                parser.consume_tokens(piece)
+            self._parser, self._data = parser, b""
         return self._parser
 
 
@@ -93,7 +95,7 @@ class Grammar(Constraint):
 
     def holds(self, text: str, before: str) -> bool:
         """For a whole text, with a parser of its own."""
-        return self._first.deep_copy().validate_tokens([*text.encode(), _END]) > len(text.encode())
+        return _validated(self._first.deep_copy(), text.encode())[0] > len(text.encode())
 
     def start(self, before: str) -> GrammarState:
         parser = self._first.deep_copy()
@@ -212,9 +214,9 @@ class Grammar(Constraint):
 
     def _valid(self, state: GrammarState, data: bytes) -> int:
         """How many bytes of ``data`` may follow, and one more if they make the text whole."""
-        checkpoint()
-        if (valid := state.parser.validate_tokens([*data, _END])) < len(data):
-            self._checked(state.parser)
+        valid, parser = _validated(state.parser, data)
+        if valid < len(data):
+            self._checked(parser)
         return valid
 
     def _hint(self, state: GrammarState, data: bytes) -> bytes | None:
@@ -229,7 +231,8 @@ class Grammar(Constraint):
         with self._following:
             same, follower = len(os.path.commonprefix([self._followed, text])), self._follower  # noqa: RUF071
             follower.rollback(len(self._followed) - same)
-            follower.consume_tokens([size + byte for byte in text[same:]])
+            for piece in in_pieces([size + byte for byte in text[same:]]):  # no checkpoint, since it holds a lock
+                follower.consume_tokens(piece)
             self._followed, allowed = text, np.frombuffer(follower.compute_logit_bias(), np.uint8)[:size] > 0
         self._checked(follower)
         return allowed
@@ -287,3 +290,21 @@ def _tokenizer(pieces: Sequence[bytes], spell: Callable[[str], list[int] | None]
 @functools.cache
 def _byte_tokenizer() -> Any:
     return _tokenizer([], lambda text: None)
+
+
+def _validated(parser: Any, data: bytes) -> tuple[int, Any]:
+    """See ``Grammar._valid``. Also the parser that has said so, which is a copy if it had to move on.
+
+    llguidance holds the GIL, and under an ambiguous grammar each byte takes longer than the last.
+    """
+    done = 0
+    for piece in in_pieces(list(data)):
+        checkpoint()
+        if done + len(piece) == len(data):
+            return done + parser.validate_tokens([*piece, _END]), parser
+        if (valid := parser.validate_tokens(piece)) < len(piece):
+            return done + valid, parser
+        parser = parser if done else parser.deep_copy()
+        parser.consume_tokens(piece)
+        done += len(piece)
+    return parser.validate_tokens([_END]), parser
