@@ -165,6 +165,12 @@ def test_a_float64_model_keeps_its_precision(bpe):
         Decoder(model, bpe, "native")
 
 
+def test_a_module_that_was_not_built_gives_way_to_the_next(monkeypatch):
+    monkeypatch.setattr(native, "instruction_sets", lambda: ["never_built", "portable"])
+    monkeypatch.delenv("NEUROLOGIC_INSTRUCTION_SET", raising=False)
+    assert native._loaded.__wrapped__()[0].__name__.endswith(".portable")
+
+
 def test_without_the_kernels_it_says_so_once_and_runs_on_torch(bpe, monkeypatch):
     model = tiny_model("gpt2", len(bpe))
     expected = Decoder(model, bpe).generate(**REQUEST)

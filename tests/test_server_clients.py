@@ -153,7 +153,7 @@ def check_pydantic_ai(url, model):
 
 @pytest.fixture(scope="module")
 def capable_server():
-    """The smallest model that calls a tool of its own accord."""
+    """A model that calls a tool of its own accord."""
     model = os.environ.get("TOOL_MODEL", "HuggingFaceTB/SmolLM2-1.7B-Instruct")
     with served(model, *("--quantize", "int8") * (not model.endswith(".gguf"))) as server:
         yield f"http://127.0.0.1:{server.port}/v1", model

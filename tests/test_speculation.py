@@ -99,3 +99,11 @@ def test_a_keyword_sentence_runs_its_width_once(decoder):
             )
         rows.append(profile.rows)
     assert rows[1] <= rows[0] + 25
+
+
+def test_a_schemas_keys_are_guessed(decoder):
+    keys = {f"the old stone bridge {number}": {"type": "boolean"} for number in range(3)}
+    schema = {"type": "object", "properties": keys, "required": list(keys), "additionalProperties": False}
+    with decoder.profile() as profile:
+        out = decoder.generate("the man", json_schema=schema, exclude=["cat"], hint=False, max_new_tokens=100)
+    assert out.satisfied and profile.accepted >= 6

@@ -52,6 +52,9 @@ class AllOf(Constraint):
     def distance(self, state: State, aim: Aim) -> int:
         return sum(part.distance(own, aim) for part, own in zip(self.parts, state, strict=True))
 
+    def expected(self, state: State) -> bytes:
+        return max((part.expected(own) for part, own in zip(self.parts, state, strict=True)), key=len, default=b"")
+
     def candidates(self, state: State, likeliest: Likeliest) -> tuple[Sequence[int], Sequence[int]]:
         pairs = (part.candidates(own, likeliest) for part, own in zip(self.parts, state, strict=True))
         offered = list(itertools.islice(filter(any, pairs), _STEERED))
@@ -148,6 +151,9 @@ class Wrapper(Constraint):
 
     def distance(self, state: State, aim: Aim) -> int:
         return self.inner.distance(self.inner_state(state), aim)
+
+    def expected(self, state: State) -> bytes:
+        return self.inner.expected(self.inner_state(state))
 
     def candidates(self, state: State, likeliest: Likeliest) -> tuple[Sequence[int], Sequence[int]]:
         return self.inner.candidates(self.inner_state(state), likeliest)

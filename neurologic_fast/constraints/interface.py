@@ -95,6 +95,10 @@ class Constraint(abc.ABC):
         """About how many bytes it takes to reach ``aim``."""
         return 0
 
+    def expected(self, state: State) -> bytes:
+        """What probably comes next. It is only for guesses, and may be wrong."""
+        return b""
+
     def candidates(self, state: State, likeliest: Likeliest) -> tuple[Sequence[int], Sequence[int]]:
         """The tokens that start a wanted phrase, and those that continue one."""
         return (), ()

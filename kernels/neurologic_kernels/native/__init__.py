@@ -1,7 +1,7 @@
 """The C++ kernels of kernels/native. Installing the package builds them here, as a module for each instruction set."""
 
 import functools
-import importlib
+import importlib.util
 import os
 from typing import Any
 
@@ -17,7 +17,8 @@ def instruction_sets() -> list[str]:
 def _loaded() -> tuple[Any, str | None]:
     try:
         usable = instruction_sets()
-        name = os.environ.get("NEUROLOGIC_INSTRUCTION_SET") or usable[0]
+        built = (name for name in usable if importlib.util.find_spec(f".{name}", __name__))
+        name = os.environ.get("NEUROLOGIC_INSTRUCTION_SET") or next(built, usable[0])
         if name not in usable:
             return None, f"NEUROLOGIC_INSTRUCTION_SET is {name!r}, but this processor runs only {', '.join(usable)}"
         return importlib.import_module(f".{name}", __name__), None

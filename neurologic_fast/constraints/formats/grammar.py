@@ -124,6 +124,9 @@ class Grammar(Constraint):
     def distance(self, state: GrammarState, aim: Aim) -> int:
         return 0 if state.whole or aim is Aim.CLEAN else len(self._closing(state)) or FAR
 
+    def expected(self, state: GrammarState) -> bytes:
+        return self._forced(state)
+
     def _closing(self, state: GrammarState) -> bytes:
         """A short text that makes it whole, or none."""
         if state.closing is None:

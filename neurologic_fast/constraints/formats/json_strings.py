@@ -65,6 +65,9 @@ class InJsonStrings(Constraint):
         inner = self._values.distance(state.values, aim)
         return self._text.distance(state.text, aim) + inner + 4 * (inner > 0 and not state.text.place.in_value)
 
+    def expected(self, state: JsonState) -> bytes:
+        return self._text.expected(state.text)
+
     def candidates(self, state: JsonState, likeliest: Likeliest) -> tuple[Sequence[int], Sequence[int]]:
         return self._values.candidates(state.values, likeliest) if state.text.place.in_value else ((), ())
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ...common.pacing import checkpoint
 from ...errors import ConstraintError
 from ..interface import Leeway, Status
 from ..vocabulary import Vocabulary
@@ -22,6 +23,7 @@ _LAYOUT: Any = {
 }
 _LITERALS = 32  # that a completion tries whole. It finds the others by their bytes.
 _LONGEST_NUMBER = 24  # bytes: that a completion writes, and that the grammar need not have in that spelling
+_EXPECTED = 48  # the most bytes of a guess
 
 
 class JsonText(Grammar):
@@ -131,6 +133,22 @@ class JsonText(Grammar):
     def _parser(self, state: GrammarState) -> Any:
         held = b"" if state.pending else state.place.held
         return GrammarState(state.parser, held, b"", False, b"").parser
+
+    def expected(self, state: GrammarState) -> bytes:
+        """What is forced, with a space wherever one may stand, unless the text has done without."""
+        if state.place.in_value or state.place.held or state.pending:
+            return b""
+        parser, text, spaced = state.parser.deep_copy(), b"", b'": ' in state.text or b'":' not in state.text[:-1]
+        while len(text) < _EXPECTED and not parser.is_stopped():
+            checkpoint()
+            allowed = [byte for byte, may in enumerate(parser.compute_logit_bias()[:256]) if may]
+            if len(allowed) == 2 and ord(" ") in allowed:
+                allowed = [byte for byte in allowed if (byte == ord(" ")) == spaced]
+            if len(allowed) != 1:
+                break
+            parser.consume_token(allowed[0])
+            text += bytes(allowed)
+        return text
 
     def _is_whole_number(self, state: GrammarState) -> bool:
         """Of a text that is one number."""

@@ -66,7 +66,9 @@ class ReplyLoop:
         return main, finished(task, tracker, spelled, main.position, main.cut)
 
     def _expected(self, main: Text) -> list[int]:
-        forced = main.status.forced if self._task.speculative else b""
+        if not self._task.speculative or self._traits.dense:
+            return []
+        forced = main.status.forced or self._tracker.constraint.expected(main.position.state)
         return list(self._task.program.vocabulary.spell_bytes(forced) or ()) if forced else []
 
     def _next(self, ranking: Ranked, logits: Tensor) -> Text:
