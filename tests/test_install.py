@@ -48,7 +48,7 @@ def test_the_readme_example_runs_from_an_installation(tmp_path, source):
     python = sys.executable, "-S"
     env = os.environ | {"PYTHONPATH": os.pathsep.join([str(site), sysconfig.get_path("purelib")])}
     if source == "wheel":
-        text = run(*python, "-c", re.search(r"```python\n(.*?)```", README, re.DOTALL)[1], env=env)
+        text = run(*python, "-c", re.search(r"(?<!not run -->\n)```python\n(.*?)```", README, re.DOTALL)[1], env=env)
     else:
         flags = shlex.split(
             re.search(r"^scripts/run (generate .*?[^\\])$", README, re.DOTALL | re.MULTILINE)[1].replace("\\\n", "")
