@@ -16,9 +16,7 @@ To call one, answer with nothing but a JSON object of this form:
 For several calls, write one such object on each line. If no function is needed, or once you have the results that you \
 need, answer in words."""
 # Without it, a model that was not trained on tools makes the same call again and again.
-_AFTER_RESULTS = (
-    "\n\nUse this to answer my request in plain words, unless it needs another function. Do not repeat the call."
-)
+_AFTER_RESULTS = "\n\nUse this to answer my request in plain words. Do not repeat the call."
 
 
 def has_calls(messages: Messages) -> bool:
