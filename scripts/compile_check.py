@@ -24,8 +24,6 @@ from tape import Queue, queued
 from transformers import AutoConfig, logging
 from triton.backends.compiler import GPUTarget
 
-from bench.synthetic import byte_level_tokenizer, tiny_model
-from bench.variants import Launch, recorded
 from neurologic_fast import BanList, Decoder, custom_generate
 from neurologic_fast.api.decoder import session_of
 from neurologic_fast.api.warm_up import warm_up
@@ -33,6 +31,8 @@ from neurologic_fast.runtime.families import CAUSAL
 from neurologic_fast.runtime.families.causal import head_shapes
 from neurologic_kernels._triton import common
 from neurologic_kernels.checks import Sizes, cases
+from support.synthetic import byte_level_tokenizer, tiny_model
+from support.variants import Launch, recorded
 
 SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}  # the most for one block, by CUDA's programming guide
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}

@@ -18,14 +18,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
-from bench.synthetic import byte_level_tokenizer
 from neurologic_fast import Constraints, InputError, Regex
 from neurologic_fast.constraints.check import check
 from neurologic_fast.constraints.lazy.nfa import Nfa
 from neurologic_fast.constraints.program import Program
 from neurologic_fast.constraints.spans import find_spans, restored, spans_of
+from support.synthetic import byte_level_tokenizer
 
 _SECONDS, _HUNG, _MEMORY = 1.0, 10, 1 << 30  # of the processor, for one input; and bytes beyond the child's first
 _ATOMS = [*"aab1 ._-é中\n", r"\d", r"\w", r"\s", r"\W", "[ab]", "[^a]", "[a-\uffff]", r"\.", "()", "(?:)"]

@@ -17,17 +17,16 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 STARTED = time.monotonic()  # the imports count against the budget too
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "kernels"))
+sys.path[:0] = [str(Path(__file__).resolve().parents[1] / folder) for folder in (".", "kernels", "tests")]
 
 import torch
 
-from bench.data import Item
-from bench.gpu_cases import Cases
-from bench.gpu_serving import Serving
-from bench.gpu_timing import LongText, Sentences
-from bench.measure import environment, measured, table
+from bench.common.data import Item
+from bench.common.measure import environment, measured, table
 from neurologic_kernels.checks import Sizes, cases, compare
+from scripts.gpu.cases import Cases
+from scripts.gpu.serving import Serving
+from scripts.gpu.timing import LongText, Sentences
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 LARGE = Sizes(rows=400, vocab=50_257, heads=20, kv_heads=20, head_dim=64, prompt=200, depth=30, candidates=900, beam=20)

@@ -18,10 +18,10 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
-from bench import training
 from neurologic_fast import InputError
 from neurologic_fast.common.text import TextFile
 from neurologic_fast.plugins.verifier import Classifier, claim, passages
+from scripts import training
 
 _NAMES = re.compile(r"[A-Z\d][\w'-]*(?: (?:of |the |and )?[A-Z\d][\w'-]*)*")
 _OPPOSITE = {"yes": "no", "no": "yes"}

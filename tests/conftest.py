@@ -12,8 +12,8 @@ if not torch.cuda.is_available():
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
-from bench.synthetic import byte_level_tokenizer, sentencepiece_tokenizer, tiny_model
 from neurologic_fast import Decoder
+from support.synthetic import byte_level_tokenizer, sentencepiece_tokenizer, tiny_model
 
 pretrained = functools.cache(
     functools.partial(Decoder.from_pretrained, dtype="float32" if torch.cuda.is_available() else None)

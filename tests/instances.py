@@ -5,8 +5,8 @@ import json
 import re
 import string
 
-from bench import format_judge
 from neurologic_fast import AtMost, Regex, WordList
+from support import format_judge
 
 WORDS = ["the", "man", "dog", "cat", "catapult", "red", "wine", "café", "Paris", "42", "don't", "東京", "a", "5%"]
 KEYS = ["name", "age", "x", "tags", "größe", "the dog", "id"]

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 import torch
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from bench.judge import has
 from neurologic_fast.api.requests import sample_seed
 from neurologic_fast.search.noise import gumbel, hash_combine
+from support.judge import has
 
 BYTE_OF = {char: byte for byte, char in bytes_to_unicode().items()}
 

@@ -7,7 +7,7 @@ have not been compared with the hub's files. Sizes, windows and token ids are cu
 
 from transformers import AutoConfig, GenerationConfig
 
-from bench.synthetic import tiny_model, tiny_sizes
+from support.synthetic import tiny_model, tiny_sizes
 
 HUB = {
     "gpt2": "openai-community/gpt2",

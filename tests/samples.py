@@ -2,8 +2,8 @@
 
 import torch
 
-from bench.synthetic import WORDS, tiny_model
 from neurologic_fast.api.decoder import session_of
+from support.synthetic import WORDS, tiny_model
 
 PHRASES = [*WORDS, "old stone", "stone wall", "red wine", "ha ha ho", "Cat", "catch", "bridges", "é"]
 

@@ -2,11 +2,11 @@
 
 import torch
 
-from bench.synthetic import tiny_model
 from neurologic_fast import Decoder
 from neurologic_fast.api.decoder import session_of
 from neurologic_fast.engine.calls import Compute, Extend, Score, Search
 from neurologic_fast.search.task import Hypothesis
+from support.synthetic import tiny_model
 
 
 def _written(task):

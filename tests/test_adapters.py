@@ -9,8 +9,8 @@ import torch
 from samples import wordy_model
 from transformers import StoppingCriteria
 
-from bench.judge import has
 from neurologic_fast import ConstraintProcessor, Constraints, Decoder, InputError, custom_generate
+from support.judge import has
 
 PROMPTS = ["the old man runs", "a"]
 INCLUDE, EXCLUDE = ["red wine", "dog", "🦊"], ["the", "a", "dog red", "wine dog"]

@@ -7,10 +7,10 @@ import pytest
 from samples import random_request, wordy_model
 from tape import Queue, Tape, TapeQueue, queued
 
-from bench.launches import launches_by_step
 from neurologic_fast import Decoder
 from neurologic_fast.api.decoder import session_of
 from neurologic_fast.strategies.one_pass import scans
+from support.launches import launches_by_step
 
 LONG = {"prompt": "the man", "include": ["red wine", "dog"], "exclude": "cat", "max_new_tokens": 60}
 PENALIZED = {"repetition_penalty": 1.2, "do_sample": True, "top_k": 8, "top_p": 0.9, "seed": 3}

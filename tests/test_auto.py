@@ -7,12 +7,11 @@ import torch
 from samples import wordy_model
 from test_real_models import exact
 
-from bench.judge import has, rescore
-from bench.natural import repeats
 from neurologic_fast import Decoder, Glossary
 from neurologic_fast.api.decoder import session_of
 from neurologic_fast.search import objectives
 from neurologic_fast.strategies import revision
+from support.judge import has, repeats, rescore
 
 WEATHER = (
     "translate English to German: The weather is nice. We will send the invoice tomorrow, after the meeting has ended. "

@@ -1,13 +1,17 @@
 """The benchmarks run, resume and count rightly. No time is asserted."""
 
+import hashlib
+import io
 import json
+import tarfile
 
 import pytest
 import sacrebleu
 
-from bench import frontier, replies, run, sweep
-from bench.data import commongen
-from bench.quality import Quality
+from bench import run
+from bench.common.data import commongen
+from bench.common.quality import Quality
+from bench.tasks import download
 
 
 @pytest.fixture
@@ -47,44 +51,58 @@ def test_bleu_is_sacrebleus_and_intervals_are_paired(data):
     assert summary["BLEU-4"] == pytest.approx(expected) and summary["score vs reference"] == "+1.0 [1.0, 1.0]"
 
 
-@pytest.mark.slow
-def test_the_frontier_runs(tiny_folder, data):
-    flags = ["--model", tiny_folder, "--data", data, "--sets", 1, "--plot", data / "plot.png", "--json", data / "out"]
-    frontier.main(list(map(str, flags)))
-    assert all(row["coverage %"] == 100 for row in json.loads((data / "out").read_text())["results"][1:])
-    assert (data / "plot.png").read_bytes().startswith(b"\x89PNG")
-
-
-def test_a_sweep_runs(tiny_folder, tmp_path):
-    sweep.main(["--model", tiny_folder, "--sets", "1", "--json", str(tmp_path / "out"), "beam", "bans"])
-    rows = json.loads((tmp_path / "out").read_text())["results"]
-    beams = [row["rows"] for row in rows if row["setting"].startswith("beam")]
-    assert beams[0] < beams[-1] and rows[-1]["compile s"] > 0
-
-
 def test_a_reply_is_timed_against_the_machines_peak(tiny_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("bench.long_text._chat", lambda item: item.name)
-    monkeypatch.setattr("bench.roofline._TURNS", 1)
+    monkeypatch.setattr("bench.tasks.reply._chat", lambda item: item.name)
+    monkeypatch.setattr("bench.peers.roofline._TURNS", 1)
     flags = ["--task", "reply", "--model", tiny_folder, "--device", "cpu", "--sets", "1", "--tokens", "5"]
     run.main([*flags, "--json", str(tmp_path / "out")])
     (ours,) = json.loads((tmp_path / "out").read_text())["results"]
     assert 0 < ours["tokens"] <= 5 and " of " in ours["GB/s"] and " of " in ours["GFLOP/s"]
 
 
-def test_verdicts_on_shuffled_pairs_are_counted_for_the_right_system(tmp_path, capsys):
-    for system in ("default", "release", "retry"):
-        line = {"prompt": "p", "include": ["default"], "text": system, "finish_reason": "stop", "tokens": 2, "rows": 4}
-        (tmp_path / f"{system}.jsonl").write_text((json.dumps(line) + "\n") * 6)
-    replies.main(["pairs", str(tmp_path)])
-    pairs, order = list(map(json.loads, capsys.readouterr().out.splitlines())), ["retry", "default", "release"]
-    assert {pair["A"] for pair in pairs} == set(order)
-    with (tmp_path / "verdicts.jsonl").open("w") as file:
-        for pair in pairs:
-            faults = {side: ["loop"] * (pair[side] == "release") for side in "AB"}
-            better = min("AB", key=lambda side: order.index(pair[side]))
-            print(json.dumps({"pair": pair["pair"], "better": better, **faults}), file=file)
-    replies.main(["report", str(tmp_path)])
-    names, _, *rows = ([cell.strip() for cell in line.split("|")] for line in capsys.readouterr().out.splitlines())
-    table = [dict(zip(names, row, strict=True)) for row in rows]
-    counts = [(row["our wins"], row["our losses"], row["loop"]) for row in table]
-    assert counts == [("", "", "0"), ("6", "0", "6"), ("0", "6", "0")]
+def test_the_forest_benchmark_runs(tmp_path):
+    flags = ["--task", "forest", "--clauses", "1", "6"]
+    run.main([*flags, "--plot", str(tmp_path / "plot.png"), "--json", str(tmp_path / "out")])
+    rows = json.loads((tmp_path / "out").read_text())["results"]
+    assert float(rows[-1]["sentences"]) > 1e15 and "lattice, exhaustive" in {row["search"] for row in rows}
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_downloads_are_checked(tmp_path, monkeypatch, capsys):
+    """The host is a folder."""
+    (tmp_path / "o/whole/archive").mkdir(parents=True)
+    with tarfile.open(tmp_path / "o/whole/archive/c.tar.gz", "w:gz") as archive:
+        for name, content in {"x/other": b"other", "x/deep/any": b"one"}.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+    single = tmp_path / "o/single/raw/c/file"
+    single.parent.mkdir(parents=True)
+    single.write_bytes(b"changed")
+    one, two = (hashlib.sha256(content).hexdigest() for content in (b"one", b"two"))
+    sources = [
+        {"repository": "o/single", "path": "file", "files": {"b/2": two}},
+        {"repository": "o/whole", "files": {"a/1": one}},
+    ]
+    (tmp_path / "sources").write_text(json.dumps([source | {"commit": "c", "credit": ""} for source in sources]))
+    monkeypatch.setattr(download, "SOURCES", tmp_path / "sources")
+    out, flags = tmp_path / "data", ["--task", "download", str(tmp_path / "data"), "--host", tmp_path.as_uri()]
+    with pytest.raises(SystemExit, match="1"):
+        run.main(flags)
+    assert "checksum of 2" in capsys.readouterr().err
+    assert [path.read_bytes() for path in out.glob("*/*")] == [b"one"]
+    single.write_bytes(b"two")
+    (tmp_path / "o/whole/archive/c.tar.gz").unlink()  # what is there is not fetched again
+    run.main(flags)
+    assert (out / "b/2").read_bytes() == b"two"
+    (out / "a/1").write_bytes(b"edited")
+    with pytest.raises(SystemExit, match="1"):
+        run.main(flags)
+    assert (out / "a/1").read_bytes() == b"edited"
+
+
+@pytest.mark.parametrize("task", run.TASKS)
+def test_each_task_lists_its_flags(task, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        run.main(["--task", task, "--help"])
+    assert capsys.readouterr().out.count("\n  -") > 2

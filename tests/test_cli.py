@@ -15,12 +15,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from bench.judge import has
-from bench.synthetic import WORDS, tiny_model
 from neurologic_fast import Decoder
 from neurologic_fast.engine.stepper import Stepper
 from neurologic_fast.integrations.cli import main
 from neurologic_fast.integrations.jobs.output import Output
+from support.judge import has
+from support.synthetic import WORDS, tiny_model
 
 RELEASED = Path(__file__).parent / "released"
 SEARCH = ["--num-beams", "2", "--max-new-tokens", "10"]

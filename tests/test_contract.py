@@ -11,10 +11,10 @@ from released_configs import released_model
 from samples import wordy_model
 from test_adapters import EXCLUDE, INCLUDE, check, generate
 
-from bench.judge import has, rescore
-from bench.synthetic import byte_level_tokenizer, tiny_model
 from neurologic_fast import InputError, custom_generate
 from neurologic_fast.integrations.adapters.contract import HONOURED, REFUSED
+from support.judge import has, rescore
+from support.synthetic import byte_level_tokenizer, tiny_model
 
 
 @pytest.fixture(scope="module")

@@ -7,10 +7,10 @@ import pytest
 import torch
 from samples import random_request, traces, wordy_model
 
-from bench.judge import find, has, rescore
-from bench.synthetic import tiny_model
 from neurologic_fast import BanList, Decoder, InputError, LimitError, ModelError, Not
 from neurologic_fast.search import fork
+from support.judge import find, has, rescore
+from support.synthetic import tiny_model
 
 SMALL = {"num_beams": 4, "max_new_tokens": 12}
 

@@ -14,11 +14,11 @@ import torch
 from samples import random_request, wordy_model
 from tape import Queue, queued
 
-from bench.synthetic import tiny_model
 from neurologic_fast import BanList, Decoder, Forest, InputError, LimitError, ModelError, Not
 from neurologic_fast.api.decoder import session_of
 from neurologic_fast.common.tensors import leaves
 from neurologic_fast.engine import repairs
+from support.synthetic import tiny_model
 
 SMALL = {"num_beams": 3, "max_new_tokens": 10}
 

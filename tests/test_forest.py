@@ -14,9 +14,9 @@ import kenlm
 import pytest
 from forests import random_rules
 
-from bench.arpa import write_random_arpa
 from neurologic_fast import Forest, ForestError, InputError, LimitError, ModelError
 from neurologic_fast.integrations.cli import main
+from support.arpa import write_random_arpa
 
 WORDS = ["a", "dog", "café", "runs", "."]
 

@@ -6,10 +6,10 @@ import random
 import pytest
 from forests import random_rules
 
-from bench.judge import find, has, rescore
-from bench.synthetic import tiny_model
 from neurologic_fast import ConstraintError, Decoder, Forest, InputError, LimitError
 from neurologic_fast.integrations.cli import main
+from support.judge import find, has, rescore
+from support.synthetic import tiny_model
 
 WORDS = ["cat", "cats", "old", "stone wall", "café", "🦊", "catapult"]
 

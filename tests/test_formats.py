@@ -11,9 +11,6 @@ import pytest
 import torch
 from samples import wordy_model
 
-from bench import format_judge
-from bench.judge import has
-from bench.synthetic import tiny_model
 from neurologic_fast import (
     AtLeast,
     AtMost,
@@ -40,6 +37,9 @@ from neurologic_fast.constraints.lazy.nfa import Nfa
 from neurologic_fast.constraints.lazy.prose import Sentences
 from neurologic_fast.constraints.lazy.regex import RegexAutomaton
 from neurologic_fast.integrations.cli import main
+from support import format_judge
+from support.judge import has
+from support.synthetic import tiny_model
 
 PET = {
     "type": "object",

@@ -5,11 +5,11 @@ import torch
 from samples import wordy_model
 from tape import Queue, queued
 
-from bench import fused_cases
-from bench.launches import launches_by_step
 from neurologic_fast import Decoder
 from neurologic_fast.api.decoder import session_of
 from neurologic_fast.search.objectives import NearBaseline
+from support import fused_cases
+from support.launches import launches_by_step
 
 REQUEST = {"prompt": "the man", "include": ["red wine", "dog"], "exclude": "cat", "stop": "."}
 SLOW = {"patterns", "sampled", "near a baseline", "greedy", "free lookahead"}

@@ -11,9 +11,6 @@ import pytest
 import torch
 from test_native_models import REQUEST, native_pass, varied
 
-from bench.gguf_writer import write_gguf
-from bench.judge import has, rescore
-from bench.synthetic import WORDS, tiny_model
 from neurologic_fast import Decoder, InputError, ModelError
 from neurologic_fast.api.decoder import session_of
 from neurologic_fast.integrations.cli import main
@@ -21,6 +18,9 @@ from neurologic_fast.runtime.gguf import GgufFile, load_gguf
 from neurologic_fast.runtime.gguf.splitting import SPLITTINGS
 from neurologic_fast.runtime.quantized_layers import QuantizedLayer
 from neurologic_kernels.blocks import Arena
+from support.gguf_writer import write_gguf
+from support.judge import has, rescore
+from support.synthetic import WORDS, tiny_model
 
 WINDOWED = {"sliding_window": 5, "query_pre_attn_scalar": 8}
 FAMILIES = {

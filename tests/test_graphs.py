@@ -9,8 +9,6 @@ from released_configs import released_model
 from tape import Queue, Tape, queued
 from transformers import LogitsProcessorList, TemperatureLogitsWarper
 
-from bench.judge import rescore
-from bench.synthetic import tiny_model
 from neurologic_fast import Decoder, custom_generate
 from neurologic_fast.api.decoder import session_of
 from neurologic_fast.api.warm_up import warm_up
@@ -19,6 +17,8 @@ from neurologic_fast.runtime import attention, experts
 from neurologic_fast.runtime.attention import ForwardContext, KVStorage
 from neurologic_fast.runtime.families import FAMILIES, Tuning
 from neurologic_kernels.forward import PATH
+from support.judge import rescore
+from support.synthetic import tiny_model
 
 REQUEST = {"prompt": "the man", "include": "dog", "preset": "fast", "num_beams": 3, "max_new_tokens": 5}
 MIXTURES = ["glm4_moe", "granitemoe", "mixtral", "olmoe", "phimoe", "qwen2_moe", "qwen3_moe"]
@@ -115,7 +115,7 @@ def test_a_warm_up_runs_the_model_and_leaves_the_engine_idle(bpe, kind):
 @pytest.mark.parametrize(("kind", "count"), [("gpt2", 50), ("t5", 12)])
 def test_after_a_warm_up_varied_requests_compile_and_capture_nothing(bpe, device, kind, count):
     """Which variants and graphs a request takes does not depend on its logits, so the kernels need not run."""
-    from bench.variants import recorded, varied_requests
+    from support.variants import recorded, varied_requests
 
     queue, sizes = Queue(), {"max_position_embeddings": 512} if kind == "gpt2" else {}
     with recorded(dry=True) as launches:

@@ -10,9 +10,9 @@ import transformers
 from conftest import pretrained
 from samples import wordy_model
 
-from bench.judge import has, rescore
-from bench.synthetic import WORDS, byte_level_tokenizer, tiny_model
 from neurologic_fast import ConstraintProcessor, Constraints, Decoder, InputError, custom_generate
+from support.judge import has, rescore
+from support.synthetic import WORDS, byte_level_tokenizer, tiny_model
 
 HUM = (0.1 * np.sin(np.arange(32_000) / 9)).astype(np.float32)
 TEMPLATE = (

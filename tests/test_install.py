@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from bench.judge import has
 from neurologic_fast.search.options import Options
+from support.judge import has
 
 ROOT = Path(__file__).parents[1]
 README = (ROOT / "README.md").read_text(encoding="utf-8")

@@ -13,10 +13,10 @@ import regex
 from instances import case, prose
 from scripted import Scripted
 
-from bench import format_judge
 from neurologic_fast import Constraints, InputError
 from neurologic_fast.constraints.interface import Status
 from neurologic_fast.constraints.packed import Phrases
+from support import format_judge
 
 FIRST = int(os.environ.get("FIRST_SEED", 0))
 SEEDS = range(FIRST, FIRST + int(os.environ.get("LAWS", 150)))

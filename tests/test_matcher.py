@@ -7,7 +7,6 @@ import re
 import pytest
 import torch
 
-from bench.judge import count, find, has
 from neurologic_fast import (
     AtLeast,
     BanList,
@@ -20,6 +19,7 @@ from neurologic_fast import (
     inflections,
 )
 from neurologic_fast.constraints.vocabulary import Vocabulary
+from support.judge import count, find, has
 
 PARTS = [
     "cat", "Cat", "CAT", "s", "ha", "ho", "é", "É", "e", "e\u0301",

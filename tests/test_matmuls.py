@@ -4,13 +4,13 @@ import pytest
 import torch
 from test_models import VOCAB, check_tree
 
-from bench.judge import has, rescore
-from bench.synthetic import WORDS, tiny_model
 from neurologic_fast import Decoder, InputError, ModelError
 from neurologic_fast.api import trial
 from neurologic_fast.api.decoder import session_of
 from neurologic_fast.runtime import matmuls
 from neurologic_fast.search.fused.step import FusedSearch
+from support.judge import has, rescore
+from support.synthetic import WORDS, tiny_model
 
 onednn = pytest.mark.skipif(not matmuls.has_onednn(), reason="needs oneDNN")
 

@@ -5,9 +5,9 @@ import re
 import pytest
 from samples import wordy_model
 
-from bench.judge import count, has, rescore
-from bench.synthetic import WORDS
 from neurologic_fast import AtLeast, BanList, Decoder, Glossary, Not, Pattern
+from support.judge import count, has, rescore
+from support.synthetic import WORDS
 
 GERMAN = "translate English to German: "
 SHORT = {"max_new_tokens": 12, "num_beams": 2}

@@ -12,10 +12,10 @@ import re
 import pytest
 from samples import wordy_model
 
-from bench import format_judge
-from bench.judge import rescore
 from neurologic_fast import AtLeast, AtMost, Decoder, Not, Pattern, Regex, WordList
 from neurologic_fast.api.decoder import session_of
+from support import format_judge
+from support.judge import rescore
 
 MIXES, LONGEST, BATCH = int(os.environ.get("MIXES", 30)), int(os.environ.get("LONGEST", 6)), 15
 WORDS = ["the", "a", "man", "dog", "cat", "red", "wine", "park", "runs", "café", "über", "Paris", "42", "7kg", "don't"]

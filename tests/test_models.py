@@ -7,11 +7,11 @@ import torch
 import transformers
 from released_configs import LONGROPE, MIXED, released_model
 
-from bench.judge import rescore
-from bench.synthetic import tiny_model
 from neurologic_fast import Decoder, ForkedCache, LimitError, ModelError, custom_generate
 from neurologic_fast.api.decoder import session_of
 from neurologic_fast.runtime.families import CAUSAL, ENCODER_DECODER
+from support.judge import rescore
+from support.synthetic import tiny_model
 
 VOCAB = 97
 KINDS = [kind for kind in CAUSAL + ENCODER_DECODER if kind != "whisper"]

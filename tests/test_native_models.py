@@ -9,8 +9,6 @@ import transformers
 from released_configs import released_model
 from test_models import VARIANTS, VOCAB, check_tree
 
-from bench.judge import rescore
-from bench.synthetic import WORDS, tiny_model
 from neurologic_fast import Decoder, InputError
 from neurologic_fast.api.decoder import session_of
 from neurologic_fast.runtime import devices
@@ -18,6 +16,8 @@ from neurologic_fast.runtime.adapt import adapt
 from neurologic_fast.runtime.families import descriptions
 from neurologic_kernels import backend, native
 from neurologic_kernels.linear import FloatWeights
+from support.judge import rescore
+from support.synthetic import WORDS, tiny_model
 
 DESCRIBED = [*descriptions.DESCRIPTIONS, "gemma3"]
 REQUEST = {"prompt": "the old man", "include": ["red wine", "dog"], "exclude": "cat", "max_new_tokens": 9}

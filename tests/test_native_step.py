@@ -5,11 +5,11 @@ import random
 import pytest
 from samples import wordy_model
 
-from bench import fused_cases
-from bench.launches import launches_by_step
 from neurologic_fast import Decoder
 from neurologic_fast.constraints.packed import Phrases
 from neurologic_fast.constraints.program import Program
+from support import fused_cases
+from support.launches import launches_by_step
 
 RULES = ("include", "exclude", "clauses", "ordered", "bias")
 

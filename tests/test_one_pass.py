@@ -10,8 +10,6 @@ from samples import wordy_model
 from tape import Queue, queued
 from test_engine import assert_empty
 
-from bench.judge import count, has, rescore
-from bench.natural import repeats
 from neurologic_fast import AtLeast, Decoder, InputError, Pattern
 from neurologic_fast.api import hints
 from neurologic_fast.api.decoder import session_of
@@ -22,6 +20,7 @@ from neurologic_fast.search.options import Options
 from neurologic_fast.search.task import Hypothesis, Task
 from neurologic_fast.strategies import one_pass
 from neurologic_fast.strategies.one_pass.sign_off import SignOff
+from support.judge import count, has, repeats, rescore
 
 END, DEFAULTS = "<|endoftext|>", one_pass.ReplyRules()
 

@@ -5,8 +5,8 @@ import collections
 import pytest
 import torch
 
-from bench.synthetic import byte_level_tokenizer, tiny_model
 from neurologic_fast import Decoder
+from support.synthetic import byte_level_tokenizer, tiny_model
 
 PROMPT, TOKENS = "the man and the dog", 12
 

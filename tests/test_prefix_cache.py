@@ -8,12 +8,12 @@ from samples import wordy_model
 from tape import Queue, queued
 from test_engine import assert_empty, same
 
-from bench.judge import rescore
-from bench.synthetic import WORDS, tiny_model
 from neurologic_fast import Decoder
 from neurologic_fast.api.decoder import session_of
 from neurologic_fast.runtime import prefix_cache
 from neurologic_fast.runtime.prefix_cache import SHORTEST, PrefixCache
+from support.judge import rescore
+from support.synthetic import WORDS, tiny_model
 
 SHORT = {"max_new_tokens": 6, "min_new_tokens": 6}
 

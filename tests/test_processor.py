@@ -8,7 +8,6 @@ from released_configs import released_model
 from samples import wordy_model
 from test_adapters import EXCLUDE, INCLUDE, check, generate
 
-from bench.judge import find, has
 from neurologic_fast import (
     AtLeast,
     BitmaskMatcher,
@@ -19,6 +18,7 @@ from neurologic_fast import (
     Pattern,
     apply_token_bitmask,
 )
+from support.judge import find, has
 
 LOOPS = [{"num_beams": 1}, {"num_beams": 4}, {"do_sample": True, "num_beams": 1, "num_return_sequences": 4}]
 

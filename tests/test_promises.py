@@ -10,9 +10,9 @@ import random
 import pytest
 from samples import PHRASES, wordy_model
 
-from bench.judge import count, has, rescore
 from neurologic_fast import AtLeast, ConstraintError, Decoder, Not, Pattern
 from neurologic_fast.api.decoder import session_of
+from support.judge import count, has, rescore
 
 FORMULAS, BATCH = int(os.environ.get("FORMULAS", 200)), 50
 POOL = [

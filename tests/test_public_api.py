@@ -14,8 +14,8 @@ import torch
 
 import neurologic_fast
 import neurologic_kernels
-from bench.synthetic import byte_level_tokenizer, tiny_model
 from neurologic_fast.integrations.cli.arguments import parser
+from support.synthetic import byte_level_tokenizer, tiny_model
 
 RELEASED = Path(__file__).parent / "released"
 

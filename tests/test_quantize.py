@@ -8,10 +8,10 @@ import torch
 from test_gguf import error, load, logits
 from test_native_models import REQUEST, native_pass, varied
 
-from bench.synthetic import tiny_model
 from neurologic_fast import Decoder, ModelError
 from neurologic_fast.api.decoder import session_of
 from neurologic_fast.runtime.quantized_layers import QuantizedLinear
+from support.synthetic import tiny_model
 
 SIZES = {
     "llama": {"intermediate_size": 96, "head_dim": 64, "initializer_range": 0.03},

@@ -6,8 +6,8 @@ import pytest
 import torch
 from samples import traces
 
-from bench.judge import find, has, rescore
 from neurologic_fast import BanList, ConstraintError, Constraints, Matcher
+from support.judge import find, has, rescore
 
 USUAL = {"num_beams": 4, "max_new_tokens": 24}
 LANTERN = [{"role": "user", "content": "Write one sentence about a lantern."}]

@@ -6,10 +6,10 @@ import random
 import pytest
 from samples import random_request, wordy_model
 
-from bench.judge import has, rescore
-from bench.synthetic import byte_level_tokenizer, tiny_model
 from neurologic_fast import Constraints, Decoder, InputError, LimitError, Not
 from neurologic_fast.search.stops import safe_end
+from support.judge import has, rescore
+from support.synthetic import byte_level_tokenizer, tiny_model
 
 TURN = "<|turn|>"
 TEMPLATE = (

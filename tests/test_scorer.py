@@ -10,10 +10,10 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
-from bench.judge import has, rescore
 from neurologic_fast import Decoder, Forest, InputError, LimitError, ModelError, Verifier
 from neurologic_fast.integrations.cli import main
 from scripts import train_verifier
+from support.judge import has, rescore
 
 NLI = "cross-encoder/nli-MiniLM2-L6-H768"
 

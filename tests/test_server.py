@@ -13,11 +13,11 @@ import pydantic
 import pytest
 import torch
 
-from bench.http_client import served
-from bench.judge import has
-from bench.soak import save_tiny_chat_model
 from neurologic_fast import AtLeast, BanList, Decoder, Glossary, Pattern
 from neurologic_fast.integrations.cli import main
+from support.http_client import served
+from support.judge import has
+from support.soak import save_tiny_chat_model
 
 KEY, SECRET = "sk-test", "a secret of the user"
 MESSAGES = [{"role": "system", "content": "the old stone bridge " * 6}, {"role": "user", "content": SECRET}]

@@ -10,10 +10,10 @@ import pytest
 from test_server_limits import serving
 from test_tools import ASKED, TOOLS, tokenizer_for
 
-from bench.http_client import served
-from bench.judge import has
-from bench.synthetic import tiny_model
 from neurologic_fast import BanList, Decoder
+from support.http_client import served
+from support.judge import has
+from support.synthetic import tiny_model
 
 
 class Pet(pydantic.BaseModel):

@@ -9,14 +9,14 @@ import pytest
 import torch
 from test_server_limits import ASKED, decoder, posting, serving, until, user  # noqa: F401
 
-from bench.http_client import CHAT, TEXT, ask, metric, posted
-from bench.soak import COSTLY
 from neurologic_fast.api.decoder import session_of
 from neurologic_fast.engine.calls import Search
 from neurologic_fast.errors import NoMemoryError
 from neurologic_fast.integrations.server import gate
 from neurologic_fast.integrations.server.bodies import ChatBody
 from neurologic_fast.integrations.server.fields import fields_of
+from support.http_client import CHAT, TEXT, ask, metric, posted
+from support.soak import COSTLY
 
 # ruff: noqa: F811
 SYSTEM = "the old stone bridge " * 30

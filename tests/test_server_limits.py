@@ -13,13 +13,13 @@ import pytest
 import uvicorn
 from test_loop import settled
 
-from bench.http_client import CHAT, TEXT, ask, metric, posted
-from bench.soak import save_tiny_chat_model, soak
 from neurologic_fast import Decoder
 from neurologic_fast.api.decoder import session_of
 from neurologic_fast.common.pacing import checkpoint
 from neurologic_fast.integrations.server.app import ServerSettings, create_app
 from neurologic_fast.integrations.server.bodies import ChatBody
+from support.http_client import CHAT, TEXT, ask, metric, posted
+from support.soak import save_tiny_chat_model, soak
 
 ASKED = {"messages": [{"role": "user", "content": "a dog"}], "max_tokens": 4}
 ENDLESS = {"prompt": "a", "min_tokens": 4000, "max_tokens": 4000}

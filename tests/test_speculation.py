@@ -6,9 +6,9 @@ import random
 import pytest
 from test_server_limits import posting
 
-from bench.http_client import TEXT
-from bench.synthetic import WORDS, byte_level_tokenizer, tiny_model
 from neurologic_fast import Decoder, InputError
+from support.http_client import TEXT
+from support.synthetic import WORDS, byte_level_tokenizer, tiny_model
 
 CASES = int(os.environ.get("SPECULATIONS", "40"))
 KINDS = [

@@ -1,6 +1,6 @@
 """Hot words and long recordings.
 
-grafana.wav is "The dashboard in Grafana shows a drop at midnight.", made by bench/speech.py in Piper's LJSpeech voice.
+grafana.wav is "The dashboard in Grafana shows a drop at midnight.", in Piper's LJSpeech voice.
 """
 
 import wave
@@ -12,12 +12,12 @@ import torch
 import transformers
 from conftest import pretrained
 
-from bench.judge import has
-from bench.synthetic import byte_level_tokenizer, tiny_model
 from neurologic_fast import AtLeast, Decoder, InputError
 from neurologic_fast.api.audio import Recording
 from neurologic_fast.constraints.vocabulary import Vocabulary
 from neurologic_fast.strategies.speech.sounds import likeness, spans
+from support.judge import has
+from support.synthetic import byte_level_tokenizer, tiny_model
 
 with wave.open(str(Path(__file__).with_name("grafana.wav"))) as _file:
     SPEECH = np.frombuffer(_file.readframes(_file.getnframes()), "<i2").astype(np.float32) / 32768

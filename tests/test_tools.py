@@ -6,8 +6,8 @@ import jsonschema
 import pytest
 from scripted import Scripted
 
-from bench.synthetic import byte_level_tokenizer, tiny_model
 from neurologic_fast import Decoder, InputError
+from support.synthetic import byte_level_tokenizer, tiny_model
 
 _LIST = "{% for t in tools or () %}tool: {{ t.function | tojson }}\n{% endfor %}"
 _TURNS = "{% for m in messages %}{{ m.role }}: {{ m.content }}CALLS{{ eos_token }}\n{% endfor %}"

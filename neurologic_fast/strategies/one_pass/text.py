@@ -12,7 +12,7 @@ from ...search.task import Task
 
 @dataclass(frozen=True)
 class ReplyRules:
-    """In nats, unless they say otherwise. bench/ablations.py shows what each is worth."""
+    """In nats, unless they say otherwise. The benchmark task "ablations" shows what each is worth."""
 
     price: float = 1.5  # the regret that a phrase may cost at the start
     rise: float = 0.02  # and more with each token

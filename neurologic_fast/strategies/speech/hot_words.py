@@ -20,7 +20,7 @@ from ..unconstrained import Checker, wanted
 from .common import SILENT, Marks
 from .sounds import TokenSpan, likeness, spans
 
-# Chosen on bench/speech_dev.txt. Costs are in nats.
+# Chosen on sentences in a synthetic voice. Costs are in nats.
 _AFTER = 3  # tokens after the word that are scored too, which shows whether it ends in the right place
 _WORST_FIT = 8.0  # a word that costs more even when the model is told of it was not said, whatever its bias
 _TOLD, _UNTOLD = 2.0, 0.5  # weights of a word's cost over that of the heard words, with the hint and without

@@ -1,0 +1,1 @@
+"""What the tasks share: data, measuring, metrics and the decoders under test."""

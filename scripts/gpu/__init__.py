@@ -1,0 +1,1 @@
+"""The cases and timings of scripts/gpu_check.py."""

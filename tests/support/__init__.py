@@ -1,0 +1,1 @@
+"""What tests share with the checks in scripts/ and the benchmarks: tiny models, judges and clients."""
