@@ -4,6 +4,7 @@ import hashlib
 import io
 import json
 import tarfile
+from unittest import mock
 
 import pytest
 import sacrebleu
@@ -11,7 +12,7 @@ import sacrebleu
 from bench import run
 from bench.common.data import commongen
 from bench.common.quality import Quality
-from bench.tasks import download
+from bench.tasks import download, replies
 
 
 @pytest.fixture
@@ -106,3 +107,28 @@ def test_each_task_lists_its_flags(task, capsys):
     with pytest.raises(SystemExit, match="0"):
         run.main(["--task", task, "--help"])
     assert capsys.readouterr().out.count("\n  -") > 2
+
+
+def test_replies_resume_and_blind_verdicts_are_counted_for_the_right_writer(tmp_path, monkeypatch, capsys):
+    def writer(text, forced):
+        return lambda _, requests: [
+            {"text": f"{text} {' '.join(one['include'])}", "forced": one["include"][:forced], "tries": 1}
+            for one in requests
+        ]
+
+    def printed(*flags):
+        run.main(["--task", "replies", flags[0], str(tmp_path), *flags[1:]])
+        return capsys.readouterr().out
+
+    monkeypatch.setattr("bench.tasks.replies._WRITERS", {"default": writer("good", 1), "retry": writer("bad", 0)})
+    monkeypatch.setattr("bench.tasks.replies.Decoder", mock.MagicMock())
+    replies.Decoder.from_pretrained().profile().__enter__().rows = 8
+    assert printed("write", "--sets", "5", "--seconds", "0").startswith("6 replies")
+    assert printed("write", "--sets", "5").startswith("0 replies")
+    _, *texts = map(json.loads, printed("rate").splitlines())
+    assert len(texts) == 10 and all(set(one) == {"id", "prompt", "include", "text"} for one in texts)
+    verdicts = [{"id": one["id"], "fit": "good" in one["text"], "misplaced": one["include"][:1]} for one in texts]
+    (tmp_path / "verdicts.jsonl").write_text("\n".join(map(json.dumps, verdicts)))
+    report = " ".join(printed("report").split())
+    assert "default | 5 | 100 | 100 | 100 |" in report and "retry | 5 | 100 | 0 | 100 |" in report
+    assert "phrases | 5 of 5 | 0 of 11 |" in report
