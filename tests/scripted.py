@@ -26,23 +26,29 @@ class Scripted:
         self.tokenizer, self.session = tokenizer, session_of(Decoder(model, tokenizer))
         self.noise = torch.randn(64, len(tokenizer), generator=torch.Generator().manual_seed(0)) - 12
 
-    def generate(self, wanted, prompt="the man\n", unhinted=None, **request):
-        """``unhinted`` is the text that it wants without a hint, if that is another."""
+    def generate(self, wanted, prompt="the man\n", unhinted=None, without_tools=None, **request):
+        """``unhinted`` is the text that it wants without a hint, if that is another, and so is ``without_tools``."""
         parsed = self.session.parse({"prompt": prompt}, {"eos_token_id": self.tokenizer.eos_token_id} | request)
         (task,), vocabulary, answer, self.steps, self.shown = parsed.tasks, parsed.program.vocabulary, None, 0, []
-        scripts = [vocabulary.spell(text) for text in (wanted, unhinted or wanted)]
+        scripts = [vocabulary.encode(text) for text in (wanted, unhinted or wanted, without_tools or "")]
+        bare = without_tools and task.tools.without_tools("")
         strategy = parsed.strategies[0](task)
         try:
             while True:
                 call = strategy.send(answer)
                 if isinstance(call, Compute):
                     answer = call.work()
-                elif isinstance(call, Score) and call.alternatives:
-                    row = self._logits(vocabulary, scripts[1], [*_written(call.task), *call.tokens[:-1]]).log_softmax(0)
-                    last = [0.0, *row[call.alternatives].tolist(), (int(row.argmax()), float(row.max()))]
-                    answer = [*[[0.0]] * (len(call.tokens) - 1), last]
+                elif isinstance(call, Score) and (call.alternatives or task.tools):
+                    texts = [[*_written(call.task), *call.tokens[:at]] for at in range(len(call.tokens))]
+                    rows = [self._logits(vocabulary, scripts[1], text).log_softmax(0) for text in texts]
+                    answer = [
+                        [*row[[token, *call.alternatives]].tolist(), (int(row.argmax()), float(row.max()))]
+                        for row, token in zip(rows, call.tokens, strict=True)
+                    ]
                 elif isinstance(call, Score):
                     answer = [[0.0]] * len(call.tokens)
+                elif isinstance(call, Search) and bare and call.task.prompt[: len(bare)] == bare:
+                    answer = [self._greedy(vocabulary, scripts[2], call.task.prompt[len(bare) :], call.task)]
                 elif isinstance(call, Search) and call.task.program.unconstrained:
                     start = next(
                         one for one in (task.prompt, task.unhinted) if call.task.prompt[: len(one)] == list(one)
@@ -53,6 +59,7 @@ class Scripted:
                 else:
                     assert isinstance(call, Extend)
                     written, script = _written(call.task), scripts[not call.task.hint]
+                    script = scripts[2] if bare and call.task.prompt[: len(bare)] == bare else script
                     answer = torch.stack([self._logits(vocabulary, script, [*written, *text]) for text in call.texts])
                     self.steps, self.shown = self.steps + 1, [*written, *call.texts[0][: call.settled]]
         except StopIteration as end:
@@ -73,8 +80,10 @@ class Scripted:
         if tokens == script[: len(tokens)]:
             row[[*script, self.tokenizer.eos_token_id][len(tokens)]] = 0
             return row
-        text, written = (b"".join(vocabulary.pieces[token] for token in ids) for ids in (script, tokens))
+        text, written = (b"".join(map(vocabulary.shown_piece, ids)) for ids in (script, tokens))
         tail = next((written[-size:] for size in range(24, 0, -1) if written[-size:] in text), b"")
         rest = text[len(written) if text.startswith(written) else text.index(tail) + len(tail) :]
-        row[(vocabulary.spell_bytes(rest) or [self.tokenizer.eos_token_id])[0]] = 0
+        named = vocabulary.special_in([rest.decode(errors="ignore")])
+        tokens = vocabulary.encode(rest.decode(errors="ignore")) if named else vocabulary.spell_bytes(rest)
+        row[(tokens or [self.tokenizer.eos_token_id])[0]] = 0
         return row

@@ -7,8 +7,9 @@ import os
 import openai
 import pydantic
 import pytest
+from chat_forms import FORMS
 from test_server_limits import serving
-from test_tools import ASKED, TOOLS, tokenizer_for
+from test_tools import ASKED, TOOLS
 
 from neurologic_fast import BanList, Decoder
 from support.http_client import served
@@ -24,7 +25,7 @@ class Pet(pydantic.BaseModel):
 @pytest.fixture(scope="module")
 def client():
     """Its model always thinks, and would think of the banned word."""
-    tokenizer = tokenizer_for("tagged")
+    tokenizer = FORMS["tagged"].tokenizer()
     tokenizer.chat_template += "{% if add_generation_prompt %}<think>{% endif %}"
     decoder = Decoder(tiny_model("llama", len(tokenizer), max_position_embeddings=4096), tokenizer)
     with (

@@ -1,13 +1,14 @@
 """Messages with calls and results, in the form that a model's chat template takes."""
 
 import hashlib
+import itertools
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..errors import InputError
 from ..search.parts import CALL_ID, CallForm
-from .call_forms import Messages, TemplateAbilities, written_calls
+from .call_forms import THOUGHT_KEYS, Messages, TemplateAbilities, written_calls
 
 _TOOL_LIST = """You can call these functions:
 {}
@@ -26,6 +27,7 @@ def has_calls(messages: Messages) -> bool:
 def for_template(messages: Messages, tools: Sequence[Any], abilities: TemplateAbilities) -> list[dict[str, Any]]:
     names: dict[Any, str] = {}  # of the calls, by their ids
     shown: list[dict[str, Any]] = []
+    messages = _one_call_each(messages) if abilities.writes_calls and not abilities.form.joint else messages
     for at, message in enumerate(map(dict, messages)):
         if message.get("tool_calls"):
             calls = list(map(_checked_call, _listed(message["tool_calls"])))
@@ -48,7 +50,29 @@ def for_template(messages: Messages, tools: Sequence[Any], abilities: TemplateAb
     return _with_tool_list(shown, tools, abilities) if tools and not abilities.lists_tools else shown
 
 
+def _one_call_each(messages: Messages) -> Messages:
+    """Each followed by its result. A template for a model that makes one call at a time would drop the others."""
+    split: list[Mapping[str, Any]] = []
+    for is_result, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
+        following = list(run)
+        calls = _listed(split[-1].get("tool_calls") or ()) if is_result and split else ()
+        if len(calls) > 1:
+            message = split.pop()
+            for call in calls:
+                ids = [str(result.get("tool_call_id")) for result in following]
+                own = ids.index(wanted) if (wanted := _checked_call(call)["id"]) in ids else 0
+                split += [{**message, "tool_calls": [call]}, *following[own : own + 1]]
+                message, following = {"role": message["role"], "content": ""}, following[:own] + following[own + 1 :]
+        split += following
+    return split
+
+
 def _with_calls(message: dict[str, Any], calls: list[dict[str, Any]], abilities: TemplateAbilities) -> dict[str, Any]:
+    thought = next(filter(None, map(message.get, THOUGHT_KEYS)), None)
+    if thought and (key := abilities.thought_key):
+        message[key] = thought
+        if message["content"] and not abilities.words_beside_thought:
+            message |= {key: f"{thought}\n\n{message['content']}", "content": ""}
     if abilities.writes_calls:
         return message | {"tool_calls": [call | {"id": _shown_id(call["id"], abilities.form)} for call in calls]}
     text = written_calls(abilities.form, [call["function"] for call in calls])
@@ -84,6 +108,8 @@ def _checked_call(call: Any) -> dict[str, Any]:
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
     except (ValueError, RecursionError):
         raise InputError(f"the arguments of an earlier call of {function['name']!r:.60} are not JSON") from None
+    if not isinstance(arguments, Mapping):
+        raise InputError(f"the arguments of an earlier call of {function['name']!r:.60} are not an object")
     own = {"name": function["name"], "arguments": arguments}
     return {"id": str(call.get("id")), "type": "function", "function": own}
 

@@ -10,7 +10,7 @@ from ..constraints.vocabulary import Vocabulary
 from ..errors import InputError, LimitError
 from ..runtime.families import Family, Whisper
 from . import audio
-from .call_forms import TemplateAbilities, abilities_of
+from .call_forms import THOUGHT_KEYS, TemplateAbilities, abilities_of
 from .history import for_template, has_calls
 
 Start = tuple[list[int], Sequence[int] | None]  # the decoder's first tokens, and the encoder's
@@ -56,12 +56,13 @@ class Prompts:
         def render(messages: list[Any], tools: Any) -> str:
             return self.tokenizer.apply_chat_template(messages, tools=tools, tokenize=False)
 
+        return abilities_of(render, self._ends, Vocabulary.of(self.tokenizer))
+
+    @functools.cached_property
+    def _ends(self) -> tuple[str, ...]:
         ids = self._config.eos_token_id
-        ends = [
-            self.tokenizer.eos_token,
-            *self.tokenizer.convert_ids_to_tokens([ids] if isinstance(ids, int) else ids or []),
-        ]
-        return abilities_of(render, list(filter(None, ends)))
+        names = self.tokenizer.convert_ids_to_tokens([ids] if isinstance(ids, int) else ids or [])
+        return tuple(filter(None, (self.tokenizer.eos_token, *names)))
 
     def joined(self, text: str, opener: str | None) -> str:
         if not opener:
@@ -157,14 +158,34 @@ class Prompts:
             raise InputError(f"prompt must be a string, or messages with a role and content each, not {messages!r:.80}")
         if not self.chats:
             raise InputError("the prompt is a list of messages, but the tokenizer has no chat template")
+        messages, marks = list(map(_without_empty_fields, messages)), Vocabulary.of(self.tokenizer).thought_marks
         if tools or has_calls(messages):
             messages = for_template(messages, tools or (), self.abilities)
             extra = {**extra, "tools": tools} if tools and self.abilities.lists_tools else extra
+        settings = {"add_generation_prompt": not extra.get("continue_final_message"), **extra}
+        text = self._rendered(messages, settings)
+        if not isinstance(text, str) or not settings["add_generation_prompt"]:
+            return text
+        if messages[-1]["role"] == "tool" and text.rstrip().endswith(self._ends):
+            # Gemma 4's template ends the turn of a message with both words and calls, and begins no other.
+            question = [{"role": "user", "content": "?"}]
+            before = self._rendered(question, settings | {"add_generation_prompt": False})
+            text += self._rendered(question, settings)[len(before) :]
+        if marks and marks.message_start and text.endswith(marks.message_start):  # its template has no such switch
+            text += marks.answer_header if extra.get("enable_thinking") is False and not tools else ""
+        return text
+
+    def _rendered(self, messages: list[Any], settings: Mapping[str, Any]) -> Any:
         try:
-            settings = {"add_generation_prompt": not extra.get("continue_final_message"), **extra, "return_dict": False}
-            return self.tokenizer.apply_chat_template(list(messages), tokenize=is_mistral(self.tokenizer), **settings)
+            settings = {**settings, "return_dict": False}
+            return self.tokenizer.apply_chat_template(messages, tokenize=is_mistral(self.tokenizer), **settings)
         except Exception as error:  # a template is a program, and can raise anything
             raise InputError(f"the chat template refused the messages: {error}") from error
+
+
+def _without_empty_fields(message: Mapping[str, Any]) -> dict[str, Any]:
+    """Clients send them, and some templates ask only whether a message has one."""
+    return {name: value for name, value in message.items() if value or name not in ("tool_calls", *THOUGHT_KEYS)}
 
 
 def is_chat(prompt: Any) -> bool:

@@ -18,8 +18,9 @@ from ..runtime.families import Family
 from ..search.parts import ToolUse
 from ..search.task import Task
 from ..strategies.one_pass import one_pass
-from .prompts import Prompts, is_chat
-from .reasoning import thinking_limit, thinking_of
+from .hints import with_hint
+from .prompts import Framing, Prompts, is_chat
+from .reasoning import template_variables, thinking_limit, thinking_of
 from .tools import argument_programs, call_mark, tool_choice_of
 
 
@@ -30,14 +31,16 @@ class ReplyParts:
         self._prompts, self._model, self._everywhere = prompts, model, everywhere
         self._choice, self._limit = tool_choice_of(given), thinking_limit(given)
         self._mark: str | None = None
+        self._hidden: list[str] = []  # that mark, if the words could show it
         self.given = dict(given) | {"tools": self._choice and self._choice.tools}
         if everywhere:
             self.given["exclude"] = [*listed(given.get("exclude"), "exclude"), everywhere]
         variables, vocabulary = given.get("chat_template_kwargs") or {}, Vocabulary.of(prompts.tokenizer)
-        if self._limit == 0 and vocabulary.thinking and is_chat(given["prompt"]) and isinstance(variables, Mapping):
-            self.given["chat_template_kwargs"] = {"enable_thinking": False, **variables}
         self._stops = listed(given.get("stop"), "stop")
         self.ends: list[int] = []  # more end ids
+        if (marks := vocabulary.thought_marks) and is_chat(given["prompt"]) and isinstance(variables, Mapping):
+            self.given["chat_template_kwargs"] = template_variables(given, vocabulary) | dict(variables)
+            self.ends = vocabulary.encode("".join(marks.message_ends))
         if not self._choice:
             return
         if model.encoder_decoder or not is_chat(given["prompt"]):
@@ -46,7 +49,8 @@ class ReplyParts:
             raise InputError(f"tools do not go with {other[0]}")
         self._mark, token = call_mark(prompts.abilities.form, vocabulary)
         if self._mark and all(given.get(name) is None for name in FORMATS):  # words end where a call begins
-            self.ends = [] if token is None else [token]
+            self.ends += [] if token is None else [token]
+            self._hidden = [] if token in vocabulary.special else [self._mark]
             self.given["stop"] = [*self._stops, self._mark] if token is None else self._stops
 
     def added(self, request: Request, blocked: Callable[[Task], Tensor], backend: str) -> Request:
@@ -57,22 +61,24 @@ class ReplyParts:
                 functools.partial(one_pass, blocked=blocked(first), backend=backend),
             )
             programs = argument_programs(choice, bans)
-            use = ToolUse(
-                self._prompts.abilities.form, programs, bans, choice.required, choice.parallel, write, self._mark
-            )
+            form, bare = self._prompts.abilities.form, self._without_tools
+            use = ToolUse(form, programs, bans, choice.required, choice.parallel, write, self._mark, bare)
         self._check_keys([program, *(use.programs.values() if use else ())], list(use.programs) if use else [])
         if not use and not program.vocabulary.thinking:
             return request
         longest = max(len(task.prompt) for task in request.largest)
         room = (self._model.context_length or 1 << 30) - longest if self.given.get("max_new_tokens") is None else None
-        bans, hidden = (
-            Program(self._prompts.tokenizer, exclude=self._everywhere),
-            [one for one in program.stops if one not in self._stops],
-        )
+        bans = Program(self._prompts.tokenizer, exclude=self._everywhere)
+        hidden = [one for one in dict.fromkeys([*program.stops, *self._hidden]) if one not in self._stops]
         tasks = [task._replace(tools=use, hidden_stops=[*task.hidden_stops, *hidden]) for task in request.tasks]
         return request._replace(
             tasks=[task._replace(thinking=thinking_of(task, bans, self._limit, room)) for task in tasks]
         )
+
+    def _without_tools(self, hint: str) -> list[int]:
+        messages, variables = self.given["prompt"], dict(self.given.get("chat_template_kwargs") or {})
+        variables |= {"enable_thinking": False} if Vocabulary.of(self._prompts.tokenizer).thinking else {}
+        return self._prompts.tokens(with_hint(messages, hint) if hint else messages, None, Framing(variables))[0]
 
     def _check_keys(self, programs: list[Program], names: list[str]) -> None:
         """A caller's own bans leave the keys of a schema alone, but these must not be written at all."""

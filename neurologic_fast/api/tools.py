@@ -66,6 +66,8 @@ def argument_programs(choice: ToolChoice, bans: Program) -> dict[str, Program]:
 
 def call_mark(form: CallForm, vocabulary: Vocabulary) -> tuple[str | None, int | None]:
     """The tag that begins a call, if there is one, and its token if it has one of its own."""
+    if form.signs:
+        return None, None
     opening = form.opening.lstrip()
     first = vocabulary.encode(opening)[0]
     if first in vocabulary.special or _TAG.fullmatch(vocabulary.shown([first])):

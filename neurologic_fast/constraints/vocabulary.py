@@ -18,12 +18,12 @@ from ..common.pacing import checkpoint
 from ..errors import ModelError
 from .pieces import pieces_of, target_ids
 from .symbols import Normalization, char_table, symbols
+from .thought_marks import THOUGHT_MARKS
 
 _PROBE = "the quick brown fox jumps"
 _OPENERS = "\"'([{“‘«„¿¡"  # a word follows these without a space
 _MARKUP = " \n\t*`#>/-—"
 _WORD = re.compile(rb"[\w\x80-\xff]")
-_THINKING = (b"<think>", b"</think>")
 _CONTINUATION = bytes(range(0x80, 0xC0))
 _REMEMBERED = 2048
 _known: "weakref.WeakKeyDictionary[Any, Vocabulary]" = weakref.WeakKeyDictionary()
@@ -54,8 +54,10 @@ class Vocabulary:
         self.holding = functools.lru_cache(_REMEMBERED)(self._holding)
         self.matching = functools.lru_cache(_REMEMBERED // 64)(self._matching)
         self.missing = set(range(len(self.pieces))) - set(pieces)
-        marks = {piece: index for index, piece in pieces.items() if piece in _THINKING}
-        self.thinking = tuple(map(marks.__getitem__, _THINKING)) if len(marks) == 2 else ()  # its start and end ids
+        wanted = {name for marks in THOUGHT_MARKS for name in marks.tokens}
+        found = {piece: index for index, piece in pieces.items() if piece in wanted}
+        self.thought_marks = own = next((marks for marks in THOUGHT_MARKS if marks.tokens <= found.keys()), None)
+        self.thinking = (found[own.start.encode()], found[own.end.encode()]) if own else ()  # its start and end ids
 
         ids = self._encode(_PROBE)
         decoded = tokenizer.decode(ids, skip_special_tokens=True)
@@ -76,12 +78,14 @@ class Vocabulary:
 
     def shown(self, ids: Sequence[int]) -> str:
         """With the names of special tokens."""
-        names = {token: name.encode() for name, token in self._names}
-        return b"".join(names.get(index) or self.pieces[index] for index in ids).decode(errors="replace")
+        return b"".join(map(self.shown_piece, ids)).decode(errors="replace")
+
+    def shown_piece(self, token: int) -> bytes:
+        return self._names[token].encode() if token in self._names else self.pieces[token]
 
     def encode(self, text: str) -> list[int]:
         """The tokens of a text in the middle of another. The name of a special token stands for that token."""
-        names = {name: token for name, token in self._names if name in text}
+        names = {name: token for token, name in self._names.items() if name in text}
         parts = (
             re.split(f"({'|'.join(map(re.escape, sorted(names, key=len, reverse=True)))})", text) if names else [text]
         )
@@ -90,8 +94,23 @@ class Vocabulary:
         ]
 
     def last_thinking_mark(self, prompt: Sequence[int]) -> int | None:
-        """The one that a prompt ends in, but for white space."""
+        """The one that a prompt ends in, but for white space. With channels, a thought can only begin a message."""
+        if not (marks := self.thought_marks) or self.awaits_header(prompt):
+            return None
+        start, end = self.thinking
+        if self._ends_with(prompt, marks.opening):
+            return start
+        if marks.message_start:
+            return end
         return next((token for token in reversed(prompt[-4:]) if token in self.thinking), None)
+
+    def awaits_header(self, prompt: Sequence[int]) -> bool:
+        """Whether a message has begun, whose channel is still to be named."""
+        start = self.thought_marks and self.thought_marks.message_start
+        return bool(start and self._ends_with(prompt, start))
+
+    def _ends_with(self, prompt: Sequence[int], text: str) -> bool:
+        return self.shown([token for token in prompt[-len(text) :] if token < len(self)]).endswith(text)
 
     def continuation(self, prompt: list[int], ids: list[int], *, final: bool = True) -> str:
         """The text that ``ids`` add to ``prompt``. Unless ``final``, a character that is not yet whole is left out."""
@@ -128,7 +147,8 @@ class Vocabulary:
 
     def special_in(self, texts: list[Any]) -> list[int]:
         """The special tokens whose names, such as ``<|im_end|>``, stand in any of ``texts``."""
-        return [token for text in texts if isinstance(text, str) for name, token in self._names if name in text]
+        strings = [text for text in texts if isinstance(text, str)]
+        return [token for text in strings for token, name in self._names.items() if name in text]
 
     def _holding(self, data: bytes) -> list[int]:
         return [index for index, piece in enumerate(self.pieces) if data in piece]
@@ -188,10 +208,10 @@ class Vocabulary:
         return target_ids(self._tokenizer(), text)
 
     @functools.cached_property
-    def _names(self) -> list[tuple[str, int]]:
+    def _names(self) -> dict[int, str]:
         ids = sorted(self.special)
         names = self._tokenizer().convert_ids_to_tokens(ids)  # type: ignore[union-attr]
-        return [(name, token) for name, token in zip(names, ids, strict=True) if name]
+        return {token: name for name, token in zip(names, ids, strict=True) if name}
 
     @functools.cached_property
     def _lines(self) -> str:

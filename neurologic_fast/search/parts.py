@@ -49,12 +49,13 @@ class Thinking(NamedTuple):
 
 
 class ParameterForm(NamedTuple):
-    """For a model that writes each argument between marks of its own, and a string without quotes."""
+    """For a model that writes each argument between marks of its own, and not a JSON object."""
 
     before_value: str
     after_value: str
     before_next_key: str
     without_any: str  # what follows the name of a call that has no arguments
+    quote: str = ""  # around a string, which has escapes only if this is one of Python's
 
 
 class CallForm(NamedTuple):
@@ -65,6 +66,8 @@ class CallForm(NamedTuple):
     closing: str
     joint: str | None  # from one call's arguments to the next one's name, if the model can make several
     parameters: ParameterForm | None = None  # if the arguments are no JSON object
+    variants: tuple[tuple[str, str], ...] = ()  # other pairs of an opening and a middle
+    signs: tuple[str, ...] = ()  # with which a reply of calls begins, if the opening's first token is no such sign
 
 
 class ToolUse(NamedTuple):
@@ -75,3 +78,4 @@ class ToolUse(NamedTuple):
     parallel: bool
     write: Callable[[Any], Any]  # the strategy for a task of arguments
     mark: str | None  # what begins a call in the middle of a text, if anything does
+    without_tools: Callable[[str], list[int]]  # the prompt, with that hint, that lists no tools and wants no thought

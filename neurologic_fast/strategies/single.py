@@ -8,7 +8,7 @@ from ..engine.calls import Score, Search, Strategy
 from ..search.parts import Parts
 from ..search.task import Hypothesis, Task
 from .host_search import with_host_rules
-from .thinking import think
+from .thinking import in_answer_channel, think, with_start
 from .tools import words_or_calls
 
 
@@ -28,12 +28,9 @@ def answer(task: Task, strategy: Callable[[Task], Strategy] = single_search) -> 
     if task.thinking:
         room = min(task.options.max_new_tokens, task.thinking.total - len(thought.tokens))
         rest = rest._replace(options=dataclasses.replace(rest.options, max_new_tokens=room))
-    writing = words_or_calls(rest, strategy) if task.tools else strategy(rest)
+    writing = words_or_calls(rest, strategy) if task.tools else in_answer_channel(rest, strategy)
     found = yield from writing if task.program.traits.dense else with_host_rules(writing)
-    if not thought.tokens:
-        return found
-    found = [one._replace(parts=one.parts or rest.parts(rest.text(one.tokens))) for one in found]
-    return [one.after(thought.tokens, thought.logprobs)._replace(thinking=len(thought.tokens)) for one in found]
+    return with_start(rest, found, thought.tokens, thought.logprobs) if thought.tokens else found
 
 
 def steered(

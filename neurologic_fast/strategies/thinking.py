@@ -1,13 +1,13 @@
 """A thinking model thinks first. The caller's constraints hold for its answer."""
 
-import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple
 
 from ..constraints.check import check
-from ..engine.calls import Calls, Score, Search
-from ..search.options import SAMPLING, Options
+from ..engine.calls import Calls, Search, Strategy
 from ..search.task import Hypothesis, Task
 from .host_search import with_host_rules
+from .own_text import free_options, logprobs_of, own_text
 
 # After a bare end mark, a model that was cut off goes on reasoning in its answer.
 _TIME_IS_UP = "\n\nI have thought enough, and will now give my final answer directly.\n"
@@ -20,44 +20,57 @@ class Thought(NamedTuple):
 
 
 def think(task: Task) -> Calls[Thought]:
-    if not task.thinking:
+    vocabulary, marks = task.program.vocabulary, task.program.vocabulary.thought_marks
+    if not task.thinking or not marks:
         return Thought([], [])
-    vocabulary, (limit, _, bans) = task.program.vocabulary, task.thinking
-    (start, end), tokens, logprobs = vocabulary.thinking, list[int](), list[float]()
+    (limit, _, bans), (start, end) = task.thinking, vocabulary.thinking
+    tokens, logprobs, closing = list[int](), list[float](), vocabulary.encode(marks.closing)
     if vocabulary.last_thinking_mark(task.prompt) != start:
-        first = yield from own_token(task)
-        if first.tokens != [start]:
+        tokens = vocabulary.encode(marks.opening)
+        # Every channel has the same first token. And there a thought without room can be left out.
+        sign = tokens if marks.message_start else tokens[:1]
+        if marks.message_start and limit <= len(tokens) + len(closing):
             return Thought([], [])
-        tokens, logprobs = [start], first.token_logprobs
-    closing = vocabulary.spell(_TIME_IS_UP) or []
-    if 2 * len(closing) > limit or check(bans, _TIME_IS_UP, "").unmet:
-        closing = []
+        first = yield from own_text(task, len(sign))
+        if first.tokens != sign:
+            return Thought([], [])
+        logprobs = first.token_logprobs + (yield from logprobs_of(task.aside(sign), tokens[len(sign) :]))
+    sentence = vocabulary.spell(_TIME_IS_UP) or []
+    if 2 * len(sentence) > limit or check(bans, _TIME_IS_UP, "").unmet:
+        sentence = []
     thinks, text, written = task.aside(tokens, writes="reasoning"), "", list[int]()
-    if (room := limit - len(tokens) - len(closing) - 2) > 0:
-        options = dataclasses.replace(_free(task, room), eos_token_id=(end, *task.options.eos_token_id))
+    if (room := limit - len(tokens) - len(sentence) - len(closing) - 1) > 0:
+        options = free_options(task, room, dict.fromkeys((end, *task.options.eos_token_id)))
         thinks = thinks._replace(program=bans, options=options, hidden_stops=(), masks=(), rescorer=None)
         found = (yield from with_host_rules(_streamed(thinks)))[0]
         ended = found.tokens[-1] in options.eos_token_id
-        written, closing = found.tokens[: len(found.tokens) - ended], [] if ended else closing
+        written, sentence = found.tokens[: len(found.tokens) - ended], [] if ended else sentence
         text, logprobs = thinks.text(written, final=False), logprobs + found.token_logprobs[: len(written)]
     tokens += written
-    logprobs += [row[0] for row in (yield Score(task.aside(tokens), [*closing, end]))]
-    tokens += [*closing, end]
-    space = yield from own_token(task.aside(tokens))
-    if len(tokens) < max(limit, 3) and vocabulary.decode(space.tokens).isspace():
-        tokens, logprobs = tokens + space.tokens, logprobs + space.token_logprobs
+    logprobs += yield from logprobs_of(task.aside(tokens), sentence + closing)
+    tokens += sentence + closing
+    if not marks.message_start and len(tokens) < max(limit, 3):
+        space = yield from own_text(task.aside(tokens), 1)
+        if vocabulary.decode(space.tokens).isspace():
+            tokens, logprobs = tokens + space.tokens, logprobs + space.token_logprobs
     return Thought(tokens, logprobs, text)
 
 
-def own_token(task: Task) -> Calls[Hypothesis]:
-    """The one that the model writes next, without constraints."""
-    program, seed = task.program.without_constraints(), task.seed + task.written
-    return (yield Search(Task(task.prompt, None, program, _free(task, 1), seed)))[0]
+def in_answer_channel(task: Task, strategy: Callable[[Task], Strategy]) -> Strategy:
+    """``strategy``, after the header of the answer if the model has channels."""
+    vocabulary, marks = task.program.vocabulary, task.program.vocabulary.thought_marks
+    header = vocabulary.encode(marks.answer_header) if marks and vocabulary.awaits_header(task.prompt) else []
+    if not (task.thinking or task.tools) or not 0 < len(header) < task.options.max_new_tokens:
+        return (yield from strategy(task))
+    logprobs = yield from logprobs_of(task, header)
+    rest = task.aside(header)
+    return with_start(rest, (yield from strategy(rest)), header, logprobs)
 
 
-def _free(task: Task, tokens: int) -> Options:
-    sampling = {name: getattr(task.options, name) for name in (*SAMPLING, "eos_token_id")}
-    return Options(tokens, num_beams=1, no_repeat_ngram_size=0, lookahead=None, **sampling)
+def with_start(rest: Task, found: list[Hypothesis], tokens: list[int], logprobs: list[float]) -> list[Hypothesis]:
+    """What ``rest`` has found, with the ``tokens`` before it, which are no part of the answer."""
+    found = [one._replace(parts=one.parts or rest.parts(rest.text(one.tokens))) for one in found]
+    return [one.after(tokens, logprobs)._replace(thinking=len(tokens) + one.thinking) for one in found]
 
 
 def _streamed(task: Task) -> Calls[list[Hypothesis]]:

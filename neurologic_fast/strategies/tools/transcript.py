@@ -1,5 +1,7 @@
 """The tokens of a reply's calls so far. Fixed texts take one pass each, and a choice among them one for each fork."""
 
+import bisect
+import itertools
 import math
 import os
 import random
@@ -8,6 +10,11 @@ from collections.abc import Collection, Sequence
 from ...engine.calls import Calls, Score
 from ...search.parts import Part
 from ...search.task import Task
+from ..own_text import logprobs_of
+
+
+class NoRoom(Exception):
+    pass
 
 
 class Transcript:
@@ -16,6 +23,7 @@ class Transcript:
         self.tokens: list[int] = []
         self.logprobs: list[float] = []
         self.parts = task.before
+        self.cut = False  # the limit on tokens has shortened something
 
     @property
     def room(self) -> int:
@@ -27,8 +35,24 @@ class Transcript:
     def add(self, tokens: Sequence[int], logprobs: Sequence[float]) -> None:
         self.tokens, self.logprobs = [*self.tokens, *tokens], [*self.logprobs, *logprobs[: len(tokens)]]
 
-    def choose(self, ways: Sequence[Sequence[int]], endings: Collection[int] = (), spare: int = 0) -> Calls[int | None]:
-        """Write the way that the model prefers, and give its number. None if none leaves ``spare`` tokens.
+    def add_within(self, text: str, tokens: Sequence[int], logprobs: Sequence[float]) -> str:
+        """Adds the tokens that lie wholly within ``text``, which they begin with, and gives the rest of it.
+
+        A token often joins the end of one thing to the start of the next, so that rest is written with what follows.
+        """
+        vocabulary = self._task.program.vocabulary
+        ends = list(itertools.accumulate(len(vocabulary.shown_piece(token)) for token in tokens))
+        count = bisect.bisect(ends, len(text.encode()))
+        while not text.startswith(written := vocabulary.shown(tokens[:count])):
+            count -= 1
+        self.add(tokens[:count], logprobs)
+        return text[len(written) :]
+
+    def back_to(self, length: int) -> None:
+        self.tokens, self.logprobs = self.tokens[:length], self.logprobs[:length]
+
+    def choose(self, ways: Sequence[Sequence[int]], endings: Collection[int] = (), spare: int = 0) -> Calls[int]:
+        """Write the way that the model prefers, of those that leave ``spare`` tokens, and give its number.
 
         The ways that are ``endings`` need no spare tokens, and stand for whatever else the model would write.
         """
@@ -36,7 +60,7 @@ class Transcript:
         while alive:
             common = list(os.path.commonprefix(list(alive.values())))  # noqa: RUF071
             if whole := [at for at, way in alive.items() if way == common]:
-                self.add(common, [row[0] for row in (yield Score(self.rest(), common))] if common else [])
+                self.add(common, (yield from logprobs_of(self.rest(), common)))
                 return whole[0]
             forks = list(dict.fromkeys(way[len(common)] for way in alive.values()))
             *rows, last = yield Score(self.rest(), [*common, forks[0]], forks, likeliest=1)
@@ -45,7 +69,7 @@ class Transcript:
             token = self._fork(logprobs, going_on, likeliest)
             self.add([*common, token], [*(row[0] for row in rows), logprobs[token]])
             alive = {at: way[len(common) + 1 :] for at, way in alive.items() if way[len(common)] == token}
-        return None
+        raise NoRoom
 
     def _fork(self, logprobs: dict[int, float], going_on: Collection[int], likeliest: int) -> int:
         options, ends = self._task.options, [token for token in logprobs if token not in going_on]
