@@ -32,7 +32,7 @@ class ReplyParts:
         self._choice, self._limit = tool_choice_of(given), thinking_limit(given)
         self._mark: str | None = None
         self._hidden: list[str] = []  # that mark, if the words could show it
-        self.given = dict(given) | {"tools": self._choice and self._choice.tools}
+        self.given: dict[str, Any] = dict(given) | {"tools": self._choice and self._choice.tools}
         if everywhere:
             self.given["exclude"] = [*listed(given.get("exclude"), "exclude"), everywhere]
         variables, vocabulary = given.get("chat_template_kwargs") or {}, Vocabulary.of(prompts.tokenizer)

@@ -57,7 +57,8 @@ class Vocabulary:
         wanted = {name for marks in THOUGHT_MARKS for name in marks.tokens}
         found = {piece: index for index, piece in pieces.items() if piece in wanted}
         self.thought_marks = own = next((marks for marks in THOUGHT_MARKS if marks.tokens <= found.keys()), None)
-        self.thinking = (found[own.start.encode()], found[own.end.encode()]) if own else ()  # its start and end ids
+        names = (own.start, own.end) if own else ()
+        self.thinking = tuple(found[name.encode()] for name in names)  # its start and end ids
 
         ids = self._encode(_PROBE)
         decoded = tokenizer.decode(ids, skip_special_tokens=True)
