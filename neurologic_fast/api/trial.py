@@ -1,5 +1,6 @@
 """Before "auto" trusts the fused step on a device, it runs a short search both ways. The model takes no part."""
 
+import dataclasses
 import warnings
 
 import torch
@@ -15,9 +16,10 @@ from ..runtime.families import Family
 from ..runtime.graphs import Phase
 from ..runtime.rows import Rows
 from ..runtime.runner import ModelRunner
+from ..search.guess import TextScan, own_choice, scan_together
 from .requests import RequestParser
 
-_REQUEST = {"prompt": "a", "include": ["red wine", "dog"], "exclude": "a", "stop": "."}
+_REQUEST = {"prompt": "a", "include": ["red wine", "dog"], "exclude": "a", "stop": ".", "repetition_penalty": 1.3}
 _SIZES = {"preset": "paper", "num_beams": 3, "num_return_sequences": 3, "max_new_tokens": 10, "lookahead_steps": 2}
 _passed: set[torch.device] = set()
 
@@ -29,8 +31,12 @@ class _Dice(ModelRunner):
         pass
 
     def _run(self, rows: Rows, phase: Phase, run: range | None = None) -> Tensor:
-        faces = torch.randn(7, self.model.vocab, generator=torch.Generator().manual_seed(0)) * 3
-        return faces.to(self.model.device, self.model.dtype)[(rows.table[:, TOKEN] + rows.table[:, POSITION]) % 7]
+        return _faces(self.model)[(rows.table[:, TOKEN] + rows.table[:, POSITION]) % 7]
+
+
+def _faces(model: Family) -> Tensor:
+    faces = torch.randn(7, model.vocab, generator=torch.Generator().manual_seed(0)) * 3
+    return faces.to(model.device, model.dtype)
 
 
 def step_works(model: Family, parser: RequestParser, budget: int) -> bool:
@@ -44,11 +50,22 @@ def step_works(model: Family, parser: RequestParser, budget: int) -> bool:
     try:
         found = _tokens(model, "triton", request, budget)
         assert found == expected, f"it wrote {found}, not {expected}"
+        guessed, expected = (_guesses(model, backend, request) for backend in ("triton", "torch"))
+        assert guessed == expected, f"it guessed {guessed}, not {expected}"
     except Exception as error:  # a mismatch, or any failure to compile or launch
         warnings.warn(f"the fused step does not work on {model.device}, so PyTorch ops are used: {error}", stacklevel=2)
         return False
     _passed.add(model.device)
     return True
+
+
+def _guesses(model: Family, backend: str, request: Request) -> list[list[int]]:
+    """Those with which the model runs ahead of a reply: for a greedy text and a sampled one."""
+    greedy, faces = request.tasks[0], _faces(model)
+    sampled = greedy._replace(options=dataclasses.replace(greedy.options, do_sample=True, top_k=8, top_p=0.9))
+    text = tuple(faces[0].topk(2).indices.tolist())  # so that the penalty changes the guess
+    scans = [TextScan(task, text, own_choice(task, model)) for task in (greedy, sampled)]
+    return scan_together(faces[:2], scans, backend).guesses.tolist()
 
 
 def _tokens(model: Family, backend: str, request: Request, budget: int) -> list[list[int]]:

@@ -11,10 +11,10 @@ import torch
 from neurologic_kernels.forward import PATH
 
 from ..engine.calls import Strategy
+from ..engine.engine import Engine
 from ..errors import InputError
 from ..runtime.graphs import Phase
 from ..runtime.rows import Rows
-from ..runtime.runner import ModelRunner
 from ..search.task import Task
 from .session import Session
 
@@ -37,9 +37,8 @@ def warm_up(session: Session) -> None:
             continue
         session.run([request])
     request = session.parse({"prompt": prompt}, _COMMON | _STEERED)
-    runner = session.engine.runner
-    if runner.graphs:  # last, since a pool that grows takes the graphs with it
-        request = request._replace(strategies=[functools.partial(_then_capture, runner, request.strategies[0])])
+    if session.engine.runner.graphs:  # last, since a pool that grows takes the graphs with it
+        request = request._replace(strategies=[functools.partial(_then_capture, session.engine, request.strategies[0])])
     session.run([request])
 
 
@@ -63,10 +62,11 @@ def _variants() -> Iterator[dict[str, Any]]:
     yield _STEERED | {"do_sample": True, "repetition_penalty": 1.1, "num_beams": 2}
 
 
-def _then_capture(runner: ModelRunner, strategy: Callable[[Task], Strategy], task: Task) -> Strategy:
+def _then_capture(engine: Engine, strategy: Callable[[Task], Strategy], task: Task) -> Strategy:
     """A strategy runs inside a step, where it has the runner to itself. Rows of zeros store nothing."""
-    found = yield from strategy(task)
+    found, runner = (yield from strategy(task)), engine.runner
     assert runner.graphs
+    runner.pool.grow_to_maximum(engine.held())
     for phase in _PHASES:
         for size in runner.graphs.missing(phase) or (2, 1):  # a model without graphs has its attention to compile
             table = torch.zeros(size, PATH + 1, dtype=torch.int64, device=runner.model.device)

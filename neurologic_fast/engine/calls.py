@@ -36,8 +36,8 @@ class Extend(NamedTuple):
     task: Task
     texts: Sequence[tuple[int, ...]]
     settled: int = 0  # so many tokens of the first text will be in the output, unless a repair takes them back
-    scans: Sequence[ScanRequest] = ()  # one for each text in every call for the task, or never any. See ahead.py.
-    expected: Sequence[int] = ()  # tokens that the constraints will probably have the first text go on with
+    scans: Sequence[ScanRequest] = ()  # one for each text in every call for the task, or never any. See feed.py.
+    expected: Sequence[Sequence[int]] = ()  # for each text, tokens that the constraints will probably add
     on_host: bool = False  # the logits come there, and the strategy uses no device before its next call
 
 

@@ -20,14 +20,14 @@ from ..constraints.arena import ConstraintArena
 from ..errors import NoMemoryError, bad_logits
 from ..runtime.cuda import Read
 from ..runtime.kv_pool import Held
-from ..runtime.rows import Rows
 from ..runtime.runner import ModelRunner
+from ..search.lookup import Guesser
 from ..search.settings import Layout, layout_of, unusable_tokens
 from ..search.state import State
 from ..search.task import Task
-from . import ahead, prefill
-from .ahead import Ahead, RunAhead
-from .early_scores import EarlyScores
+from . import prefill
+from .calls import Extend, Score
+from .feed import Feed, needs_no_pass
 from .hypotheses import searched
 from .memory import out_of_memory
 from .prefill import Prefill
@@ -38,7 +38,7 @@ from .scheduler import Scheduler, groups
 from .stepper import Stepper
 from .stream import Contenders, FinalText
 from .table import Table
-from .texts import Texts
+from .texts import Texts, held_slots
 
 _OUT_OF_MEMORY = "the search ran out of memory. Lower num_beams, max_new_tokens or the lookahead"
 _NAP = 0.005  # seconds that a step with nothing to run waits for a job
@@ -52,8 +52,7 @@ class Engine:
         self.scheduler, self.stepper = Scheduler(runner, budget), Stepper(runner, self.arena)
         self.waiting: dict[RequestSlot, Prefill] = {}  # for their prompts
         self.tables: list[Table] = []
-        self.texts: dict[RequestSlot, Texts | Ahead] = {}  # of the calls that choose their own tokens
-        self._scores: EarlyScores | None = None  # it is outside the budget, so it goes when another request comes
+        self.texts: dict[RequestSlot, Texts] = {}  # of the calls whose tokens the host knows
         self._wrap = functools.partial(with_repairs, unusable=self._unusable, meter=runner.meter)
         self._retained: object = None  # the slots and prompts for which the arena and the pool were last swept
         self._handles: dict[int, RequestHandle] = {}  # those without an outcome, in the order of their coming
@@ -95,39 +94,50 @@ class Engine:
 
     def step(self) -> list[RequestHandle]:
         """Move every running request on by a token. Returns the handles that have new text or an outcome."""
-        runner = self.runner
-        with runner.active(), runner.meter.phase("other"):
-            self._resume()
-            new = self._admit()
-            late = bool(runner.queue) and not any(isinstance(texts, Texts) for texts in self.texts.values())
-            late = late and not any(slot.task.reads_back for slot in self._running())
-            progress = [one for table in self.tables for one in table.progress]
-            if not all(one.exact for one in progress) and not (late and any(one.rows for one in progress)):
-                self._collect(self.tables, runner.checkpoint(), late=False)
-                self._release()
-            ready = [slot for slot in self._running() if not _waits_for_host(slot)]
-            self.busy = bool(ready or self.waiting)
+        with self.runner.active(), self.runner.meter.phase("other"):
+            ready, new = self._schedule()
             if ready:
-                before, read = self.tables, runner.checkpoint()
-                self._isolate(ready, self._advance, new)
-                runner.meter.count(steps=1)
-                # The device has this step to work on while the host waits for the last one.
-                if late and [table.slots for table in before] == [table.slots for table in self.tables]:
-                    self._collect(before, read, late=True)
-                else:
-                    self._collect(self.tables, runner.checkpoint(), late=False)
+                self._run(ready, new)
             elif not self.waiting:
                 jobs = [run.job for run in self._runs()] + [_scoring_job(slot) for slot in self._running()]
                 futures.wait(filter(None, jobs), _NAP, futures.FIRST_COMPLETED)
-            self._resume()
-            # Most jobs are short, and their requests would else miss every other pass.
-            if jobs := [run.job for run in self._runs() if run.job and run.paced and not run.slow]:
-                futures.wait(jobs, PATIENCE)
-                for run in self._runs():
-                    run.slow |= run.job in jobs and not run.answered
-                self._resume()
+            self._hand_back()
         events, self._events = list(dict.fromkeys(self._events)), []
         return events
+
+    def _schedule(self) -> tuple[list[RequestSlot], set[RequestSlot]]:
+        """The slots to run, and those that have not run yet. Right guesses are used up before the next pass."""
+        self._resume()
+        new, progress = self._admit(), [one for table in self.tables for one in table.progress]
+        if not all(one.exact for one in progress) and not (self._reads_late() and any(one.rows for one in progress)):
+            self._collect(self.tables, self.runner.checkpoint(), late=False)
+            self._release()
+        ready = [slot for slot in self._running() if not _waits_for_host(slot)]
+        self.busy = bool(ready or self.waiting)
+        calls = self._calls([slot for slot in ready if slot in self.texts and self.texts[slot].guesses])
+        guessed = [slot for slot, call in calls.items() if needs_no_pass(self.texts[slot], call, self.runner)]
+        return guessed or ready, new
+
+    def _run(self, ready: list[RequestSlot], new: set[RequestSlot]) -> None:
+        before, read = self.tables, self.runner.checkpoint()
+        self._isolate(ready, self._advance, new)
+        # The device has this step to work on while the host waits for the last one.
+        if self._reads_late() and [table.slots for table in before] == [table.slots for table in self.tables]:
+            self._collect(before, read, late=True)
+        else:
+            self._collect(self.tables, self.runner.checkpoint(), late=False)
+
+    def _hand_back(self) -> None:
+        self._resume()
+        # Most jobs are short, and their requests would else miss every other pass.
+        if jobs := [run.job for run in self._runs() if run.job and run.paced and not run.slow]:
+            futures.wait(jobs, PATIENCE)
+            for run in self._runs():
+                run.slow |= run.job in jobs and not run.answered
+            self._resume()
+
+    def _reads_late(self) -> bool:
+        return bool(self.runner.queue) and not any(slot.task.reads_back for slot in self._running())
 
     def release(self) -> None:
         """Free the rows, the cache and the constraints of the tasks that have ended or been aborted."""
@@ -149,27 +159,13 @@ class Engine:
 
     def _resume(self) -> None:
         """Let each strategy that has its answer go on to its next call."""
-        guessing = {slot.call.run: slot for slot, one in self.texts.items() if isinstance(one, Texts) and one.guesses}
         for run in self._runs():
             if run.resuming or run.answered:
                 try:
                     self._go_on(run)
-                    while run in guessing and self._answer_from_guess(guessing[run]):
-                        self._go_on(run)
                 except Exception as error:
                     self._end(run.handle, NoMemoryError(_OUT_OF_MEMORY) if out_of_memory(error) else error)
         self._release()
-
-    def _answer_from_guess(self, slot: RequestSlot) -> bool:
-        """Whether its new call asks for a text that an earlier pass has guessed."""
-        call, texts = slot.call, self.texts[slot]
-        assert call.extend and isinstance(texts, Texts)
-        if call.ended or call.run.job or not (found := texts.guessed(call.extend)):
-            return False
-        self.texts[slot], call.answer = found
-        self.runner.meter.count(accepted=1)
-        slot.handle.accepted += texts.guesses[0].predicted
-        return True
 
     def _go_on(self, run: Run) -> None:
         handle = run.handle
@@ -196,15 +192,13 @@ class Engine:
             self._end(handle, conclude())
 
     def _running(self) -> list[RequestSlot]:
-        return [*(slot for table in self.tables for slot in table.slots), *self.texts]
+        return list(dict.fromkeys([*(slot for table in self.tables for slot in table.slots), *self.texts]))
 
     def _slots(self) -> list[RequestSlot]:
         return [*self._running(), *self.waiting]
 
-    def _held(self) -> list[Held]:
-        held = [held for table in self.tables for held in table.held]
-        held += [texts.held for texts in self.texts.values() if isinstance(texts, Texts)]
-        return held + ahead.held(texts for texts in self.texts.values() if isinstance(texts, Ahead))
+    def held(self) -> list[Held]:
+        return [held for table in self.tables for held in table.held] + held_slots(self.texts.values())
 
     def _unusable(self, task: Task) -> set[int]:
         return unusable_tokens(layout_of(task, self.runner.model.vocab), self._suppressed)
@@ -218,9 +212,6 @@ class Engine:
             self.texts = {slot: texts for slot, texts in self.texts.items() if stays(slot)}
             slots = self._slots()
         numbers = {slot.prompt for slot in slots}.union(*(run.prompts for run in self._runs()))
-        if self._scores and self._runs() != [self._scores.run]:
-            self._scores = None
-        numbers |= {self._scores.number} if self._scores else set()
         if not slots or (slots, numbers) != self._retained or len(numbers) != len(pool.placement.numbers):
             self.arena.retain([task.program for table in self.tables for task in table.tasks])
             pool.retain_prompts(numbers)
@@ -228,9 +219,10 @@ class Engine:
 
     def _remember_replies(self) -> None:
         """Those that have ended, for a reply's next part or the next turn. A wide beam keeps no path."""
-        replies = [(slot, texts.texts[0], texts.branches.path[0]) for slot, texts in self.texts.items()]
+        ended = {slot: one for slot, one in self.texts.items() if slot.call.ended and slot.call.answer is not None}
+        replies = [(slot, one.asked, one.path(one.asked)) for slot, one in ended.items()]
         for table in self.tables:
-            lone = enumerate(table.slots if table.layout.num_beams == 1 else ())
+            lone = enumerate(table.slots if table.layout.num_beams == 1 and table.slots[0] not in self.texts else ())
             paths = table.state.beams.branches.path
             replies += [(slot, slot.call.answer.stored, paths[row, 0]) for row, slot in lone if slot.call.answer]
         try:
@@ -255,7 +247,7 @@ class Engine:
         if self.waiting:
             self.busy = True
             self._isolate(list(self.waiting), self._prefill, new)
-            waiting = groups(slot for slot in self.waiting if slot.handle.id in self._handles and not slot.call.score)
+            waiting = groups(slot for slot in self.waiting if slot.handle.id in self._handles)
             done = [group for group in waiting if all(self.waiting[slot].done(self.runner) for slot in group)]
             if done:
                 self._isolate([slot for group in done for slot in group], self._start, new)
@@ -267,11 +259,9 @@ class Engine:
             footprint = self.scheduler.footprint([*self._slots(), *slots])
             depth = max(slot.task.options.max_new_tokens for slot in slots)
             runner.limit_cache(self.scheduler.spare(footprint))
-            runner.place({slot.prompt: one.prompt for slot, one in new.items()}, footprint.slots, depth, self._held())
+            runner.place({slot.prompt: one.prompt for slot, one in new.items()}, footprint.slots, depth, self.held())
             runner.limit_cache(self.scheduler.spare(footprint))  # the pool may have grown in advance
             for slot, one in new.items():
-                if self._scores and self._scores.run is slot.call.run:
-                    self._scores.hand_over(slot, one, runner)
                 runner.pool.copy_start(one.prompt, slot.call.run.prompts)
             self.waiting = self.waiting | new
             for slot in slots:
@@ -283,10 +273,10 @@ class Engine:
         runner = self.runner
         rows = runner.prefill_rows(shared=bool(self.tables or self.texts)) if self._interactive() else sys.maxsize
         with runner.meter.phase("prepare"):
-            prefill.advance(runner, [(slot, self.waiting[slot]) for slot in slots], rows)
+            prefill.advance(runner, {slot: self.waiting[slot] for slot in slots}, rows)
 
     def _start(self, slots: list[RequestSlot]) -> None:
-        runner, searches = self.runner, [slot for slot in slots if not slot.call.extend]
+        runner, searches = self.runner, [slot for slot in slots if not (slot.call.extend or slot.call.score)]
         with runner.meter.phase("prepare"):
             self.arena.add([slot.task.program for slot in searches])
             layouts: dict[Layout, list[RequestSlot]] = {}
@@ -297,68 +287,45 @@ class Engine:
                 new = Table.of(alike, layout, self.arena, runner, self._suppressed)
                 at = next((at for at, table in enumerate(tables) if table.layout == layout), len(tables))
                 tables[at : at + 1] = [tables[at].joined(new) if at < len(tables) else new]
-            texts = {
-                slot: (Ahead if runner.queue and slot.call.extend.scans else Texts).of(
-                    slot.prompt, slot.task.options.max_new_tokens, runner.model.device
-                )
-                for slot in slots
-                if slot.call.extend
-            }
+            # With graphs, the host learns of a search's tokens too late to feed them.
+            lone = [
+                alike for one, alike in layouts.items() if one.num_beams == 1 and not (one.lookahead or runner.queue)
+            ]
+            texts = {}
+            for slot in itertools.chain((slot for slot in slots if slot.call.extend or slot.call.score), *lone):
+                guesser = Guesser(slot.task, runner.row_cost, runner.model.vocab)
+                texts[slot] = Texts.of(slot.prompt, slot.task.options.max_new_tokens, guesser, runner.model.device)
             started = set(slots)
             waiting = {slot: one for slot, one in self.waiting.items() if slot not in started}
             self.waiting, self.tables, self.texts = waiting, tables, self.texts | texts
 
-    def _advance(self, slots: list[RequestSlot]) -> None:
-        chosen, pool = set(slots), self.runner.pool
-        to_score, score_rows = self._to_score(slots[0])
-        pool.retain(*self._held())
-        everyone = len(chosen) == len(self._running())
-        own = {slot: self.texts[slot] for slot in slots if slot.call.extend}
-        early = RunAhead(self.runner, {slot: texts for slot, texts in own.items() if isinstance(texts, Ahead)})
-        # Rows that see each other need the native pass, and a pass that is full has no free ones.
-        others = _rows_beside_one(slots) if self.runner.mixes_rows else None
-        grown = {
-            slot: texts.extended(slot.call.extend, pool, others)
-            for slot, texts in own.items()
-            if slot.call.extend and isinstance(texts, Texts)
-        }
-        lengths = [len(slot.task.prompt) + len(texts.texts[0]) for slot, texts in own.items()]
-        tables = self.tables if everyone else _narrowed(self.tables, chosen.__contains__)
-        extras = [rows for _, rows in grown.values()] + early.rows + score_rows
-        stepped, errors, logits = self.stepper.step(tables, extras, lengths)
-        if self._scores and to_score:
-            self._scores = self._scores.scored(to_score, logits.pop(), self.runner.backend)
-        ahead, answers = early.finished(logits[len(grown) :])
-        later: dict[RequestSlot, Texts | Ahead] = dict(ahead)
-        for slot, error in errors.items():
-            self._end(slot.handle, error)
-        self.tables = stepped if everyone else _narrowed(self.tables, lambda slot: slot not in chosen) + stepped
-        for (slot, (texts, _)), own_logits in zip(grown.items(), logits, strict=False):
-            if bias := slot.handle.request.logit_bias:
-                bias.add(own_logits)
-            answer, later[slot] = own_logits[: len(texts.texts)], texts
-            if texts.guesses:
-                later[slot] = texts._replace(logits=own_logits[1:])
-                self.runner.meter.count(guessed=len(texts.guesses))
-                slot.handle.predicted += sum(guess.predicted for guess in texts.guesses)
-            slot.call.answer = answer.cpu() if slot.call.extend and slot.call.extend.on_host else answer
-        self.texts = self.texts | later
-        for slot, answer in answers.items():
-            slot.call.answer = answer
+    def _calls(self, slots: list[RequestSlot]) -> dict[RequestSlot, Extend | Score]:
+        """What those with ``texts`` ask of the model. A search of one beam asks for that beam's text."""
+        calls = {slot: call for slot in slots if (call := slot.call.extend or slot.call.score)}
+        lone = {slot for slot in slots if slot in self.texts and slot not in calls}
+        for table in self.tables if lone else ():
+            for row, (slot, progress) in enumerate(zip(table.slots, table.progress, strict=True)):
+                if slot in lone:
+                    calls[slot] = Extend(
+                        slot.task, [tuple(table.state.beams.tokens[row, 0, : progress.tokens].tolist())]
+                    )
+        return calls
 
-    def _to_score(self, slot: RequestSlot) -> tuple[tuple[int, ...], list[Rows]]:
-        """See ``EarlyScores``."""
-        runner, task = self.runner, slot.task
-        wanted = task.unhinted and task.scored and not task.respell
-        if not (wanted and slot.call.extend and runner.mixes_rows) or len(self._runs()) != 1:
-            return (), []
-        if not self._scores:
-            spare = self.scheduler.spare(self.scheduler.footprint([slot]))
-            self._scores = EarlyScores.of(slot, runner, spare, self._held())
-        if not self._scores:
-            return (), []
-        self._scores, new, rows = self._scores.next_rows(slot, runner)
-        return new, rows
+    def _advance(self, slots: list[RequestSlot]) -> None:
+        runner, chosen, calls = self.runner, set(slots), self._calls(slots)
+        runner.pool.retain(*self.held())
+        tables, idle = _narrowed(self.tables, chosen.__contains__), _narrowed(self.tables, lambda s: s not in chosen)
+        known = {slot: one for table in tables for slot, one in zip(table.slots, table.progress, strict=True)}
+        written = {slot: known[slot].tokens if slot in known else len(self.texts[slot].asked) for slot in slots}
+        runner.expect([max(len(slot.task.prompt) + n, len(slot.task.source or ())) for slot, n in written.items()])
+        others = sum(one.rows for slot, one in known.items() if slot not in calls)
+        score_rows = min(runner.chunk_rows, runner.prefill_rows(shared=len(slots) > 1 and self._interactive()))
+        stepped = self.stepper.step(tables, Feed(runner, self.texts, calls, others, score_rows))
+        for slot, error in stepped.errors.items():
+            self._end(slot.handle, error)
+        self.tables, self.texts = idle + stepped.tables, self.texts | stepped.texts
+        for slot, answer in stepped.answers.items():
+            slot.call.answer = answer
 
     def _collect(self, tables: list[Table], read: Read[Any], late: bool) -> None:
         """Learn from ``tables``, which have the slots of ``self.tables``, who has new text and who has ended."""
@@ -432,10 +399,6 @@ class Engine:
 def _narrowed(tables: Sequence[Table], stays: Callable[[RequestSlot], bool]) -> list[Table]:
     places = [[at for at, slot in enumerate(table.slots) if stays(slot)] for table in tables]
     return [table.only(some) for table, some in zip(tables, places, strict=True) if some]
-
-
-def _rows_beside_one(slots: Sequence[RequestSlot]) -> int:
-    return sum(len(slot.call.extend.texts) if slot.call.extend else slot.task.options.num_beams for slot in slots) - 1
 
 
 def _scoring_job(slot: RequestSlot) -> "futures.Future[Any] | None":

@@ -13,6 +13,8 @@ from ..runtime.runner import ModelRunner
 from ..search.settings import layout_of
 from ..search.task import Task
 
+_FED_BEAMS = 3  # the most texts of an Extend
+
 
 class _Sums(NamedTuple):
     slots: int = 0  # in the trees
@@ -21,6 +23,7 @@ class _Sums(NamedTuple):
     candidates: int = 0
     phrase_starts: int = 0
     rows: int = 0  # of one forward pass
+    kept_rows: int = 0  # whose logits outlive it
 
 
 class _Maxima(NamedTuple):
@@ -52,7 +55,8 @@ class Footprint(NamedTuple):
         search = sums.candidates * 64 * (4 + maximum.spellings) + sums.beams * 64 * maximum.depth
         lookahead = sums.phrase_starts * (24 * (maximum.depth + maximum.spellings) + 8 * maximum.num_beams)
         graphs = runner.graphs.nbytes if runner.graphs else 0
-        return cache + search + lookahead + graphs + 12 * min(runner.chunk_rows, sums.rows) * model.vocab
+        logits = (12 * min(runner.chunk_rows, sums.rows) + 8 * sums.kept_rows) * model.vocab
+        return cache + search + lookahead + graphs + logits
 
 
 def footprint(tasks: Iterable[Task], runner: ModelRunner) -> Footprint:
@@ -65,20 +69,13 @@ def _footprint(task: Task, runner: ModelRunner) -> Footprint:
     candidates = beams * (layout.tokens_per_beam + widths["constraint_tokens"])
     limits.check("the number of candidates in a step (beams x tokens offered to each)", candidates, limits.CANDIDATES)
     slots, rows, starts, scratch = beams * depth, beams, 0, 0
-    if runner.queue:  # the last pass and the next may each hold the guesses of a strategy that runs ahead
-        slots += 2 * GUESSES * beams
+    slots += 2 * (GUESSES * beams * bool(runner.queue) + min(depth, runner.row_cost.max_guesses))  # of two passes
     if lookahead:
         starts, rows = candidates * (1 + (lookahead.steps - 1) * lookahead.width), candidates * lookahead.width
         slots += starts + beams * lookahead.steps
         scratch = runner.chunk_rows * (widths["longest"] - 1)
-    sums = _Sums(
-        slots,
-        len(task.prompt) + len(task.source or ()),
-        beams,
-        candidates + beams * layout.drawn_from // 8,
-        starts,
-        rows,
-    )
+    prompt, kept = len(task.prompt) + len(task.source or ()), beams if beams <= _FED_BEAMS else 0
+    sums = _Sums(slots, prompt, beams, candidates + beams * layout.drawn_from // 8, starts, rows, kept)
     return Footprint(sums, _Maxima(scratch, widths["spellings"], depth, beams))
 
 

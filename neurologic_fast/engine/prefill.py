@@ -1,8 +1,7 @@
-"""The calls that have been admitted and wait for their prompts. A ``Score`` is done here from first to last."""
+"""The calls that have been admitted and wait for their prompts."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 from ..runtime.kv_pool import Prompt
 from ..runtime.prefix_cache import common_start
@@ -13,45 +12,27 @@ from .request import RequestSlot
 @dataclass
 class Prefill:
     prompt: Prompt
-    needed: int  # so many of its tokens, before the call can begin
-    ran: int = 0  # of those, through the model
-    scores: list[list[Any]] = field(default_factory=list)
+    ran: int = 0  # of its tokens, through the model
 
     @classmethod
     def of(cls, slot: RequestSlot) -> "Prefill":
-        """The tokens to score lengthen the prompt, so that the prefix cache has them for the chat's next turn."""
-        task, score = slot.task, slot.call.score
+        task = slot.task
         source = task.source if isinstance(task.source, tuple) else tuple(task.source or ())
-        tokens, sharing = (*task.prompt, *(score.tokens if score else ()))[:-1], slot.handle.request.sharing
+        tokens, sharing = tuple(task.prompt[:-1]), slot.handle.request.sharing
         if sharing.cuts is not None:  # what an earlier part of the reply has stored is a whole piece
             own = (len(text) for text in slot.call.run.stored if tokens[: len(text)] == text)
             sharing = sharing._replace(cuts=(*sharing.cuts, *own))
-        return cls(Prompt(tokens, source, sharing), len(task.prompt) - 1)
+        return cls(Prompt(tokens, source, sharing))
 
     def done(self, runner: ModelRunner) -> bool:
-        return runner.pool.stored[self.prompt] >= self.needed
+        return runner.pool.stored[self.prompt] == len(self.prompt.prefix)
 
 
-def advance(runner: ModelRunner, waiting: Sequence[tuple[RequestSlot, Prefill]], rows: int) -> None:
+def advance(runner: ModelRunner, waiting: Mapping[RequestSlot, Prefill], rows: int) -> None:
     """Run at most so many ``rows`` of them."""
-    needed: dict[Prompt, int] = {}
-    for _, one in waiting:
-        needed[one.prompt] = max(one.needed, needed.get(one.prompt, 0))
-    ran = runner.fill(needed, rows // 2 if any(slot.call.score for slot, _ in waiting) else rows)
-    rows -= sum(ran.values())
-    for slot, one in waiting:
-        one.ran += ran[one.prompt]
-        handle, score = slot.handle, slot.call.score
-        if not one.done(runner):
-            continue
-        if handle.cached_tokens is None:  # a hint is no part of the caller's prompt
+    ran = runner.fill([one.prompt for one in waiting.values()], rows)
+    for slot, one in waiting.items():
+        handle, one.ran = slot.handle, one.ran + ran[one.prompt]
+        if one.done(runner) and handle.cached_tokens is None:  # a hint is no part of the caller's prompt
             own = 0 if one.prompt.source else common_start(handle.request.tasks[0].prompt, slot.task.prompt)
-            handle.cached_tokens = max(0, min(own, one.needed - one.ran))
-        if score:
-            tokens = score.tokens[len(one.scores) : len(one.scores) + rows]
-            one.scores += runner.score(
-                one.prompt, one.needed + len(one.scores), tokens, score.alternatives, score.likeliest
-            )
-            rows -= len(tokens)
-            if len(one.scores) == len(score.tokens):
-                slot.call.answer, slot.call.ended = one.scores, True
+            handle.cached_tokens = max(0, min(own, len(one.prompt.prefix) - one.ran))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..common.threads import in_thread
+from ..search.options import Options
 from .calls import Compute, Extend, Score, Search, Strategy
 from .request import Call, Run
 
@@ -86,6 +87,7 @@ def _follow(run: Run, asked: Any, last: Call | None) -> None:
 def _call(run: Run, asked: Search | Extend | Score) -> Call:
     task = asked.task._replace(observer=run.handle.request.tasks[run.place].observer)
     if isinstance(asked, Score):
-        return Call(run, task, streams=False, score=asked)
+        options = Options(len(asked.tokens), num_beams=1, lookahead=None)
+        return Call(run, task._replace(options=options), streams=False, score=asked)
     streams = run.handle.streams and not run.place and (isinstance(asked, Extend) or asked.final)
     return Call(run, task, streams, asked if isinstance(asked, Extend) else None)

@@ -1,30 +1,31 @@
 """One step of the request tables: a shared pass through the model, then each table's search."""
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from torch import Tensor
+import torch
 
 from ..common.tensors import tree_cat
 from ..constraints.arena import ConstraintArena
 from ..constraints.matching import BatchMatcher
-from ..runtime.rows import Rows
 from ..runtime.runner import Chunks, ModelRunner
 from ..search.expand import Forward
 from ..search.native import NativeSearch
 from ..search.plugins import Plugins
 from ..search.step import SearchStep
 from ..search.task import NotReady
+from .feed import Feed
 from .request import RequestSlot
 from .table import Table
+from .texts import Texts, end_to_end
 
 
 class Stepped(NamedTuple):
     tables: list[Table]  # one token on
     errors: dict[RequestSlot, Exception]  # what their plugins raised
-    logits: list[Tensor]  # of the other rows
+    texts: dict[RequestSlot, Texts]
+    answers: dict[RequestSlot, Any]  # of the calls that are in no table
 
 
 @dataclass
@@ -36,41 +37,42 @@ class Stepper:
     search_class: type[SearchStep] = SearchStep
     matcher_class: type[BatchMatcher] = BatchMatcher
 
-    def step(self, tables: Sequence[Table], extras: Sequence[Rows] = (), lengths: Sequence[int] = ()) -> Stepped:
-        """``extras`` share the tables' pass, and have so many ``lengths`` of positions behind them."""
+    def step(self, tables: Sequence[Table], feed: Feed) -> Stepped:
+        """A table whose tasks are among the calls of the ``feed`` has its logits from there."""
         runner, passes, batches = self.runner, [], []
-        runner.expect([
-            max(len(task.prompt) + progress.tokens, len(task.source or ()))
-            for table in tables
-            for task, progress in zip(table.tasks, table.progress, strict=True)
-        ] + list(lengths))  # fmt: skip
         for table in tables:
             beams, (active, count) = table.state.beams, table.runnable(runner)
-            branches, rows = runner.pool.extend_beams(beams.branches, active, beams.last, count)
+            branches = beams.branches
+            if table.slots[0] not in feed.calls:
+                branches, rows = runner.pool.extend_beams(branches, active, beams.last, count)
+                batches.append(rows)
             passes.append((active, branches))
-            batches.append(rows)
+        chunks, fed = runner.forward_together([*feed.rows, *batches], feed.independent), None
+        if feed.rows:  # a graph's next pass would overwrite them
+            fed = tree_cat([logits.clone() if runner.graphs else logits for _, logits in next(chunks)])
+        texts, answers = feed.finished(fed)
+        runner.meter.count(steps=bool(feed.rows or batches))
 
         stepped: list[Table] = []
         errors: dict[RequestSlot, Exception] = {}
-        chunks, others = runner.forward_together([*extras, *batches]), []
-        for own in itertools.islice(chunks, len(extras)):
-            # A graph's next pass would overwrite them.
-            others.append(tree_cat([logits.clone() if runner.graphs else logits for _, logits in own]))
-        for table, (active, branches), logits in zip(tables, passes, chunks, strict=True):
+        for table, (active, branches) in zip(tables, passes, strict=True):
+            if table.slots[0] in feed.calls:
+                own = end_to_end([answers.pop(slot) for slot in table.slots])
+                logits: Chunks = iter([(torch.arange(len(own), device=own.device), own)])
+            else:
+                logits = _biased(next(chunks), table)
             (settings, constraints, before), tasks = table.rows, table.tasks
             matcher = table.matcher
             if self.matcher_class is not BatchMatcher:
                 matcher = self.matcher_class(matcher.programs, constraints, self.arena, runner.backend)
             plugins = Plugins(tasks, runner.meter)
             search = self._search_class()(table.layout, settings, table.special, matcher, plugins, runner)
-            if any(slot.handle.request.logit_bias for slot in table.slots):
-                logits = _biased(logits, table)
             try:
                 stepped.append(table.advanced(search.step(before, Forward(active, branches, logits))))
             except NotReady:
                 stepped.append(table)
             errors |= {table.slots[row]: error for row, error in plugins.errors.items()}
-        return Stepped(stepped, errors, others)
+        return Stepped(stepped, errors, texts, answers)
 
     def _search_class(self) -> type[SearchStep]:
         if self.runner.backend == "torch" or (self.search_class, self.matcher_class) != (SearchStep, BatchMatcher):

@@ -60,9 +60,9 @@ class ModelGraphs:
         self.captured: dict[tuple[Phase, int], Any] = {}
         self.failed = False
 
-    def serves(self, rows: int, phase: Phase) -> bool:
-        """Whether such a pass goes through ``run``."""
-        fits = bucket(rows, phase.independent) <= self._max_rows
+    def serves(self, rows: int, phase: Phase, columns: int = 0) -> bool:
+        """Whether such a pass goes through ``run``. The table of a prompt that is scored may have too many columns."""
+        fits = bucket(rows, phase.independent) <= self._max_rows and columns <= PATH + self._depth
         return fits and not self.failed and self._model.capturable()
 
     def missing(self, phase: Phase) -> list[int]:

@@ -155,6 +155,11 @@ class KVPool:
             self._reserved = 0
             self.retain()
 
+    def grow_to_maximum(self, live: Sequence[Held]) -> None:
+        """So that no later growth drops the graphs that point into it."""
+        self._initial = self._maximum
+        self._grow((self._reserved, extent(self.placement.prefixes), extent(self.placement.sources)), live)
+
     def trim(self) -> None:
         """If a burst has made it grow beyond ``maximum``, it would leave the prefix cache no room for good."""
         if self._maximum and self.size > self._maximum:
@@ -264,7 +269,7 @@ class KVPool:
         sizes = old.tree, old.prompts, old.sources
         first = self._initial // 2, self._initial // 4, self._initial // 4 * self._model.encoder_decoder
         minimum = [max(need, size * busy) for need, size in zip(needed, sizes, strict=True)]
-        spare = max(0, self._maximum - sum(minimum)) // 3
+        spare = max(0, self._maximum - sum(minimum)) // (2 + self._model.encoder_decoder)
         wanted = [
             max(2 * size if need > size else size, start)
             for need, size, start in zip(needed, sizes, first, strict=True)

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from neurologic_kernels import vocab_scan
 from neurologic_kernels.forward import TOKEN
 
 from ..common import limits
@@ -23,6 +22,7 @@ from .families import Family
 from .graphs import ModelGraphs, Phase
 from .kv_pool import Held, KVPool, Prompt
 from .native_pass import NativePass
+from .row_cost import row_cost
 from .rows import Branches, Rows, tabled
 from .shared_weights import has_hooks, hook_tables
 
@@ -54,6 +54,7 @@ class ModelRunner:
         self, model: Family, backend: str, meter: Meter, budget: int = 0, queue: CudaQueue | None = None, cache: int = 0
     ) -> None:
         self.model, self.backend, self.meter, self.queue = model, backend, meter, queue
+        self.row_cost = row_cost(model, bool(queue))
         self._on_host = model.device.type == "cpu"
         self.chunk_rows = CHUNK_ROWS.get(model.device.type, CHUNK_ROWS["cpu"])
         maximum = budget // model.slot_bytes
@@ -96,7 +97,7 @@ class ModelRunner:
     def prefill(self, prompts: Mapping[int, Prompt], slots: int, depth: int, live: Sequence[Held] = ()) -> None:
         """``place``, and ``fill`` them whole."""
         self.place(prompts, slots, depth, live)
-        self.fill({prompt: len(prompt.prefix) for prompt in prompts.values()}, sys.maxsize)
+        self.fill(list(prompts.values()), sys.maxsize)
 
     def place(self, prompts: Mapping[int, Prompt], slots: int, depth: int, live: Sequence[Held] = ()) -> None:
         """Give ``prompts`` room under their numbers, for trees of up to ``depth`` tokens. See ``KVPool.reserve``."""
@@ -111,12 +112,13 @@ class ModelRunner:
         self._reusable = self._reusable or not held.numbers
         self.pool.placement = placement
 
-    def fill(self, needed: Mapping[Prompt, int], rows: int) -> dict[Prompt, int]:
-        """Store so many tokens of each placed prompt, in at most ``rows`` rows. Returns the rows that each took.
+    def fill(self, prompts: Sequence[Prompt], rows: int) -> dict[Prompt, int]:
+        """Store the placed ``prompts``, in at most ``rows`` rows. Returns the rows that each took.
 
         Those that lack least go first, so that a long prompt holds up no short one. Short ones share passes.
         """
         pool, long, caches = self.pool, self._for_device(_LONG_PREFILL), self._caches()
+        needed = {prompt: len(prompt.prefix) for prompt in prompts}
         for prompt in needed if caches else ():
             pool.restore(prompt)
         ran, short, starts = dict.fromkeys(needed, 0), dict[Prompt, range](), set[tuple[int, ...]]()
@@ -169,23 +171,19 @@ class ModelRunner:
             chunk = rows if size >= total else tree_map(lambda x: x[at : at + size], rows)  # noqa: B023
             yield chunk.places, self.logits(chunk, independent)
 
-    def forward_together(self, batches: Sequence[Rows]) -> Iterator[Chunks]:
+    def forward_together(self, batches: Sequence[Rows], independent: bool = True) -> Iterator[Chunks]:
         """``forward`` for each batch, in one pass for as many as fit in a chunk."""
-        if len(batches) == 1:
-            yield self.forward(batches[0])
-            return
         waiting = list(batches)
         while waiting:
             group = [waiting.pop(0)]
             while waiting and sum(len(rows.places) for rows in (*group, waiting[0])) <= self.chunk_rows:
                 group.append(waiting.pop(0))
             if len(group) == 1:
-                yield self.forward(group[0])
+                yield self.forward(group[0], independent)
                 continue
             width, pad = max(rows.table.shape[1] for rows in group), torch.nn.functional.pad
-            logits = self.logits(
-                tree_cat([Rows(at, pad(table, (0, width - table.shape[1]))) for at, table, _ in group])
-            )
+            padded = [Rows(at, pad(table, (0, width - table.shape[1]))) for at, table, _ in group]
+            logits = self.logits(tree_cat(padded), independent)
             logits = logits.clone() if self.graphs else logits  # the first batch's lookahead would overwrite them
             for rows, own in zip(group, logits.split([len(rows.places) for rows in group]), strict=True):
                 yield iter([(rows.places, own)])
@@ -197,29 +195,6 @@ class ModelRunner:
         # A block of rows from several tasks has nothing in common.
         shares = max(self._lengths, default=0) >= _SHARED_TOKENS and (tasks == 1 or count >= 16 * tasks)
         return self._run(rows, Phase(True, independent, shares, soft=rows.vectors is not None))
-
-    def score(
-        self, prompt: Prompt, start: int, tokens: Sequence[int], alternatives: Sequence[int] = (), likeliest: int = 0
-    ) -> list[list[Any]]:
-        """Prefill a prompt from ``start`` on, where ``tokens`` follow. Gives for each of them a row of ``Score``."""
-        if not tokens:
-            return []
-        positions = range(start, start + len(tokens))
-        picks = upload(torch.tensor([[token, *alternatives] for token in tokens]), self.model.device)
-
-        def read(rows: Tensor, logits: Tensor) -> tuple[Tensor, ...]:
-            scan = vocab_scan(logits, likeliest, pick=picks[rows], backend=self.backend)
-            return (scan.picked, scan.top_ids, scan.top_logprobs) if likeliest else (scan.picked,)
-
-        chunks = self.forward(self._prefill_rows(self._tokens(prompt, positions)), independent=False)
-        picked, *top = (part.tolist() for part in reduce_chunks(read, chunks, len(tokens)))
-        self._filled(prompt, positions.stop)
-        return [[*row, *zip(*best, strict=True)] for row, *best in zip(picked, *top, strict=True)]
-
-    @property
-    def mixes_rows(self) -> bool:
-        """Whether the rows of a prompt, which see each other, may share a pass with any others."""
-        return self._native is not None
 
     def prompt_rows(self, prompt: Prompt, start: int, tokens: Sequence[int]) -> Rows:
         """For ``tokens`` in place of a causal model's prompt's own, from ``start`` on."""
@@ -278,7 +253,7 @@ class ModelRunner:
         with self.meter.phase("forward"):
             # Under autocast a graph would keep the addresses of weights that were cast for one call.
             eager = run or torch.is_autocast_enabled(self.model.device.type)
-            if eager or not self.graphs or not self.graphs.serves(count, phase):
+            if eager or not self.graphs or not self.graphs.serves(count, phase, rows.table.shape[1]):
                 self.meter.count(rows=count)
                 return self._call_model(rows.table, rows.vectors, phase, run)
             addresses = weakref.ref(self.pool.storage), self._distances

@@ -1,16 +1,20 @@
 """One scan for all the texts whose tokens the host chooses, and a guess at what it will choose. N texts."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from neurologic_kernels import vocab_scan
-from neurologic_kernels.constants import GUESSES, OFFSETS
+from neurologic_kernels.constants import GUESSES, MAX_POPS, OFFSETS
 
+from ..common.tensors import upload
+from ..runtime.families import Family
+from ..runtime.runner import ModelRunner
 from .noise import gumbel_rows, hash_combine
 from .penalties import penalize_repeats
 from .task import Task
@@ -61,6 +65,28 @@ class Scanned(NamedTuple):
     packed: Tensor
 
 
+def own_choice(task: Task, model: Family) -> ScanRequest:
+    """For a strategy that makes its scans itself. This one only serves the guess."""
+    k = min(task.options.top_k or MAX_POPS, MAX_POPS, model.vocab) if task.options.do_sample else 1
+    return ScanRequest(k, _nothing_blocked(model.vocab, model.device), (), 0)
+
+
+@functools.cache
+def _nothing_blocked(vocab: int, device: torch.device) -> Tensor:
+    return torch.zeros(vocab, dtype=torch.bool, device=device)
+
+
+def token_scores(
+    logits: Tensor, tokens: Sequence[int], alternatives: Sequence[int], likeliest: int, runner: ModelRunner
+) -> list[list[Any]]:
+    """For each row: the log-probabilities of its token and of the ``alternatives``, then pairs for the likeliest."""
+    picks = upload(torch.tensor([[token, *alternatives] for token in tokens]), logits.device)
+    scan = vocab_scan(logits, likeliest, pick=picks, backend=runner.backend)
+    scan = runner.checkpoint()(scan)
+    rows = zip(scan.picked.tolist(), scan.top_ids.tolist(), scan.top_logprobs.tolist(), strict=True)
+    return [[*picked, *zip(ids, logprobs, strict=True)] for picked, ids, logprobs in rows]
+
+
 def scan_together(logits: Tensor, text_scans: Sequence[TextScan], backend: str) -> Scanned:
     masks = [one.scan.blocked for one in text_scans]
     blocked = masks[0] if all(mask is masks[0] for mask in masks) else torch.stack(masks)
@@ -93,14 +119,14 @@ def scan_and_guess(logits: Tensor, k: int, blocked: Tensor, inputs: Inputs, gumb
     return Scanned(torch.cat(guesses, 1), torch.cat([*guesses, scan.lse[:, None], *scan[1:]], 1))
 
 
-def deliver(packed: Tensor, text_scans: Sequence[TextScan]) -> list[list[int]]:
-    """Answer each ``ScanRequest`` from ``packed``, which is on the host by now. Returns the guesses."""
+def deliver(packed: Tensor, text_scans: Sequence[TextScan]) -> list[int]:
+    """Answer each ``ScanRequest`` from ``packed``, which is on the host by now. Returns the guesses, end to end."""
     k = max(one.scan.k for one in text_scans)
     guesses, lse, ids, top, picked = np.split(packed.numpy(), np.cumsum([GUESSES, 1, k, k]), 1)
     for row, (_, _, scan) in enumerate(text_scans):
         best = ids[row, : scan.k].astype(int).tolist(), top[row, : scan.k].tolist()
         scan.found = Likeliest(float(lse[row, 0]), *best, picked[row, : len(scan.named)].tolist())
-    return guesses.astype(int).tolist()
+    return guesses.astype(int).ravel().tolist()
 
 
 def upload_together(arrays: Sequence[np.ndarray], device: torch.device) -> list[Tensor]:

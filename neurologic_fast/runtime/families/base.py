@@ -23,7 +23,7 @@ from ..native_matmuls import use_native_matmuls
 from ..native_pass import NativePass, checked_pass
 from ..precision import HALVES, compute_dtype, own_forward, widen
 from ..quantize import quantized_layers
-from ..quantized_layers import QuantizedLayer
+from ..quantized_layers import QuantizedLayer, QuantizedLinear
 from ..shared_weights import has_hooks, hook_tables, shared_weight_copy
 from .descriptions import DESCRIPTIONS
 
@@ -143,6 +143,15 @@ class Family(abc.ABC):
     @abc.abstractmethod
     def kv_shape(self) -> tuple[int, int, int]:
         """Layers, heads and the size of a head."""
+
+    @property
+    def weight_bits(self) -> float:
+        """About so many are read for each weight in a pass."""
+        if self._tuning.quantize:
+            return 4.5 if self._tuning.quantize == "int4" else 8
+        weights = [one.weight for one in self._model.modules() if isinstance(one, QuantizedLinear)]
+        weights = weights or list(self._model.parameters())
+        return float(8 * sum(one.nbytes for one in weights) / sum(one.shape.numel() for one in weights))
 
     @property
     def slot_bytes(self) -> int:

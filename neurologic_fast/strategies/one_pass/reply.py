@@ -44,9 +44,8 @@ class ReplyLoop:
             texts = [main, *(branch.text for branch in branches.rows)]
             rows = [text.tokens[self._base :] for text in texts]
             settled, scans = self._settled - self._base, self._chooser.scans(texts)
-            logits = yield Extend(
-                self._passes, rows, settled, scans, self._expected(main), on_host=not self._traits.dense
-            )
+            expected = [self._expected(text) for text in texts] if task.speculative else []
+            logits = yield Extend(self._passes, rows, settled, scans, expected, on_host=not self._traits.dense)
             ranking = self._ranker.ranked(main, logits[:1])
             branches.follow(logits)
             main = ranking.text
@@ -65,11 +64,18 @@ class ReplyLoop:
         spelled = [own for token in main.tokens for own in (tracker.respell(token) if tracker.respell else [token])]
         return main, finished(task, tracker, spelled, main.position, main.cut)
 
-    def _expected(self, main: Text) -> list[int]:
-        if not self._task.speculative or self._traits.dense:
-            return []
-        forced = main.status.forced or self._tracker.constraint.expected(main.position.state)
-        return list(self._task.program.vocabulary.spell_bytes(forced) or ()) if forced else []
+    def _expected(self, text: Text) -> list[int]:
+        """The bytes that a format forces, or else the rest of a phrase under way."""
+        constraint, vocabulary, state = self._tracker.constraint, self._task.program.vocabulary, text.position.state
+        if not self._traits.dense and (forced := text.status.forced or constraint.expected(state)):
+            return list(vocabulary.spell_bytes(forced) or ())
+        tokens: list[int] = []
+        while text.status.under_way and state is not None and len(tokens) < _VALUE_REACH:
+            if not (continues := constraint.candidates(state, lambda _: [])[1]):
+                break
+            tokens.append(continues[0])
+            state = constraint.advance(state, vocabulary.pieces[tokens[-1]], tokens[-1])
+        return tokens
 
     def _next(self, ranking: Ranked, logits: Tensor) -> Text:
         main, branches, settled = ranking.text, self._branches, self._settled

@@ -1,16 +1,17 @@
 """Guesses at the tokens that a text will go on with. They only fill a pass, so a wrong one changes no text."""
 
 import collections
+import itertools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from ..search.task import Task
+from ..runtime.row_cost import RowCost
+from .task import Task
 
-MAX_GUESSES = 15
 _LONGEST = 32  # tokens of a match that are looked at
-_ROW_COST = 0.25  # of one more row, over that of a pass with one. It is 0.15 in 8 bits, and 0.4 in 4.
 _PRIOR = 4  # trials that the length of a match counts for, beside the text's own record
 _GAP = -1  # between two sources
 
@@ -22,31 +23,40 @@ class Guess(NamedTuple):
 
 
 class Guesser:
-    """For one task. It goes on from the longest match with the prompt, the text or the prediction."""
+    """For one task. It goes on from the longest match with the source, baseline, prompt, text or prediction."""
 
-    def __init__(self, task: Task) -> None:
-        start = task.prompt[: len(task.prompt) - task.written + task.hidden]
-        self._prompt = np.array(task.prompt, np.int64)
-        self._prediction = np.array(
-            [_GAP, *start[-_LONGEST // 2 :], *task.prediction] if task.prediction else [], np.int64
-        )
+    def __init__(self, task: Task, cost: RowCost, vocab: int) -> None:
+        self._task, self._cost, self._vocab = task, cost, vocab
+        source = task.source if isinstance(task.source, list) else ()  # it may be audio
+        self._prompt = np.array([*source, _GAP, *task.baseline, _GAP, *task.prompt], np.int64)
+        start = task.prompt[: len(task.prompt) - task.written + task.hidden][-_LONGEST // 2 :]
+        self._prediction = np.array([_GAP, *start, *task.prediction] if task.prediction else [], np.int64)
         self._trials, self._hits = collections.Counter[int](), collections.Counter[int]()
         self._last: tuple[tuple[int, ...], list[Guess]] = (), []
 
-    def guesses(self, text: tuple[int, ...], expected: Sequence[int], room: int, others: int) -> list[Guess]:
-        """Those that are worth their rows, which also delay so many ``others``. The ``expected`` tokens come first."""
-        if _ROW_COST * (1 + others) >= 1:
-            return []
-        self._learn(text)
-        chain = [Guess(token, 0) for token in expected] + self._continuation((*text, *expected))
-        self._last = text, chain[:MAX_GUESSES]
-        tokens = cost = chance = 1.0
-        for count, guess in enumerate(chain[: min(room, MAX_GUESSES)]):
-            chance *= self._chance(guess)
-            if chance < _ROW_COST * (1 + others) * tokens / cost:
-                return chain[:count]
-            tokens, cost = tokens + chance, cost + _ROW_COST
-        return chain[: min(room, MAX_GUESSES)]
+    def guesses(
+        self, texts: Sequence[tuple[int, ...]], expected: Sequence[Sequence[int]], rows: int
+    ) -> list[list[Guess]]:
+        """A chain for each text, that begins with its ``expected`` tokens. The pass has so many ``rows`` without them.
+
+        The chains are equally long, since a pass is saved only if every text goes on as guessed.
+        """
+        cost, width = self._cost, len(texts)
+        if not self._task.speculative or rows > cost.free:
+            return [[] for _ in texts]
+        self._learn(texts[0])
+        chains = [
+            [Guess(token, 0) for token in own] + self._continuation((*text, *own))
+            for text, own in itertools.zip_longest(texts, expected, fillvalue=())
+        ]
+        self._last = texts[0], chains[0]
+        room = min(cost.max_guesses // width, self._task.options.max_new_tokens - max(map(len, texts)) - 1)
+        tokens, chance, rates = float(rows), 1.0, [rows / cost.of(rows)]
+        for count, guesses in zip(range(1, room + 1), zip(*chains, strict=False), strict=False):
+            chance *= math.prod(map(self._chance, guesses))
+            tokens += chance * width
+            rates.append(tokens / (cost.of(rows + count * width) + cost.chain))
+        return [chain[: int(np.argmax(rates))] for chain in chains]
 
     def _learn(self, text: tuple[int, ...]) -> None:
         """From the last chain, whether or not it was run."""
@@ -76,5 +86,6 @@ class Guesser:
             ends, match = longer, match + 1
         start = int(ends[-1]) + 1
         predicted = start > len(own)
-        tokens = (source if predicted else own)[start : start + MAX_GUESSES].tolist()
+        following = source[start : start + self._cost.max_guesses].tolist()
+        tokens = itertools.takewhile(lambda token: 0 <= token < self._vocab, following)
         return [Guess(token, min(_LONGEST, match + at), predicted) for at, token in enumerate(tokens)]

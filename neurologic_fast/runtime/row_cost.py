@@ -1,0 +1,25 @@
+"""What more rows cost in a pass. A few wait for the weights to come from memory, and many for the arithmetic."""
+
+from typing import NamedTuple
+
+from .families import Family
+
+
+class RowCost(NamedTuple):
+    """In passes of one row."""
+
+    free: float  # the rows whose arithmetic takes as long as reading the weights
+    chain: float  # for having any rows that see each other
+    max_guesses: int
+
+    def of(self, rows: int) -> float:
+        return float((1 + (rows / self.free) ** 4) ** 0.25) + 0.01 * rows
+
+
+def row_cost(model: Family, graphs: bool) -> RowCost:
+    """The CPU's figures are fitted to passes of SmolLM2 on two Zen 3 cores."""
+    if graphs:  # a chain takes a second attention kernel, and makes the device wait for the host
+        return RowCost(128, 0.4, 31)
+    if model.device.type != "cpu":
+        return RowCost(128, 0.05, 31)
+    return RowCost(2.9 if model.weight_bits < 7 else 3.9 if model.weight_bits < 12 else 4.5, 0.01, 15)
