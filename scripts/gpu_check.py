@@ -65,7 +65,7 @@ class Plan:
     def _checks(self) -> dict[str, Work]:
         tiny, bind, gpt2, serving = self._tiny, functools.partial, self._of(Cases, "gpt2"), self._of(Serving)
         work = {"the loop": serving("loop"), "the prefix cache": serving("prefix_cache"), "search": gpt2("search")}
-        work["formats and counts"] = gpt2("formats")
+        work |= {"formats and counts": gpt2("formats"), "guesses": serving("guesses")}
         work |= {"joining": gpt2("joining"), "a warm-up leaves nothing to compile or capture": serving("warm_up")}
         for dtype in DTYPES[:2]:
             work[f"kernels, awkward sizes, {dtype}"] = bind(self._kernels, TOY if tiny else Sizes(), dtype)
@@ -90,6 +90,7 @@ class Plan:
         tiny, long = self._tiny, self._of(LongText)
         work = {
             "time a sample with a penalty, Llama-3-8B": long("alone", do_sample=True, seed=0, repetition_penalty=1.1),
+            "time guesses, Llama-3-8B": long("guesses"),
             "time 16 requests, Llama-3-8B": long("streams", 2 if tiny else 16),
         }
         for item in ITEMS[: 1 if tiny else None]:

@@ -98,7 +98,8 @@ def test_tasks_that_sit_a_step_out_lose_nothing(bpe, monkeypatch):
 def test_a_waiting_request_takes_the_place_of_one_that_ends(bpe):
     session = session_of(decoder_for("gpt2", bpe))
     requests = [
-        session.parse({"prompt": "a"}, {"num_beams": 1, "min_new_tokens": n, "max_new_tokens": n}) for n in (9, 3, 3, 3)
+        session.parse({"prompt": "a", "speculative": False}, {"min_new_tokens": n, "max_new_tokens": n})
+        for n in (9, 3, 3, 3)
     ]
     with session.meter.profile() as profile:
         assert [index for index, _ in session.outcomes(requests, 2)] == [1, 2, 0, 3]
@@ -269,9 +270,9 @@ def test_a_long_prompt_is_prefilled_between_the_steps_of_a_stream(bpe, options):
     decoder, long = Decoder(model, bpe), {"prompt": "the old man " * 100, "max_new_tokens": 80, "min_new_tokens": 80}
     session = session_of(decoder)
     engine, short = session.engine, session.parse({"prompt": "a dog"}, {"max_new_tokens": 1})
-    stream = engine.add(session.parse({"prompt": "a"}, {"min_new_tokens": 200}), stream=True)
+    stream = engine.add(session.parse({"prompt": "a"}, {"min_new_tokens": 200, "speculative": False}), stream=True)
     engine.step()
-    handle, late = engine.add(session.parse({}, long | options)), engine.add(short)
+    handle, late = engine.add(session.parse({"speculative": False}, long | options)), engine.add(short)
     while handle.outcome is None:
         written = len(stream.stream.tokens)
         with decoder.profile() as profile:

@@ -125,7 +125,7 @@ def test_after_a_warm_up_varied_requests_compile_and_capture_nothing(bpe, device
         launches.clear()
         for request in varied_requests(count, longest=60):
             decoder.generate(**request)
-    assert set(launches) <= variants and queue.captures == captures
+    assert not set(launches) - variants and queue.captures == captures
     assert len(variants) / 2 < len(launches) <= len(variants) <= 60
 
 

@@ -1,6 +1,8 @@
 """llama.cpp as a peer, on a GGUF file that is written from the same checkpoint."""
 
+import itertools
 import tempfile
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -47,3 +49,20 @@ def _generate(prompt: list[int], tokens: int) -> tuple[dict[str, Any], list[int]
             logits = np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(llama.ctx, -1), (llama.n_vocab(),))
             ids.append(int(logits.argmax()))
     return figures, ids
+
+
+def with_lookup(path: str, prompts: list[list[int]], maximum: int) -> tuple[float, int]:
+    """The seconds and tokens of greedy replies with its prompt lookup, each from its first token on."""
+    from llama_cpp import Llama
+    from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
+
+    threads, lookup = torch.get_num_threads(), LlamaPromptLookupDecoding(num_pred_tokens=2)  # as its docs say for a CPU
+    llama = Llama(path, n_ctx=_CONTEXT, n_threads=threads, n_threads_batch=threads, draft_model=lookup, verbose=False)
+    seconds, written = 0.0, 0
+    for prompt in prompts:
+        tokens = itertools.islice(llama.generate(prompt, temp=0), maximum)
+        next(tokens)
+        began = time.perf_counter()
+        written += 1 + sum(1 for _ in itertools.takewhile(llama.token_eos().__ne__, tokens))
+        seconds += time.perf_counter() - began
+    return seconds, written

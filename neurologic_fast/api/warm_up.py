@@ -66,7 +66,8 @@ def _then_capture(engine: Engine, strategy: Callable[[Task], Strategy], task: Ta
     """A strategy runs inside a step, where it has the runner to itself. Rows of zeros store nothing."""
     found, runner = (yield from strategy(task)), engine.runner
     assert runner.graphs
-    runner.pool.grow_to_maximum(engine.held())
+    if runner.pool.grow_to_maximum(engine.held()):
+        runner.graphs.captured.clear()
     for phase in _PHASES:
         for size in runner.graphs.missing(phase) or (2, 1):  # a model without graphs has its attention to compile
             table = torch.zeros(size, PATH + 1, dtype=torch.int64, device=runner.model.device)

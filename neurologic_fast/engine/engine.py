@@ -99,7 +99,7 @@ class Engine:
             if ready:
                 self._run(ready, new)
             elif not self.waiting:
-                jobs = [run.job for run in self._runs()] + [_scoring_job(slot) for slot in self._running()]
+                jobs = [run.job for run in self._runs()] + [slot.scoring_job for slot in self._running()]
                 futures.wait(filter(None, jobs), _NAP, futures.FIRST_COMPLETED)
             self._hand_back()
         events, self._events = list(dict.fromkeys(self._events)), []
@@ -108,15 +108,16 @@ class Engine:
     def _schedule(self) -> tuple[list[RequestSlot], set[RequestSlot]]:
         """The slots to run, and those that have not run yet. Right guesses are used up before the next pass."""
         self._resume()
+        calls = self._calls([slot for slot, one in self.texts.items() if one.guesses and not slot.waits_for_host])
+        if guessed := [slot for slot, call in calls.items() if needs_no_pass(self.texts[slot], call, self.runner)]:
+            return guessed, set()
         new, progress = self._admit(), [one for table in self.tables for one in table.progress]
         if not all(one.exact for one in progress) and not (self._reads_late() and any(one.rows for one in progress)):
             self._collect(self.tables, self.runner.checkpoint(), late=False)
             self._release()
-        ready = [slot for slot in self._running() if not _waits_for_host(slot)]
+        ready = [slot for slot in self._running() if not slot.waits_for_host]
         self.busy = bool(ready or self.waiting)
-        calls = self._calls([slot for slot in ready if slot in self.texts and self.texts[slot].guesses])
-        guessed = [slot for slot, call in calls.items() if needs_no_pass(self.texts[slot], call, self.runner)]
-        return guessed or ready, new
+        return ready, new
 
     def _run(self, ready: list[RequestSlot], new: set[RequestSlot]) -> None:
         before, read = self.tables, self.runner.checkpoint()
@@ -271,9 +272,15 @@ class Engine:
 
     def _prefill(self, slots: list[RequestSlot]) -> None:
         runner = self.runner
-        rows = runner.prefill_rows(shared=bool(self.tables or self.texts)) if self._interactive() else sys.maxsize
         with runner.meter.phase("prepare"):
-            prefill.advance(runner, {slot: self.waiting[slot] for slot in slots}, rows)
+            prefill.advance(runner, {slot: self.waiting[slot] for slot in slots}, self._known_rows())
+
+    def _known_rows(self) -> int:
+        """The most tokens of prompts in one step, and the most to score."""
+        if not self._interactive():
+            return sys.maxsize
+        scores = [slot for slot in self._slots() if slot.call.score]
+        return self.runner.prefill_rows(shared=not set(scores).issuperset(self._running())) // (2 if scores else 1)
 
     def _start(self, slots: list[RequestSlot]) -> None:
         runner, searches = self.runner, [slot for slot in slots if not (slot.call.extend or slot.call.score)]
@@ -319,8 +326,8 @@ class Engine:
         written = {slot: known[slot].tokens if slot in known else len(self.texts[slot].asked) for slot in slots}
         runner.expect([max(len(slot.task.prompt) + n, len(slot.task.source or ())) for slot, n in written.items()])
         others = sum(one.rows for slot, one in known.items() if slot not in calls)
-        score_rows = min(runner.chunk_rows, runner.prefill_rows(shared=len(slots) > 1 and self._interactive()))
-        stepped = self.stepper.step(tables, Feed(runner, self.texts, calls, others, score_rows))
+        feed = Feed(runner, self.texts, calls, others, score_rows=min(runner.chunk_rows, self._known_rows()))
+        stepped = self.stepper.step(tables, feed)
         for slot, error in stepped.errors.items():
             self._end(slot.handle, error)
         self.tables, self.texts = idle + stepped.tables, self.texts | stepped.texts
@@ -399,16 +406,6 @@ class Engine:
 def _narrowed(tables: Sequence[Table], stays: Callable[[RequestSlot], bool]) -> list[Table]:
     places = [[at for at, slot in enumerate(table.slots) if stays(slot)] for table in tables]
     return [table.only(some) for table, some in zip(tables, places, strict=True) if some]
-
-
-def _scoring_job(slot: RequestSlot) -> "futures.Future[Any] | None":
-    """That of a search's host rules."""
-    return getattr(slot.task.processors, "job", None)
-
-
-def _waits_for_host(slot: RequestSlot) -> bool:
-    job = _scoring_job(slot)
-    return bool(slot.call.run.job or (job and not job.done()))
 
 
 def _stop_jobs(handle: RequestHandle) -> None:

@@ -9,7 +9,7 @@ from ..common.pacing import PacedWork
 from ..constraints.program import Program
 from ..runtime.sharing import Sharing
 from ..search.options import Options
-from ..search.task import Hypothesis, Task
+from ..search.task import Deferring, Hypothesis, Task
 from .calls import Extend, Score, Strategy
 from .logit_bias import LogitBias
 from .stream import FinalText
@@ -108,3 +108,11 @@ class RequestSlot:
     @property
     def handle(self) -> RequestHandle:
         return self.call.run.handle
+
+    @property
+    def scoring_job(self) -> Future[Any] | None:
+        return self.task.processors.job if isinstance(self.task.processors, Deferring) else None
+
+    @property
+    def waits_for_host(self) -> bool:
+        return bool(self.call.run.job or (self.scoring_job and not self.scoring_job.done()))

@@ -87,7 +87,7 @@ def _follow(run: Run, asked: Any, last: Call | None) -> None:
 def _call(run: Run, asked: Search | Extend | Score) -> Call:
     task = asked.task._replace(observer=run.handle.request.tasks[run.place].observer)
     if isinstance(asked, Score):
-        options = Options(len(asked.tokens), num_beams=1, lookahead=None)
-        return Call(run, task._replace(options=options), streams=False, score=asked)
+        task = task._replace(options=Options(len(asked.tokens), num_beams=1, lookahead=None))
+        return Call(run, task, False, score=asked) if asked.tokens else Call(run, task, False, answer=[], ended=True)
     streams = run.handle.streams and not run.place and (isinstance(asked, Extend) or asked.final)
     return Call(run, task, streams, asked if isinstance(asked, Extend) else None)

@@ -13,7 +13,7 @@ from ..common.pacing import Pacer
 from ..constraints.exits import is_sentence_end
 from ..constraints.interface import Status
 from ..constraints.tracker import Position, Tracker, likeliest_by
-from ..search.task import NotReady, Processors
+from ..search.task import Deferring, NotReady, Processors
 
 _PRICE, _LAST_PRICE = 6.0, 12.0  # nats for a clause that the search's own groups do not know: at first, and more later
 _SEARCHES = 4  # for a new completion, among the likeliest tokens of a beam. The others have to fit the last one.
@@ -97,7 +97,7 @@ def _worth(status: Status, price: float) -> float:
     return price * (sum(status.met) + status.letters + status.partial) + status.bias
 
 
-class HostProcessors:
+class HostProcessors(Deferring):
     """The host rules of the tasks of one batch, by their rows, after any ``callers`` processors."""
 
     changes_scores = True

@@ -155,10 +155,13 @@ class KVPool:
             self._reserved = 0
             self.retain()
 
-    def grow_to_maximum(self, live: Sequence[Held]) -> None:
-        """So that no later growth drops the graphs that point into it."""
+    def grow_to_maximum(self, live: Sequence[Held]) -> bool:
+        """So that no later growth drops the graphs that point into it. False if it has done so before."""
+        if self._initial == self._maximum:
+            return False
         self._initial = self._maximum
         self._grow((self._reserved, extent(self.placement.prefixes), extent(self.placement.sources)), live)
+        return True
 
     def trim(self) -> None:
         """If a burst has made it grow beyond ``maximum``, it would leave the prefix cache no room for good."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from typing import Any, Literal, NamedTuple, Protocol
 
 from torch import Tensor
@@ -57,6 +58,12 @@ class Rescorer(Protocol):
 
 class NotReady(BaseException):
     """From ``Processors.process``, whose work goes on in its ``job``. The step is run again once that is done."""
+
+
+class Deferring:
+    """``Processors`` that may raise ``NotReady``."""
+
+    job: Future[Any] | None = None
 
 
 class Processors(Protocol):

@@ -61,6 +61,16 @@ class Serving:
 
         assert asyncio.run(everyone()) == [self._reference.generate(**request).text for request in requests]
 
+    def guesses(self) -> None:
+        """A prediction with a word put in gives right guesses and wrong ones."""
+        for options in ({"exclude": "cat"}, {"regex": "[a-z ]+", "do_sample": True, "seed": 0}):
+            request: dict[str, Any] = {"prompt": "the old man", "max_new_tokens": max(8, self._tokens), **options}
+            text = self._reference.generate(**request).text
+            prediction = f"{text[: len(text) * 2 // 3]} dog{text[len(text) * 2 // 3 :]}"
+            with self._kernels.profile() as profile:
+                self._compare(request, self._kernels.generate(**request, prediction=prediction))
+            assert profile.accepted or self._tiny, profile
+
     def hooks(self) -> None:
         """One that comes after the graphs fires in every pass."""
         request: dict[str, Any] = {"prompt": "the man", "preset": "fast", "num_beams": 2, "max_new_tokens": 4}

@@ -53,6 +53,17 @@ class LongText:
         runs = [profiled(decoder, **self._request | options) for _ in range(1 if self._tiny else 3)]
         return self._row(decoder, runs[-1], 1) | {"first s": runs[0]["seconds"]}
 
+    def guesses(self) -> dict[str, Any]:
+        """The text is told to it as a prediction. Random weights write tokens that a tokenizer may not give back."""
+        session, request = session_of(self._decoder), self._request | {"include": []}
+        tokens, seconds = self._decoder.generate(**request).token_ids, {}
+        for speculative in (False, True) * (1 if self._tiny else 2):
+            parsed = session.parse({}, request | {"speculative": speculative})
+            with self._decoder.profile() as profile, measured(self._model.device) as figures:
+                session.run([parsed._replace(tasks=[parsed.tasks[0]._replace(prediction=tokens)])])
+            seconds[speculative] = figures["seconds"]
+        return {"speed-up": seconds[False] / seconds[True], "guessed": profile.guessed, "accepted": profile.accepted}
+
     def streams(self, count: int) -> dict[str, Any]:
         requests = [{"prompt": PROMPT + " a" * at} for at in range(count)]
         for _ in range(1 if self._tiny else 2):
