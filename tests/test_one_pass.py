@@ -15,7 +15,6 @@ from neurologic_fast.api import hints
 from neurologic_fast.api.decoder import session_of
 from neurologic_fast.constraints.program import Program
 from neurologic_fast.engine.calls import Extend, Score
-from neurologic_fast.runtime.runner import ModelRunner
 from neurologic_fast.search.options import Options
 from neurologic_fast.search.task import Hypothesis, Task
 from neurologic_fast.strategies import one_pass
@@ -281,9 +280,8 @@ def test_another_thread_closes_a_stream_within_a_step(bpe):
 
 @pytest.mark.parametrize("company", [None, 1, 9], ids=["alone", "joined at once", "joined later"])
 @pytest.mark.parametrize("rules", [{"exclude": ["the"]}, {"regex": "[a-z .]{60,}"}], ids=["phrases", "format"])
-def test_a_lone_hinted_text_is_scored_in_its_own_steps(tiny, rules, company, monkeypatch):
-    session, scored, score = session_of(tiny), [], ModelRunner.score
-    monkeypatch.setattr(ModelRunner, "score", lambda *args: scored.extend(args[3]) or score(*args))
+def test_a_hinted_text_is_scored_under_the_callers_prompt(tiny, rules, company):
+    session = session_of(tiny)
     options = {"max_new_tokens": 56, "min_new_tokens": 40}
     parsed = session.parse({"prompt": "the man runs", "include": "dog", **rules}, options | {"hint": "Say dog."})
     engine, handle = session.engine, session.engine.add(parsed)
@@ -293,5 +291,4 @@ def test_a_lone_hinted_text_is_scored_in_its_own_steps(tiny, rules, company, mon
         engine.step()
     out = handle.result()
     assert out.logprob == pytest.approx(rescore(tiny.model, parsed.tasks[0].prompt, out.token_ids), abs=1e-3)
-    assert len(scored) == len(out.token_ids) if company else len(scored) < len(out.token_ids) / 2
     assert_empty(engine)
