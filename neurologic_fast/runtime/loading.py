@@ -1,5 +1,6 @@
 """Load a model and its tokenizer by name, from a folder or from a GGUF file."""
 
+import contextlib
 import os
 import re
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from transformers import (
     AutoModelForSequenceClassification,
     AutoModelForSpeechSeq2Seq,
     AutoTokenizer,
+    Mxfp4Config,
 )
 from transformers.utils import cached_file
 
@@ -27,6 +29,7 @@ from .gguf import GgufFile, load_gguf
 from .matmuls import lay_out
 from .precision import HALVES, narrow, widen
 from .quantize import quantize_in_place
+from .towers import TEXT_WEIGHTS, text_config_of, without_load_report
 from .trial import check_logits
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
@@ -69,14 +72,19 @@ def _from_checkpoint(
     as_stored, stated = native and dtype is None, []
 
     def generator(config: Any) -> tuple[Any, dict[str, Any]]:
+        text = text_config_of(config)
+        config = text or config
         check_config(config, unlisted)
         stated.append(config.dtype)
         if config.is_encoder_decoder:
             return AutoModelForSpeechSeq2Seq if config.model_type == "whisper" else AutoModelForSeq2SeqLM, {}
-        if not as_stored or not options.keys() <= set(_HUB_OPTIONS):
-            return AutoModelForCausalLM, {}
-        config.dtype = None  # so that the weights say which it is, since a config can be wrong
-        return AutoModelForCausalLM, {"config": config, "dtype": "auto"}
+        own: dict[str, Any] = {"config": text, "key_mapping": TEXT_WEIGHTS} if text else {}
+        if as_stored and options.keys() <= set(_HUB_OPTIONS):
+            config.dtype = None  # so that the weights say which it is, since a config can be wrong
+            own |= {"config": config, "dtype": "auto"}
+        if text:  # transformers changes only a config that it has read itself
+            text.update({key: options.pop(key) for key in text.to_dict().keys() & options.keys()})
+        return AutoModelForCausalLM, own
 
     model, tokenizer = _load(generator, name, device, dtype, options)
     if as_stored:
@@ -163,12 +171,18 @@ def _load(choose: Callable[[Any], Any], name: Any, device: Any, dtype: Any, opti
         if method in _GPU_METHODS and device.type == "cpu":
             raise ValueError("that method runs only on a GPU")
         loader, own = choose(config)
+        if method == "mxfp4":  # gpt-oss. transformers would download kernels, and put experts of its own in the model.
+            options.setdefault("quantization_config", Mxfp4Config(dequantize=True))
         tokenizer = AutoTokenizer.from_pretrained(name, **hub, **languages)
-        model, report = loader.from_pretrained(name, **{"dtype": dtype, "output_loading_info": True} | options | own)
+        settings, has_towers = {"dtype": dtype, "output_loading_info": True} | options | own, "key_mapping" in own
+        with without_load_report() if has_towers else contextlib.nullcontext():
+            model, report = loader.from_pretrained(name, **settings)
         # transformers would leave random weights where it does not know the method, or is not told of one.
         if report["missing_keys"] and (packed := sorted(filter(_PACKED.search, report["unexpected_keys"]))):
             method = method or "AWQ, GPTQ or bitsandbytes"
             raise ValueError(f"transformers did not read its tensor {packed[0]!r}")
+        if report["missing_keys"] and has_towers:
+            raise ValueError(f"its text model lacks the tensor {min(report['missing_keys'])!r}")
     except ModelError:
         raise
     except Exception as error:  # the hub, safetensors and tokenizers each have errors of their own

@@ -6,8 +6,9 @@ import torch
 
 from ...constraints.symbols import Normalization
 from ...constraints.vocabulary import Vocabulary
-from .config import config_of, generation_config_of
+from .config import config_of
 from .file import GgufFile
+from .generation import generation_config_of
 from .tokenizer import checked_kind, tokenizer_of
 from .weights import building_model
 

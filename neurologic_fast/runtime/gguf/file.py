@@ -59,9 +59,13 @@ class StoredTensor(NamedTuple):
                 raise ValueError(f"the file is cut short in the tensor {self.name!r}")
         return out
 
+    def rows(self, first: int, count: int) -> "StoredTensor":
+        """Of a matrix."""
+        return self._replace(offset=self.offset + first * self.row_bytes, shape=(count, self.shape[-1]))
+
     def expert(self, number: int) -> "StoredTensor":
         """One matrix of a stack."""
-        return self._replace(offset=self.offset + number * self.shape[1] * self.row_bytes, shape=self.shape[1:])
+        return self.rows(number * self.shape[1], self.shape[1])
 
 
 class GgufFile:

@@ -15,7 +15,12 @@ from .splitting import SPLITTINGS
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = range(1, 6)
 _SPACE = "▁"
-_DEFAULT_IDS = {"llama": {"unknown": 0, "bos": 1, "eos": 2}, "t5": {"padding": 0, "eos": 1, "unknown": 2}, "gpt2": {}}
+_DEFAULT_IDS = {
+    "llama": {"unknown": 0, "bos": 1, "eos": 2},
+    "t5": {"padding": 0, "eos": 1, "unknown": 2},
+    "gpt2": {},
+    "gemma4": {},
+}
 _ROLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 
 
@@ -35,11 +40,11 @@ def tokenizer_of(file: GgufFile) -> Any:
     ids = {role: index for role, index in ids.items() if index is not None and 0 <= index < len(tokens)}
     # It would copy a backend that it is given, which takes as long as building one.
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.BPE()), clean_up_tokenization_spaces=False)
-    backend, adds_bos = tokenizer.backend_tokenizer, kind == "llama"
+    backend, adds_bos = tokenizer.backend_tokenizer, kind in ("llama", "gemma4")
     if kind == "gpt2":
         adds_bos = _byte_level(backend, file, tokens)
     else:
-        (_sentencepiece if kind == "llama" else _unigram)(backend, file, tokens, ids.get("unknown"))
+        (_unigram if kind == "t5" else _sentencepiece)(backend, file, tokens, ids.get("unknown"))
     backend.add_tokens(_whole_tokens(file, tokens, types))
     for role, index in ids.items():
         setattr(tokenizer, _ROLES[role], tokens[index])
@@ -72,8 +77,7 @@ def _for_each(file: GgufFile, name: str, tokens: int, default: np.ndarray) -> np
 def _byte_level(backend: Any, file: GgufFile, tokens: list[str]) -> bool:
     """Returns whether a text begins with the BOS token, unless the file says."""
     splitting = SPLITTINGS[file.get("tokenizer.ggml.pre", str, "default")]
-    merges = [tuple(merge.split(" ", 1)) for merge in file.get("tokenizer.ggml.merges", list)]
-    backend.model = models.BPE(_numbered(tokens), merges, ignore_merges=splitting.whole_words)
+    backend.model = models.BPE(_numbered(tokens), _merges(file), ignore_merges=splitting.whole_words)
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.Sequence([*splits, to_bytes]), decoders.ByteLevel()
@@ -83,14 +87,8 @@ def _byte_level(backend: Any, file: GgufFile, tokens: list[str]) -> bool:
 
 
 def _sentencepiece(backend: Any, file: GgufFile, tokens: list[str], unknown: int | None) -> None:
-    """It joins the two neighbours that make the token of the best score, which is BPE with every way to make each."""
-    vocab, scores = _numbered(tokens), _for_each(file, "scores", len(tokens), np.zeros(len(tokens)))
-    merges = [
-        (token[:cut], token[cut:])
-        for token in map(tokens.__getitem__, np.argsort(-scores, kind="stable").tolist())
-        for cut in range(min(len(token), 256) - 1, 0, -1)
-        if token[:cut] in vocab and token[cut:] in vocab
-    ]
+    vocab = _numbered(tokens)
+    merges = _merges(file) if checked_kind(file) == "gemma4" else _merges_by_score(file, tokens, vocab)
     unknown_token = None if unknown is None else tokens[unknown]
     backend.model = models.BPE(vocab, merges, unk_token=unknown_token, fuse_unk=True, byte_fallback=True)
     prefix = file.get("tokenizer.ggml.add_space_prefix", bool, True)
@@ -98,6 +96,21 @@ def _sentencepiece(backend: Any, file: GgufFile, tokens: list[str], unknown: int
     backend.normalizer = normalizers.Sequence([normalizers.Prepend(_SPACE), spaces]) if prefix else spaces
     steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)] if prefix else steps)
+
+
+def _merges(file: GgufFile) -> list[Any]:
+    return [tuple(merge.split(" ", 1)) for merge in file.get("tokenizer.ggml.merges", list)]
+
+
+def _merges_by_score(file: GgufFile, tokens: list[str], vocab: dict[str, int]) -> list[Any]:
+    """SentencePiece joins the neighbours that make the token of the best score: BPE with every way to make each."""
+    scores = _for_each(file, "scores", len(tokens), np.zeros(len(tokens)))
+    return [
+        (token[:cut], token[cut:])
+        for token in map(tokens.__getitem__, np.argsort(-scores, kind="stable").tolist())
+        for cut in range(min(len(token), 256) - 1, 0, -1)
+        if token[:cut] in vocab and token[cut:] in vocab
+    ]
 
 
 def _unigram(backend: Any, file: GgufFile, tokens: list[str], unknown: int | None) -> None:
@@ -120,10 +133,11 @@ def _numbered(tokens: list[str]) -> dict[str, int]:
 def _whole_tokens(file: GgufFile, tokens: list[str], types: np.ndarray) -> list[AddedToken]:
     """Those that are found in a text before it is split. Phi-3's marks take the white space after them."""
     strips = bool(re.search("phi-?3", file.get("general.name", str, "").lower()))
+    gemma4 = checked_kind(file) == "gemma4"  # the converter shows its special marks, for llama.cpp's own parser
     return [
         AddedToken(
             tokens[index],
-            special=bool(types[index] != _USER_DEFINED),
+            special=bool(types[index] != _USER_DEFINED or (gemma4 and "|" in tokens[index])),
             normalized=False,
             rstrip=strips and tokens[index] not in ("<unk>", "<s>", "<|endoftext|>"),
         )
