@@ -72,6 +72,8 @@ class Plan:
         work |= {name: gpt2(name) for name in ("penalties", "threads", "plugins", "adapters")} | {
             "hooks": serving("hooks")
         }
+        for kind in ("qwen3_5_text", "gemma4_text", "lfm2", "gpt_oss"):
+            work[f"a reply and a beam, {kind}"] = serving("family", kind)
         if not tiny:
             shapes = {"GPT-2-large": LARGE, "Llama-3-8B": GROUPED, "Gemma 4": WIDE_HEADS, "StarCoder": MANY_HEADS}
             work |= {f"kernels, {name}": bind(self._kernels, sizes, DTYPES[2]) for name, sizes in shapes.items()}

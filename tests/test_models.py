@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import transformers
+from hybrid_models import TINY, WRAPPERS
 from released_configs import LONGROPE, MIXED, released_model
 
 from neurologic_fast import Decoder, ForkedCache, LimitError, ModelError, custom_generate
@@ -14,7 +15,7 @@ from support.judge import rescore
 from support.synthetic import tiny_model
 
 VOCAB = 97
-KINDS = [kind for kind in CAUSAL + ENCODER_DECODER if kind != "whisper"]
+KINDS = [kind for kind in CAUSAL + ENCODER_DECODER if kind not in ("whisper", *TINY, *WRAPPERS)]
 VARIANTS = [
     ("qwen2_moe", {"use_sliding_window": True, **MIXED}),
     ("mixtral", {"sliding_window": 4}),
@@ -93,9 +94,11 @@ def test_an_unlisted_type_runs_on_request_if_its_logits_are_right(bpe):
     assert out.logprob == pytest.approx(rescore(model, bpe("the")["input_ids"], out.token_ids), abs=1e-3)
 
 
-@pytest.mark.parametrize("kind", ["mamba", "bloom", "lfm2", "gpt_oss", "deepseek_v3"])
+@pytest.mark.parametrize("kind", ["mamba", "bloom", "falcon_h1", "deepseek_v3"])
 def test_an_unlisted_type_that_would_run_wrongly_is_refused(bpe, kind):
-    more = {"lfm2": {"layer_types": ["conv", "full_attention"]}}.get(kind, {})
+    more = {"falcon_h1": {"mamba_d_ssm": 32, "mamba_n_heads": 4, "mamba_d_state": 4, "mamba_chunk_size": 8}}.get(
+        kind, {}
+    )
     with pytest.raises(ModelError, match=kind):
         Decoder(tiny_model(kind, len(bpe), **more), bpe, allow_unlisted=True)
 

@@ -6,6 +6,7 @@ import warnings
 import pytest
 import torch
 import transformers
+from hybrid_models import TINY
 from released_configs import released_model
 from test_models import VARIANTS, VOCAB, check_tree
 
@@ -19,7 +20,7 @@ from neurologic_kernels.linear import FloatWeights
 from support.judge import rescore
 from support.synthetic import WORDS, tiny_model
 
-DESCRIBED = [*descriptions.DESCRIPTIONS, "gemma3"]
+DESCRIBED = [*(kind for kind in descriptions.DESCRIPTIONS if kind not in TINY), "gemma3"]
 REQUEST = {"prompt": "the old man", "include": ["red wine", "dog"], "exclude": "cat", "max_new_tokens": 9}
 
 

@@ -49,7 +49,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.batches:
         print(table([_eight_at_a_time(decoder)]), table([_phrases(decoder)]), sep="\n\n")
         return
-    rows = [
+    rows: list[dict[str, Any]] = [
         {"task": name} | _compared(decoder, [[one] for one in prompts], own) for name, (prompts, own) in _TASKS.items()
     ]
     if arguments.llama_cpp:
@@ -92,7 +92,7 @@ def _eight_at_a_time(decoder: Decoder) -> dict[str, Any]:
 def _phrases(decoder: Decoder) -> dict[str, Any]:
     """Neither batch finds a prompt of the other's in the prefix cache."""
     lines = map(json.loads, (Path(__file__).parents[1] / "requests/chat.jsonl").read_text("utf-8").splitlines())
-    chosen, row = [line for line in lines if len(line.get("include", ())) >= 3][:24], {}
+    chosen, row = [line for line in lines if len(line.get("include", ())) >= 3][:24], dict[str, float]()
     for name in ("asked", "required"):
         requests = []
         for line in chosen:

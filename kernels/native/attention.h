@@ -80,13 +80,17 @@ class Attention {
   Rows bias;
   i64 heads, kv_heads, dim, padded, group, window;
   float scale, softcap;
+  const float* sinks;
 
  public:
   struct Options {
-    float scale, softcap;  // the second is 0 for none
-    i64 window;
+    float scale, softcap;   // the second is 0 for none
+    i64 window, heads = 0;  // the second is the number of sinks
+    const float* sinks;
 
     explicit Options(Arg arg) {
+      if (arg["sinks"].given()) heads = Tensor<float, 1>(arg["sinks"]).size();
+      sinks = vector_of(arg["sinks"], heads);
       scale = arg["scale"].real(), softcap = arg["softcap"].given() ? arg["softcap"].real() : 0;
       window = arg["window"].given() ? arg["window"].integer() : INT32_MAX;
       require(window > 0, "window must be above 0");
@@ -95,7 +99,12 @@ class Attention {
 
   // `query_width` and `key_width` are of all heads together. The second is 0 if nothing is to be stored.
   Attention(const Context& context, Arg slots, Rows bias, Options options, i64 query_width, i64 key_width)
-      : context(context), bias(bias), window(options.window), scale(options.scale), softcap(options.softcap) {
+      : context(context),
+        bias(bias),
+        window(options.window),
+        scale(options.scale),
+        softcap(options.softcap),
+        sinks(options.sinks) {
     std::array<i64, 4> shape;
     const auto checked = [&](auto tensor) { return shape = tensor.shape, tensor.contiguous().data; };
     if (slots.borrow().type == type_of<float16>())
@@ -107,6 +116,7 @@ class Attention {
     heads = query_width / dim, group = heads / kv_heads;
     require(group > 0 && query_width == group * kv_heads * dim, "the queries do not fit the pool's heads");
     require(!key_width || key_width == kv_heads * dim, "the keys do not fit the pool's heads");
+    require(!sinks || options.heads == heads, "there must be a sink for each head");
     require(context.slots <= shape[0], "a row's slots lie outside the pool");
     require(!bias.data || (bias.count == heads && bias.width >= context.longest), "the bias is too small");
   }
@@ -156,6 +166,7 @@ class Attention {
       const Context::Row& row = context.rows[first + q / group];
       const i64 head = kv_head * group + q % group;
       block.queries[q] = {-INFINITY, 0, row.length() - 1, row.prefix_length, bias.data ? bias[head] : nullptr};
+      if (sinks) block.queries[q].peak = sinks[head], block.queries[q].total = 1;
       std::copy_n(query[first + q / group] + head * dim, dim, block.vectors + q * padded);
       shared = std::max(shared, row.prefix_length), oldest = std::min(oldest, std::max<i64>(0, row.length() - window));
     }

@@ -22,6 +22,12 @@ struct OpList {
         ops.push_back(Attend(op, extent, attentions++));
       else if (kind.equals("Activate"))
         ops.push_back(Activate(op, extent));
+      else if (kind.equals("Copy"))
+        ops.push_back(Copy(op, extent));
+      else if (kind.equals("Convolve"))
+        ops.push_back(Convolve(op, extent));
+      else if (kind.equals("Recur"))
+        ops.push_back(Recur(op, extent));
       else
         ops.push_back(Linear(op, extent));
     }
@@ -61,7 +67,8 @@ inline Arg run_ops(Arg args) {
             values_of(column(TOKEN)),
             values_of(column(POSITION)),
             {},
-            {}};
+            {},
+            StateRows(args[6].named("states"))};
   require(!pass.vectors.data || pass.vectors.count == rows, "the vectors and the rows differ in number");
   for (int at = 0; at < rotations.size(); at++) pass.rotations.push_back(rows_of(rotations[at]));
   const Rows bias = rows_of(args[5].named("bias"));

@@ -7,6 +7,7 @@
 #include "block_linear.h"
 #include "int8.h"
 #include "linear.h"
+#include "recurrent.h"
 
 // What changes from one pass to the next.
 struct Pass {
@@ -15,6 +16,7 @@ struct Pass {
   std::vector<i64> tokens, positions;
   std::vector<Rows> rotations;  // [positions, cosines and sines]
   std::vector<Attention> attentions;
+  StateRows states;
   float* scratch = nullptr;
 };
 
@@ -214,12 +216,16 @@ struct Activate {
                : kind.equals("gelu")      ? gelu
                : kind.equals("relu")      ? relu
                : kind.equals("tanh")      ? squash
+               : kind.equals("sigmoid")   ? sigmoid
+               : kind.equals("identity")  ? identity
                                           : nullptr;
     require(function, "unknown activation");
     require(!times.width || times.width == x.width, "a gate does not fit its columns");
   }
 
   static Floats squash(Floats x) { return tanh(x); }
+  static Floats identity(Floats x) { return x; }
+  static Floats sigmoid(Floats x) { return 1 / (1 + exp(-x)); }
   static Floats relu(Floats x) { return larger(Floats{}, x); }
   static Floats silu(Floats x) { return x / (1 + exp(-x)); }
   static Floats gelu_tanh(Floats x) { return x / (1 + exp(-1.5957691216f * (x + 0.044715f * x * x * x))); }
@@ -250,4 +256,43 @@ struct Activate {
   }
 };
 
-using Op = std::variant<Embed, Norm, Linear, Rotate, Attend, Activate>;
+struct Copy {
+  Columns x, out;
+  float scale;
+
+  Copy(Arg op, Extent& extent) : x(op["x"], extent), out(op["out"], extent), scale(op["scale"].real()) {
+    require(x.width == out.width, "a copy does not fit its columns");
+  }
+
+  void check(const Pass&) const {}
+
+  void run(const Pass& pass) const {
+#pragma omp for
+    for (i64 row = 0; row < pass.activations.count; row++)
+      for (i64 at = 0; at < x.width; at += LANES)
+        store_up_to(out.in(pass)[row] + at, x.width - at, load_up_to(x.in(pass)[row] + at, x.width - at) * scale);
+  }
+};
+
+struct Convolve {
+  Columns x;
+  Convolution convolution;
+
+  Convolve(Arg op, Extent& extent) : x(op["x"], extent), convolution(op["convolution"]) {}
+  void check(const Pass& pass) const { convolution.check(pass.states, pass.activations.count, x.width); }
+  void run(const Pass& pass) const { convolution.run(pass.states, x.in(pass), x.in(pass)); }
+};
+
+struct Recur {
+  Columns x, gates, out;
+  DeltaRule rule;
+
+  Recur(Arg op, Extent& extent)
+      : x(op["x"], extent), gates(op["gates"], extent), out(op["out"], extent), rule(op["rule"]) {}
+  void check(const Pass& pass) const {
+    rule.check(pass.states, pass.activations.count, x.width, gates.width, out.width);
+  }
+  void run(const Pass& pass) const { rule.run(pass.states, x.in(pass), gates.in(pass), out.in(pass)); }
+};
+
+using Op = std::variant<Embed, Norm, Linear, Rotate, Attend, Activate, Copy, Convolve, Recur>;

@@ -72,12 +72,19 @@ static Arg connect_to_torch(Arg) {
 #define METHOD(name) {#name, entry<name>, METH_VARARGS, nullptr}
 
 static PyMethodDef methods[] = {
-    METHOD(instruction_sets), METHOD(linear),       METHOD(forked_attention), METHOD(bind_ops),
-    METHOD(run_ops),          METHOD(vocab_scan),   METHOD(soft_embedding),   METHOD(trie_count),
-    METHOD(ban_mask),         METHOD(grouped_topk), METHOD(bind_matcher),     METHOD(advance),
-    METHOD(advance_packed),   METHOD(empty_offer),  METHOD(fill_offer),       METHOD(rank_candidates),
-    METHOD(finish),           METHOD(fork_beams),   METHOD(free_slots),       METHOD(append_slots),
-    METHOD(write_blocks),     METHOD(read_blocks),  METHOD(fit_scales),       {},
+    METHOD(instruction_sets), METHOD(linear),
+    METHOD(forked_attention), METHOD(bind_ops),
+    METHOD(run_ops),          METHOD(vocab_scan),
+    METHOD(soft_embedding),   METHOD(trie_count),
+    METHOD(ban_mask),         METHOD(grouped_topk),
+    METHOD(bind_matcher),     METHOD(advance),
+    METHOD(advance_packed),   METHOD(empty_offer),
+    METHOD(fill_offer),       METHOD(rank_candidates),
+    METHOD(finish),           METHOD(fork_beams),
+    METHOD(free_slots),       METHOD(append_slots),
+    METHOD(write_blocks),     METHOD(read_blocks),
+    METHOD(fit_scales),       METHOD(convolve),
+    METHOD(delta_rule),       {},
 };
 
 static PyModuleDef definition = {

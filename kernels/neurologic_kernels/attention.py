@@ -29,6 +29,7 @@ class AttentionOptions(NamedTuple):
     scale: float
     window: int | None = None
     softcap: float | None = None
+    sinks: Tensor | None = None
 
 
 class Spans(NamedTuple):
@@ -117,6 +118,7 @@ def forked_attention(
     window: int | None = None,
     softcap: float | None = None,
     bias: Tensor | None = None,
+    sinks: Tensor | None = None,
     backend: str = "auto",
 ) -> Tensor:
     """Write each row's key and value to its own slot, then attend. A row can see what other rows write in this call.
@@ -124,27 +126,29 @@ def forked_attention(
     ``query`` is [rows, heads, dim] and so is the result. ``key`` and ``value`` are [rows, kv heads, dim], or None
     to only read. ``pool`` is [slots, 2, kv heads, dim], contiguous. ``window`` limits a row to that many of the
     latest positions. ``bias`` [heads, distances] is added to a score by how far back the key lies.
+    ``sinks`` [heads] are the scores of one more key, whose value is zero. They have no Triton kernel.
     A NaN in the pool never reaches the rows of another prompt.
     """
-    if use_triton(backend, query.device):
+    if use_triton(backend, query.device) and sinks is None:
         from ._triton import attention as kernels
 
         return kernels.forked_attention(query, key, value, pool, context, scale, window, softcap, bias)
+    options = AttentionOptions(scale, window, softcap, None if sinks is None else sinks.float())
     plain = pool.dtype in (torch.float32, torch.float16) and pool.is_contiguous()
-    if use_native(backend, query.device) and plain and not needs_gradient(query, key, value, pool, bias):
+    if use_native(backend, query.device) and plain and not needs_gradient(query, key, value, pool, bias, sinks):
         rows = (None if x is None else x.flatten(1).float() for x in (query, key, value))
         spans, bias = Spans(*(x.long() for x in context.spans())), None if bias is None else bias.float()
-        out = native.kernels().forked_attention(*rows, pool, spans, bias, AttentionOptions(scale, window, softcap))
+        out = native.kernels().forked_attention(*rows, pool, spans, bias, options)
         return out.view(query.shape).to(query.dtype)
     plan = _plans.get(context) or _plans.setdefault(context, _Plan(context))
     if key is not None and value is not None:
         pool.index_copy_(0, plan.slots, as_stored(torch.stack([key, value], 1)[plan.writers], pool))
-    parts = [_attend(query[block.rows], pool, block, scale, window, softcap, bias) for block in plan.blocks]
+    parts = [_attend(query[block.rows], pool, block, options, bias) for block in plan.blocks]
     out = (parts[0] if len(parts) == 1 else torch.cat(parts)).to(query.dtype).contiguous()
     if math.isnan(out.sum()):  # 0 x NaN is NaN, so one row's NaN spreads over its block
         for row in out.isnan().flatten(1).any(1).nonzero()[:, 0].tolist():
             block = _block(context, slice(row, row + 1))
-            out[block.rows] = _attend(query[block.rows], pool, block, scale, window, softcap, bias)
+            out[block.rows] = _attend(query[block.rows], pool, block, options, bias)
     return out
 
 
@@ -155,22 +159,15 @@ def as_stored(x: Tensor, pool: Tensor) -> Tensor:
     return x.to(pool.dtype)
 
 
-def _attend(
-    query: Tensor,
-    pool: Tensor,
-    block: _Block,
-    scale: float,
-    window: int | None,
-    softcap: float | None,
-    bias: Tensor | None,
-) -> Tensor:
+def _attend(query: Tensor, pool: Tensor, block: _Block, options: AttentionOptions, bias: Tensor | None) -> Tensor:
+    scale, window, softcap, sinks = options
     seen = pool[block.slots] if isinstance(block.slots, slice) else pool.index_select(0, block.slots)
     if not len(seen):
         return torch.zeros_like(query)
     queries = query.transpose(0, 1)[None].float()  # [1, heads, rows, dim]
     keys, values = seen.float().permute(1, 2, 0, 3)[:, None]  # [1, kv heads, slots, dim]
     mask = block.mask if window is None else block.mask.masked_fill(block.distance >= window, -torch.inf)
-    if softcap is None and bias is None:
+    if softcap is None and bias is None and sinks is None:
         out = torch.nn.functional.scaled_dot_product_attention(
             queries, keys, values, mask, scale=scale, enable_gqa=queries.shape[1] != keys.shape[1]
         )
@@ -182,4 +179,6 @@ def _attend(
     if bias is not None:
         scores += bias[:, block.distance.clamp(min=0)].view_as(scores)
     weights = scores.masked_fill_(mask < 0, -torch.inf).softmax(-1).masked_fill_(mask < 0, 0)
+    if sinks is not None:
+        weights = weights * (scores.logsumexp(-1, keepdim=True) - sinks.view(*scores.shape[1:3], 1, 1)).sigmoid()
     return (weights @ values[:, :, None]).flatten(0, 2).transpose(0, 1)

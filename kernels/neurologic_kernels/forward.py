@@ -8,6 +8,7 @@ from . import native
 from .attention import Context
 from .backend import use_native
 from .layers import Op, Pass
+from .recurrent import StateRows
 
 # The columns of a pass's table, which has a row for each token. The path ends in the token's own slot.
 PREFIX_START, PREFIX_LENGTH, SOURCE_START, SOURCE_LENGTH, LENGTH, POSITION, TOKEN, ZERO, PATH = range(9)
@@ -37,16 +38,17 @@ class OpList:
         pools: Sequence[Tensor],
         rotations: Sequence[Tensor],
         bias: Tensor | None,
+        states: StateRows | None = None,
         *,
         backend: str = "auto",
     ) -> Tensor:
         """``layers.Pass`` describes the arguments."""
         if use_native(backend, table.device):
             self._bound = self._bound or native.kernels().bind_ops(self.ops, self._output)
-            return native.kernels().run_ops(self._bound, table, vectors, pools, rotations, bias)
+            return native.kernels().run_ops(self._bound, table, vectors, pools, rotations, bias, states)
         width = max(part.stop for op in self.ops for part in op if isinstance(part, slice))
         (context, source, positions), activations = contexts(table), table.new_zeros(len(table), width).float()
-        state = Pass(activations, table[:, TOKEN], vectors, positions, context, source, pools, rotations, bias)
+        state = Pass(activations, table[:, TOKEN], vectors, positions, context, source, pools, rotations, bias, states)
         for op in self.ops:
             op.reference(state)
         return activations[:, self._output :]

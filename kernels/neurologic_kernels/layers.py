@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from .attention import AttentionOptions, Context, forked_attention
 from .linear import Matmul
+from .recurrent import Convolution, DeltaRule, StateRows, convolve, delta_rule
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": functional.relu,
@@ -20,6 +21,8 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
     "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
     "tanh": torch.tanh,
+    "sigmoid": torch.sigmoid,
+    "identity": torch.clone,
 }
 
 
@@ -35,6 +38,7 @@ class Pass(NamedTuple):
     pools: Sequence[Tensor]
     rotations: Sequence[Tensor]  # [positions, cosines and then sines]
     bias: Tensor | None  # of self-attention
+    states: StateRows | None
 
 
 class Embed(NamedTuple):
@@ -131,7 +135,41 @@ class Activate(NamedTuple):
         on.activations[:, self.x] = x if self.times is None else x * on.activations[:, self.times]
 
 
-Op = Embed | Norm | Linear | Rotate | Attend | Activate
+class Copy(NamedTuple):
+    x: slice
+    out: slice  # the same columns, or wholly others
+    scale: float = 1.0
+
+    def reference(self, on: Pass) -> None:
+        on.activations[:, self.out] = on.activations[:, self.x] * self.scale
+
+
+class Convolve(NamedTuple):
+    """In place."""
+
+    x: slice
+    convolution: Convolution
+
+    def reference(self, on: Pass) -> None:
+        assert on.states
+        on.activations[:, self.x] = convolve(on.activations[:, self.x], self.convolution, on.states, backend="torch")
+
+
+class Recur(NamedTuple):
+    """As ``delta_rule``."""
+
+    x: slice
+    gates: slice
+    out: slice
+    rule: DeltaRule
+
+    def reference(self, on: Pass) -> None:
+        assert on.states
+        x, gates = on.activations[:, self.x], on.activations[:, self.gates]
+        on.activations[:, self.out] = delta_rule(x, gates, self.rule, on.states, backend="torch")
+
+
+Op = Embed | Norm | Linear | Rotate | Attend | Activate | Copy | Convolve | Recur
 
 
 def _write(on: Pass, out: slice, x: Tensor, add: bool) -> None:

@@ -11,8 +11,9 @@ from .attention import AttentionOptions, Context, forked_attention
 from .block_types import BLOCK_TYPES
 from .blocks import Blocks
 from .forward import OpList
-from .layers import ACTIVATIONS, Activate, Attend, Embed, Linear, Norm, Op, Rotate
+from .layers import ACTIVATIONS, Activate, Attend, Copy, Embed, Linear, Norm, Op, Rotate
 from .linear import BlockWeights, FloatWeights, linear, quantized
+from .recurrent import Convolution, DeltaRule, StateRows, convolve, delta_rule
 
 
 class ModelSizes(NamedTuple):
@@ -55,6 +56,28 @@ def block_cases(sizes: ModelSizes, seed: int = 0) -> dict[str, Callable[..., Any
     return {"linear on blocks": multiply}
 
 
+def recurrent_cases(sizes: ModelSizes, seed: int = 0) -> dict[str, Callable[..., Any]]:
+    """Rows that fork from each other's states and write over them, then a long run in place."""
+    generator, rows, heads, dim = torch.Generator().manual_seed(seed), sizes.rows + 70, sizes.heads, sizes.head_dim
+
+    def normal(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, dtype=torch.float32)
+
+    channels = 2 * sizes.kv_heads * (dim + 1) + heads * dim
+    convolution = Convolution(normal(4, channels) / 2, normal(channels), 3)
+    rule = DeltaRule(normal(heads).abs() / 8, normal(heads), sizes.kv_heads, dim + 1, dim, convolution.part.stop)
+    x, gates, before = normal(rows, channels), normal(rows, 2 * heads), normal(4, rule.part.stop)
+    reads, writes = ([*torch.randint(-1, 4, (sizes.rows,), generator=generator).tolist(), *[2] * 70] for _ in range(2))
+
+    def both(backend: str) -> tuple[Tensor, Tensor, Tensor]:
+        after = before.clone()
+        states = StateRows(list(after), reads, writes)
+        mixed = convolve(x, convolution, states, backend=backend)
+        return mixed, delta_rule(mixed, gates, rule, states, backend=backend), after
+
+    return {"recurrent layers": both}
+
+
 def model_cases(sizes: ModelSizes, seed: int = 0) -> dict[str, Callable[..., Any]]:
     """By name, calls that take ``backend``."""
     generator = torch.Generator().manual_seed(seed)
@@ -87,13 +110,13 @@ def model_cases(sizes: ModelSizes, seed: int = 0) -> dict[str, Callable[..., Any
         Rotate(slice(query.start, key.stop), dim, 0),
     ]
     for pool, options in enumerate(
-        (AttentionOptions(dim**-0.5), AttentionOptions(0.3, window=prompt // 2 + 1, softcap=2.0))
+        (AttentionOptions(dim**-0.5), AttentionOptions(0.3, window=prompt // 2 + 1, softcap=2.0, sinks=normal(heads)))
     ):
         ops += [
             Attend(query, key, value, out, pool, options),
             Linear(out, own, weights(torch.float32, heads * dim, inputs), add=True),
         ]
-    ops += [Attend(query, None, None, out, 2, AttentionOptions(0.2))]
+    ops += [Attend(query, None, None, out, 2, AttentionOptions(0.2)), Copy(key, value, 0.5)]
     for kind in ACTIVATIONS:
         ops += [
             Norm(own, normed, normal(inputs), None, 1e-5, centred=False),
@@ -120,4 +143,9 @@ def model_cases(sizes: ModelSizes, seed: int = 0) -> dict[str, Callable[..., Any
         return forked_attention(queries, keys, values, slots, context, scale=0.2, backend=backend), slots
 
     found |= {"forward pass": forward, "forward pass on vectors": functools.partial(forward, vectors=x)}
-    return found | {"attention on a float16 pool": attend_in_halves} | block_cases(sizes, seed)
+    return (
+        found
+        | {"attention on a float16 pool": attend_in_halves}
+        | block_cases(sizes, seed)
+        | recurrent_cases(sizes, seed)
+    )

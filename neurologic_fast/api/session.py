@@ -18,7 +18,7 @@ from ..runtime.adapt import adapt
 from ..runtime.cuda import CudaQueue
 from ..runtime.devices import default_budget
 from ..runtime.families import Tuning, unwrap
-from ..runtime.runner import ModelRunner
+from ..runtime.runner import CACHED_STATES, ModelRunner
 from ..runtime.shared_weights import fingerprint
 from .requests import RequestParser
 from .result import Result
@@ -26,6 +26,7 @@ from .stream import Stream
 from .trial import step_works
 
 _CACHED_TOKENS = 16_384  # without max_memory, the prefix cache holds so many, or one context
+_NARROWEST = 4  # beams
 
 
 class Session:
@@ -44,6 +45,9 @@ class Session:
         self._suppressed = [*(config.suppress_tokens or ()), *banned]
         self._budget = max_memory or default_budget(self.model.device)
         usual = max(_CACHED_TOKENS, self.model.context_length or 0) * self.model.slot_bytes
+        usual += CACHED_STATES * self.model.state_bytes
+        ends = config.eos_token_id
+        self._message_ends = {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
         self._cache = max_memory or min(usual, self._budget // 4)
         self.parser = RequestParser(self.model, tokenizer, config, self._suppressed, self._budget, self.backend)
         if backend == "auto" and self.backend == "triton" and not step_works(self.model, self.parser, self._budget):
@@ -69,7 +73,7 @@ class Session:
         self._stepper: int | None = None  # the thread that is in a step
 
     def new_engine(self, queue: CudaQueue | None) -> Engine:
-        runner = ModelRunner(self.model, self.backend, self.meter, self._budget, queue, self._cache)
+        runner = ModelRunner(self.model, self.backend, self.meter, self._budget, queue, self._cache, self._message_ends)
         return Engine(runner, self._budget, self._suppressed)
 
     def parse(
@@ -80,8 +84,13 @@ class Session:
         everywhere: BanList | None = None,
     ) -> Request:
         with self.parsing, self.meter.phase("compile"):
-            parsed = self.parser.parse(request, options, prefix, everywhere)
-            self.engine.scheduler.check([max(parsed.largest, key=lambda task: len(task.prompt))])
+            scheduler, parsed = self.engine.scheduler, self.parser.parse(request, options, prefix, everywhere)
+            # Each beam has recurrent state of its own, so a width that the caller has not asked for gives way.
+            narrows = self.model.state_width and options.get("num_beams") is None
+            while narrows and not scheduler.fits([parsed.widest]) and parsed.widest.options.num_beams > _NARROWEST:
+                beams = max(_NARROWEST, parsed.widest.options.num_beams * 2 // 3)
+                parsed = self.parser.parse(request, {**options, "num_beams": beams}, prefix, everywhere)
+            scheduler.check([parsed.widest])
             return parsed
 
     def run(self, requests: Sequence[Request]) -> list[Result]:

@@ -260,6 +260,7 @@ class Engine:
             footprint = self.scheduler.footprint([*self._slots(), *slots])
             depth = max(slot.task.options.max_new_tokens for slot in slots)
             runner.limit_cache(self.scheduler.spare(footprint))
+            runner.limit_states(footprint.states)
             runner.place({slot.prompt: one.prompt for slot, one in new.items()}, footprint.slots, depth, self.held())
             runner.limit_cache(self.scheduler.spare(footprint))  # the pool may have grown in advance
             for slot, one in new.items():

@@ -135,7 +135,7 @@ class Feed:
 
     def finished(self, logits: Tensor | None) -> tuple[dict[RequestSlot, Texts], dict[RequestSlot, Any]]:
         """Once the pass of ``rows`` is queued: the calls' new texts, and the answers of those that get one."""
-        runner, later, answers = self._runner, {}, {}
+        runner, later, answers = self._runner, {}, dict[RequestSlot, Any]()
         guessed = deliver(self._read(self._scanned.packed), self._scans) if self._scans else []
         shared = SharedPass(self._branches, logits) if self._rows else None
         for slot, call in self.calls.items():

@@ -9,6 +9,7 @@ import torch
 from neurologic_kernels.constants import GUESSES
 
 from ..common import limits
+from ..runtime.recurrent_states import RECENT
 from ..runtime.runner import ModelRunner
 from ..search.settings import layout_of
 from ..search.task import Task
@@ -24,6 +25,7 @@ class _Sums(NamedTuple):
     phrase_starts: int = 0
     rows: int = 0  # of one forward pass
     kept_rows: int = 0  # whose logits outlive it
+    states: int = 0  # of recurrent layers
 
 
 class _Maxima(NamedTuple):
@@ -44,6 +46,10 @@ class Footprint(NamedTuple):
         """The most that the trees hold at one time."""
         return self.sums.slots + self.maxima.scratch_slots
 
+    @property
+    def states(self) -> int:
+        return RECENT + self.sums.states
+
     def merged(self, other: "Footprint") -> "Footprint":
         sums = (ours + theirs for ours, theirs in zip(self.sums, other.sums, strict=True))
         return Footprint(_Sums(*sums), _Maxima(*map(max, self.maxima, other.maxima)))
@@ -51,7 +57,7 @@ class Footprint(NamedTuple):
     def size(self, runner: ModelRunner) -> int:
         """An estimate from above, in bytes."""
         sums, maximum, model = self.sums, self.maxima, runner.model
-        cache = (self.slots + sums.prompt_slots) * model.slot_bytes
+        cache = (self.slots + sums.prompt_slots) * model.slot_bytes + self.states * model.state_bytes
         search = sums.candidates * 64 * (4 + maximum.spellings) + sums.beams * 64 * maximum.depth
         lookahead = sums.phrase_starts * (24 * (maximum.depth + maximum.spellings) + 8 * maximum.num_beams)
         graphs = runner.graphs.nbytes if runner.graphs else 0
@@ -75,7 +81,9 @@ def _footprint(task: Task, runner: ModelRunner) -> Footprint:
         slots += starts + beams * lookahead.steps
         scratch = runner.chunk_rows * (widths["longest"] - 1)
     prompt, kept = len(task.prompt) + len(task.source or ()), beams if beams <= _FED_BEAMS else 0
-    sums = _Sums(slots, prompt, beams, candidates + beams * layout.drawn_from // 8, starts, rows, kept)
+    # A beam reads one state and writes one. A lookahead with fewer than that for its rows only takes more passes.
+    states = 3 + 2 * max(beams, min(rows, runner.budget // 4 // max(1, runner.model.state_bytes)))
+    sums = _Sums(slots, prompt, beams, candidates + beams * layout.drawn_from // 8, starts, rows, kept, states)
     return Footprint(sums, _Maxima(scratch, widths["spellings"], depth, beams))
 
 

@@ -26,6 +26,10 @@ class Request(NamedTuple):
     logit_bias: LogitBias | None = None
     sharing: Sharing = Sharing()
 
+    @property
+    def widest(self) -> Task:
+        return max(self.largest, key=lambda task: len(task.prompt))
+
 
 @dataclass(eq=False)
 class Call:

@@ -29,6 +29,9 @@ class Scheduler:
             None  # who was running when a group last had to wait
         )
 
+    def fits(self, tasks: Sequence[Task]) -> bool:
+        return footprint(tasks, self._runner).size(self._runner) <= self._budget
+
     def check(self, tasks: Sequence[Task]) -> None:
         """Refuse ``tasks`` that cannot run together even with the engine to themselves."""
         needed = footprint(tasks, self._runner).size(self._runner)

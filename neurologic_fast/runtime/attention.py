@@ -10,7 +10,8 @@ from transformers import AttentionInterface
 
 from neurologic_kernels import Context, forked_attention
 from neurologic_kernels.attention import AttentionOptions, as_stored
-from neurologic_kernels.forward import contexts
+from neurologic_kernels.forward import TOKEN, contexts
+from neurologic_kernels.recurrent import StateRows
 
 ATTENTION = "neurologic_forked"
 
@@ -40,15 +41,17 @@ class ForwardContext(NamedTuple):
     context: Context
     source: Context
     positions: Tensor  # [rows, 1]
+    tokens: Tensor  # [rows, 1]
     bias: Tensor | None  # T5's [heads, distances]
     backend: str
     source_slots: Tensor | None = None  # where to store the sources, in the pass that brings them
     run: range | None = None  # the slots of one prompt, if the rows are its last tokens
+    states: StateRows | None = None  # of recurrent layers
 
     @classmethod
     def of(cls, table: Tensor, storage: KVStorage, bias: Tensor | None, backend: str, *hints: bool) -> "ForwardContext":
         context, source, positions = contexts(table, *hints)
-        return cls(storage, context, source, positions[:, None], bias, backend)
+        return cls(storage, context, source, positions[:, None], table[:, TOKEN, None], bias, backend)
 
 
 class AttentionCall(NamedTuple):
@@ -72,22 +75,29 @@ def _attention(
     forked: ForwardContext = layer.current.forked
     shape, window = (key.shape[1], key.shape[3]), options.get("sliding_window") or vars(layer).get("own_window")
     scaling = query.shape[3] ** -0.5 if scaling is None else scaling
-    vars(layer)["last_call"] = AttentionCall(shape, AttentionOptions(scaling, window, options.get("softcap")))
-    pool = forked.storage.of(layer, *shape)
+    sinks = None if options.get("s_aux") is None else options["s_aux"].detach().float()
+    own = AttentionOptions(scaling, window, options.get("softcap"), sinks)
+    vars(layer)["last_call"] = AttentionCall(shape, own)
+    # A layer that shares another's keys and values is handed those of these rows too, and writes them once more.
+    pool = forked.storage.of(vars(layer).get("kv_owner", layer), *shape)
     queries = query[:, :, 0].to(layer.attends_in)
     if layer.reads_source:
         if forked.source_slots is not None:  # the sources, end to end, as [1, heads, tokens, dim]
             pool[forked.source_slots] = as_stored(torch.stack([key[0], value[0]]).permute(2, 0, 1, 3), pool)
         out = forked_attention(queries, None, None, pool, forked.source, scale=scaling, backend=forked.backend)
     elif (
-        forked.run and forked.bias is None and not options.get("softcap") and len(forked.run) <= (window or sys.maxsize)
+        forked.run
+        and forked.bias is None
+        and sinks is None
+        and not own.softcap
+        and len(forked.run) <= (window or sys.maxsize)
     ):
         out = _causal(queries, key[:, :, 0], value[:, :, 0], pool[forked.run.start : forked.run.stop], scaling)
     else:
+        key, value = as_stored(key[:, :, 0], pool), as_stored(value[:, :, 0], pool)
         out = forked_attention(
-            queries, as_stored(key[:, :, 0], pool), as_stored(value[:, :, 0], pool), pool, forked.context,
-            scale=scaling, window=window, softcap=options.get("softcap"), bias=forked.bias, backend=forked.backend,
-        )  # fmt: skip
+            queries, key, value, pool, forked.context, **own._asdict(), bias=forked.bias, backend=forked.backend
+        )
     return out[:, None].to(value.dtype), None
 
 

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -17,6 +18,7 @@ from ..common.tensors import flat, rows_of, unflat, upload
 from .attention import KVStorage
 from .families import Family
 from .prefix_cache import PrefixCache, common_start
+from .recurrent_states import RecurrentStates
 from .rows import Branches, Rows, tabled
 from .sharing import Sharing
 
@@ -29,6 +31,13 @@ class Held(NamedTuple):
     path: Tensor  # [..., any]; -1 is none
     length: Tensor | None  # [...]: how much of the path is in use, if not all
     alive: Tensor  # [...]
+
+    def on_host(self) -> list[np.ndarray]:
+        """The slots of each live row."""
+        paths = self.path[self.alive].cpu().numpy()
+        if self.length is None:
+            return [path[path >= 0] for path in paths]
+        return [path[:length] for path, length in zip(paths, self.length[self.alive].tolist(), strict=True)]
 
 
 class Prompt(NamedTuple):
@@ -53,7 +62,9 @@ class KVPool:
     The pool keeps what it has grown to. ``initial`` is its first size, and ``maximum`` bounds what it takes in advance.
     """
 
-    def __init__(self, model: Family, backend: str, initial: int = 0, maximum: int = 0) -> None:
+    def __init__(
+        self, model: Family, backend: str, initial: int = 0, maximum: int = 0, message_ends: Collection[int] = ()
+    ) -> None:
         self._model, self._initial, self._maximum = model, initial, maximum
         self._kernels = (
             importlib.import_module(f"{__package__}.pool_kernels") if use_triton(backend, model.device) else None
@@ -63,6 +74,7 @@ class KVPool:
         self.placement = Placement({}, {}, {})
         self.stored: dict[Prompt, int] = {}  # how many tokens of each placed prefix are there so far
         self.cache = PrefixCache()
+        self.states = RecurrentStates(model, message_ends) if model.state_width else None
         self._shapes: dict[nn.Module, torch.Size] = {}  # [kv heads, dim] of each layer, in the order of the cache
         self._spans: tuple[Placement, int, Tensor] | None = None
         self._reserved = 0  # the tree's slots in use are all below this
@@ -109,7 +121,7 @@ class KVPool:
 
     def copy(self, prompt: Prompt, other: Prompt, n: int) -> None:
         """The first ``n`` tokens, which the two have in common."""
-        if n > self.stored[prompt]:
+        if (n := self._resumable(prompt, n)) > self.stored[prompt]:
             old, new = self.first_slot(other), self.first_slot(prompt)
             for layer, pool in self.storage.layers.items():
                 if not layer.reads_source:
@@ -119,11 +131,16 @@ class KVPool:
     def restore(self, prompt: Prompt) -> None:
         """Fill as much of a prompt's range as the prefix cache has."""
         first = self.first_slot(prompt)
-        self.stored[prompt] = self.cache.restore(
+        known = self.cache.restore(
             prompt.sharing.symbols(prompt.prefix),
             self.stored[prompt],
             lambda start, stop: self._layers(slice(first + start, first + stop)),
         )
+        self.stored[prompt] = max(self.stored[prompt], self._resumable(prompt, known))
+
+    def _resumable(self, prompt: Prompt, tokens: int) -> int:
+        """Of so many first tokens, those up to the last that has its recurrent state."""
+        return self.states.known(prompt.prefix, tokens) if self.states and tokens > self.stored[prompt] else tokens
 
     def remember(self, prompt: Prompt, tokens: Sequence[int] = (), path: Tensor | None = None) -> None:
         """Give the prefix cache what is stored of a prompt, and the ``tokens`` after it, in the slots ``path``."""
@@ -139,6 +156,8 @@ class KVPool:
         if self._shapes:
             symbols = prompt.sharing.symbols((*prompt.prefix, *tokens))
             self.cache.store(symbols[: known + len(tokens)], sources)
+        if self.states:
+            self.states.remember(prompt.prefix, tokens)
 
     def _layers(self, slots: slice | Tensor) -> list[Tensor]:
         """[slots, width] of each."""
@@ -187,6 +206,9 @@ class KVPool:
     def retain(self, *held: Held) -> None:
         """Free every slot of the tree that is not on one of these rows' paths."""
         slots, device = self._reserved, self._model.device
+        if self.states:
+            stored = {prompt.prefix: tokens for prompt, tokens in self.stored.items()}
+            self.states.retain(stored, (path for some in held for path in some.on_host()))
         if self._kernels:
             if len(self._marks) <= slots:
                 self._marks, self._free = self.used.new_zeros(2, 2 * slots + 2)

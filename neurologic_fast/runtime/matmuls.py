@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from .int8 import HEAD_OUTLIERS, int8_matmul
-from .precision import own_forward
+from .precision import is_plain_experts, own_forward
 
 Matmul = Callable[[Tensor], Tensor]
 _SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("q", "k", "v"), ("gate_proj", "up_proj"), ("wi_0", "wi_1"))
@@ -61,6 +61,9 @@ def lay_out(model: Any, native: bool) -> None:
     for layer in model.modules() if large or native else ():
         if type(layer) is Conv1D and (native or _suits_onednn(layer.weight)):
             layer.weight.data = layer.weight.data.T.contiguous().T
+        if native and is_plain_experts(layer) and layer.is_transposed:
+            for stack in (layer.gate_up_proj, layer.down_proj):
+                stack.data = stack.data.mT.contiguous().mT
     for layers in siblings(model, None) if model.device.type == "cuda" else ():
         if _alike(layers):
             store_together(layers)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from neurologic_kernels.linear import FloatWeights, Matmul, merged
 
 from .matmuls import is_linear, merged_groups, replace_forwards, weight_of
-from .precision import is_plain_experts
+from .precision import expert_weights, is_plain_experts
 from .quantized_layers import QuantizedExperts, QuantizedLinear, mix_experts, multiply, multiply_all
 
 
@@ -48,5 +48,5 @@ def _multiplies(layer: Any) -> bool:
 
 
 def _expert(layer: Any, number: int, x: Tensor) -> Tensor:
-    up, down = (FloatWeights((stack[number],), (None,)) for stack in (layer.gate_up_proj, layer.down_proj))
+    up, down = (FloatWeights((weight,), (bias,)) for weight, bias in expert_weights(layer, number))
     return multiply(down, "native", layer._apply_gate(multiply(up, "native", x)))  # noqa: SLF001

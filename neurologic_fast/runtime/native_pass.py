@@ -9,11 +9,10 @@ from torch import Tensor
 
 from neurologic_kernels.attention import as_stored
 from neurologic_kernels.forward import TOKEN, OpList
-from neurologic_kernels.layers import Attend
+from neurologic_kernels.recurrent import StateRows
 
 from .attention import ForwardContext, KVStorage
 from .op_builder import OpBuilder
-from .quantized_layers import QuantizedEmbedding
 
 _PROBE_TOKENS = 4
 # The root of the mean squared difference, over the logits' spread. Where inputs are rounded to 8 bits, a last bit
@@ -24,8 +23,7 @@ _TOLERANCE, _QUANTIZED_TOLERANCE = 1e-3, 0.1
 class NativePass:
     def __init__(self, builder: OpBuilder, logits: slice) -> None:
         self._builder = builder
-        last_store = max(at for at, op in enumerate(builder.ops) if isinstance(op, Attend) and op.key)
-        self._whole, self._prefill = (OpList(ops, logits.start) for ops in (builder.ops, builder.ops[: last_store + 1]))
+        self._whole, self._prefill = (OpList(ops, logits.start) for ops in (builder.ops, builder.ops[: builder.stored]))
 
     def rotations(self, positions: int) -> list[Tensor]:
         """From the model's own rotary modules, so that every kind of scaling is theirs."""
@@ -49,14 +47,15 @@ class NativePass:
         rotations: list[Tensor],
         bias: Tensor | None,
         head: bool,
+        states: StateRows | None = None,
     ) -> Tensor:
-        """Logits [rows, vocab]. Without ``head``, only the keys and values are stored."""
+        """Logits [rows, vocab]. Without ``head``, only keys, values and states are stored."""
         if not storage.in_order:
             storage.in_order = [storage.of(layer, *layer.last_call.kv_shape) for layer in self._builder.attentions]
-        if vectors is None and isinstance(self._builder.embedding, QuantizedEmbedding):
-            vectors = self._builder.embedding(table[:, TOKEN])
+        if vectors is None and self._builder.lookups:
+            vectors = torch.cat([lookup(table[:, TOKEN]) for lookup in self._builder.lookups], 1)
         ops = self._whole if head else self._prefill
-        return ops(table, vectors, storage.in_order, rotations, bias, backend="native")
+        return ops(table, vectors, storage.in_order, rotations, bias, states, backend="native")
 
 
 def checked_pass(family: Any, describe: Callable[[OpBuilder, Any], slice]) -> NativePass | None:
@@ -67,7 +66,8 @@ def checked_pass(family: Any, describe: Callable[[OpBuilder, Any], slice]) -> Na
         tokens = (11 + 17 * at) % family.vocab
         table = torch.stack([0 * at, at, 0 * at, 0 * at + n, 0 * at + 1, at, tokens, 0 * at, at], 1)
         bias, storages = family.relative_bias(n), [KVStorage(n, 0, n, family.kv_dtype, at.device) for _ in range(2)]
-        forked = ForwardContext.of(table, storages[0], bias, "torch")
+        recurrent = StateRows.of_one_text(n, family.state_width, at.device) if family.state_width else None
+        forked = ForwardContext.of(table, storages[0], bias, "torch")._replace(states=recurrent)
         states = torch.randn(n, family.embedding.weight.shape[1], generator=torch.Generator().manual_seed(0))
         if family.encoder_decoder:
             family.store_sources(storages[0], at, states, "torch", bias)
@@ -76,7 +76,7 @@ def checked_pass(family: Any, describe: Callable[[OpBuilder, Any], slice]) -> Na
         try:
             native = NativePass(builder, describe(builder, family))
             native.store_sources(storages[1], at, states)
-            ours = native(table, None, storages[1], native.rotations(n), bias, head=True)
+            ours = native(table, None, storages[1], native.rotations(n), bias, True, recurrent)
             apart = float((ours - theirs).square().mean().sqrt())
         except (AttributeError, LookupError, ValueError, RuntimeError):  # a layer is not as the family has it
             return None

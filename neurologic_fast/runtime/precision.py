@@ -53,9 +53,20 @@ def is_experts(layer: nn.Module) -> bool:
 
 
 def is_plain_experts(layer: Any) -> bool:
-    """Each is a gated MLP without biases."""
-    extras = ("is_transposed", "has_bias", "has_post_expert_norm")
-    return is_experts(layer) and not any(getattr(layer, name, False) for name in extras)
+    """Each is a gated MLP. They have biases and are stored as [inputs, outputs], as in gpt-oss, or neither."""
+    if not is_experts(layer) or getattr(layer, "has_post_expert_norm", False):
+        return False
+    return bool(layer.is_transposed) == bool(getattr(layer, "has_bias", False))
+
+
+def expert_weights(layer: Any, number: int) -> list[tuple[Tensor, Tensor | None]]:
+    """Of its gate and up projections together, and of its down projection: [outputs, inputs], and the bias."""
+    stacks = layer.gate_up_proj, layer.down_proj
+    if not layer.is_transposed:
+        return [(stack[number].detach(), None) for stack in stacks]
+    biases = layer.gate_up_proj_bias, layer.down_proj_bias
+    pairs = zip(stacks, biases, strict=True)
+    return [(stack[number].detach().T.contiguous(), bias[number].detach().float()) for stack, bias in pairs]
 
 
 def is_lookup(layer: nn.Module) -> bool:

@@ -20,7 +20,7 @@ from ..common.progress import progress_bar
 from ..errors import ModelError
 from .int8 import run_probe
 from .matmuls import is_linear, merged_groups, weight_of
-from .precision import is_lookup, is_plain_experts, widen
+from .precision import expert_weights, is_lookup, is_plain_experts, widen
 from .quantized_layers import QuantizedEmbedding, QuantizedExperts, QuantizedLayer, QuantizedLinear
 from .shared_weights import shared_weight_copy
 
@@ -91,15 +91,17 @@ class _Quantizer:
         return called.forward(x)
 
     def _round_experts(self, layer: Any) -> None:
-        def matmul(weight: Tensor, kind: str | None = None) -> Matmul:
-            return BlockWeights((self._blocks(layer, weight, kind=kind),), (None,))
-
-        if not layer.gate_up_proj.shape[2] % 32 and not layer.down_proj.shape[2] % 32:
-            kind = "Q4_K" if self._mode == "int4" else None
-            pairs = zip(layer.gate_up_proj, layer.down_proj, strict=True)
-            self._replace(
-                layer, QuantizedExperts([([matmul(up, kind)], matmul(down)) for up, down in pairs], layer.act_fn)
+        def rounded(number: int) -> tuple[list[Matmul], Matmul]:
+            parts = zip(expert_weights(layer, number), ("Q4_K" if self._mode == "int4" else None, None), strict=True)
+            up, down = (
+                BlockWeights((self._blocks(layer, weight, kind=kind),), (bias,)) for (weight, bias), kind in parts
             )
+            return [up], down
+
+        if not any(weight.shape[1] % 32 for weight, _ in expert_weights(layer, 0)):
+            experts = list(map(rounded, range(len(layer.gate_up_proj))))
+            activation, like = (None, layer) if layer.is_transposed else (layer.act_fn, None)
+            self._replace(layer, QuantizedExperts(experts, activation, like))
 
     def _round_embedding(self) -> None:
         embedding = self._copy.get_input_embeddings()

@@ -55,24 +55,40 @@ class QuantizedEmbedding(QuantizedLayer):
 
 
 class QuantizedExperts(QuantizedLayer):
-    """Each expert has its gate and up projections, in one or two matmuls, and its down projection."""
+    """Each expert has its gate and up projections, in one or two matmuls, and its down projection.
 
-    def __init__(self, experts: Sequence[tuple[Sequence[Matmul], Matmul]], activation: Any) -> None:
+    ``like`` is the layer that it stands for, if that has biases and joins gate and up in its own way, as gpt-oss does.
+    """
+
+    def __init__(self, experts: Sequence[tuple[Sequence[Matmul], Matmul]], activation: Any, like: Any = None) -> None:
         super().__init__()
-        self.experts, self.act_fn = experts, activation
+        self.experts, self.act_fn, self._own_gate = experts, activation, None
+        if like is not None:  # without its weights
+            bare = object.__new__(type(like))
+            vars(bare).update(vars(like), _parameters={})
+            self._own_gate = bare._apply_gate
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         return mix_experts(self._expert, hidden_states, top_k_index, top_k_weights)
 
     def _expert(self, number: int, x: Tensor) -> Tensor:
         ups, down = self.experts[number]
-        gate, up = multiply_all(ups, self.backend, x).chunk(2, 1)
-        return multiply(down, self.backend, self.act_fn(gate) * up).to(x.dtype)
+        both = multiply_all(ups, self.backend, x)
+        gate, up = both.chunk(2, 1)
+        hidden = self._own_gate(both) if self._own_gate else self.act_fn(gate) * up
+        return multiply(down, self.backend, hidden).to(x.dtype)
 
     def widened(self) -> dict[str, Tensor]:
-        ups = [torch.cat([_widened(one) for one in ups]) for ups, _ in self.experts]
-        downs = [_widened(down) for _, down in self.experts]
-        return {"gate_up_proj": torch.stack(ups), "down_proj": torch.stack(downs)}
+        ups = torch.stack([torch.cat([_widened(one) for one in ups]) for ups, _ in self.experts])
+        downs = torch.stack([_widened(down) for _, down in self.experts])
+        if not self._own_gate:
+            return {"gate_up_proj": ups, "down_proj": downs}
+        biases: list[Any] = [
+            [ups[0].biases[0] for ups, _ in self.experts],
+            [down.biases[0] for _, down in self.experts],
+        ]
+        names = "gate_up_proj", "down_proj", "gate_up_proj_bias", "down_proj_bias"
+        return dict(zip(names, (ups.mT, downs.mT, *map(torch.stack, biases)), strict=True))
 
 
 def multiply(matmul: Matmul, backend: str, x: Tensor) -> Tensor:

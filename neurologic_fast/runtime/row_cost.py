@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from .families import Family
+from .recurrent_states import RECENT
 
 
 class RowCost(NamedTuple):
@@ -19,7 +20,9 @@ class RowCost(NamedTuple):
 def row_cost(model: Family, graphs: bool) -> RowCost:
     """The CPU's figures are fitted to passes of SmolLM2 on two Zen 3 cores."""
     if graphs:  # a chain takes a second attention kernel, and makes the device wait for the host
-        return RowCost(128, 0.4, 31)
-    if model.device.type != "cpu":
-        return RowCost(128, 0.05, 31)
-    return RowCost(2.9 if model.weight_bits < 7 else 3.9 if model.weight_bits < 12 else 4.5, 0.01, 15)
+        cost = RowCost(128, 0.4, 31)
+    elif model.device.type != "cpu":
+        cost = RowCost(128, 0.05, 31)
+    else:
+        cost = RowCost(2.9 if model.weight_bits < 7 else 3.9 if model.weight_bits < 12 else 4.5, 0.01, 15)
+    return cost._replace(max_guesses=RECENT - 1) if model.state_width else cost

@@ -4,17 +4,19 @@ import contextlib
 import itertools
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from neurologic_kernels.forward import TOKEN
+from neurologic_kernels.recurrent import StateRows
 
 from ..common import limits
 from ..common.profiling import Meter
 from ..common.tensors import Tree, scatter_rows, tree_cat, tree_map, upload
+from ..errors import InputError
 from . import graphs
 from .attention import ForwardContext
 from .cuda import CudaQueue, Read, to_host
@@ -22,11 +24,13 @@ from .families import Family
 from .graphs import ModelGraphs, Phase
 from .kv_pool import Held, KVPool, Prompt
 from .native_pass import NativePass
+from .recurrent_states import RecurrentStates
 from .row_cost import row_cost
 from .rows import Branches, Rows, tabled
 from .shared_weights import has_hooks, hook_tables
 
 CHUNK_ROWS = {"cpu": 128, "cuda": graphs.MAX_ROWS}  # the most rows whose logits exist at one time
+CACHED_STATES = 32  # of recurrent layers, in the prefix cache
 _PREFILL_ROWS = {"cpu": 256, "cuda": 4096}
 _SHARED_PREFILL_ROWS = {"cpu": 64, "cuda": 512}  # in a step that streams wait for. Fewer would cost more for each.
 _FIRST_SLOTS = 1 << 15  # a pool that grows takes the graphs with it, so with graphs it starts large
@@ -48,17 +52,28 @@ class ModelRunner:
     """``queue`` brings graphs, and reads that come a step late.
 
     ``budget`` is the bytes that the pool may take, and ``cache`` the most of them that go to the prefix cache.
+    That keeps the recurrent state after tokens that are ``message_ends``.
     """
 
     def __init__(
-        self, model: Family, backend: str, meter: Meter, budget: int = 0, queue: CudaQueue | None = None, cache: int = 0
+        self,
+        model: Family,
+        backend: str,
+        meter: Meter,
+        budget: int = 0,
+        queue: CudaQueue | None = None,
+        cache: int = 0,
+        message_ends: Collection[int] = (),
     ) -> None:
         self.model, self.backend, self.meter, self.queue = model, backend, meter, queue
         self.row_cost = row_cost(model, bool(queue))
         self._on_host = model.device.type == "cpu"
         self.chunk_rows = CHUNK_ROWS.get(model.device.type, CHUNK_ROWS["cpu"])
-        maximum = budget // model.slot_bytes
-        self.pool = KVPool(model, backend, min(_FIRST_SLOTS, maximum // 2) if queue else 0, maximum * 3 // 4)
+        maximum, self.budget = budget // model.slot_bytes, budget
+        maximum //= 2 if model.state_width else 1  # the pool must leave room for the states
+        self.pool = KVPool(
+            model, backend, min(_FIRST_SLOTS, maximum // 2) if queue else 0, maximum * 3 // 4, message_ends
+        )
         depth = min(model.context_length or limits.NEW_TOKENS, limits.NEW_TOKENS)
         self.graphs = ModelGraphs(queue, depth, model, budget) if queue else None
         self._cache_bytes, self._hooks = 0 if model.encoder_decoder else cache, hook_tables(model.body)
@@ -92,7 +107,17 @@ class ModelRunner:
 
     def limit_cache(self, spare: int) -> None:
         """The prefix cache gives way to running tasks, which leave it so many bytes."""
-        self.pool.cache.resize(min(spare, self._cache_bytes) // self.model.slot_bytes)
+        room, each = min(spare, self._cache_bytes), self.model.state_bytes
+        if self.pool.states:
+            states = max(0, min(CACHED_STATES, room * 3 // 4 // each))
+            self.pool.states.resize_cache(states)
+            room -= states * each
+        self.pool.cache.resize(room // self.model.slot_bytes)
+
+    def limit_states(self, wanted: int) -> None:
+        """Those of the running rows."""
+        if self.pool.states and self.budget:
+            self.pool.states.resize(min(wanted, self.budget // self.model.state_bytes))
 
     def prefill(self, prompts: Mapping[int, Prompt], slots: int, depth: int, live: Sequence[Held] = ()) -> None:
         """``place``, and ``fill`` them whole."""
@@ -111,6 +136,8 @@ class ModelRunner:
         self._store_sources({ids: at for ids, at in placement.sources.items() if ids and ids not in held.sources})
         self._reusable = self._reusable or not held.numbers
         self.pool.placement = placement
+        if self.pool.states and not self._caches():
+            self.pool.states.resize_cache(0)
 
     def fill(self, prompts: Sequence[Prompt], rows: int) -> dict[Prompt, int]:
         """Store the placed ``prompts``, in at most ``rows`` rows. Returns the rows that each took.
@@ -251,6 +278,8 @@ class ModelRunner:
     def _run(self, rows: Rows, phase: Phase, run: range | None = None) -> Tensor:
         count = len(rows.places)
         with self.meter.phase("forward"):
+            if self.pool.states:
+                return self._run_recurrent(self.pool.states, rows, phase, run)
             # Under autocast a graph would keep the addresses of weights that were cast for one call.
             eager = run or torch.is_autocast_enabled(self.model.device.type)
             if eager or not self.graphs or not self.graphs.serves(count, phase, rows.table.shape[1]):
@@ -263,9 +292,37 @@ class ModelRunner:
             self.meter.count(rows=graphs.bucket(count, phase.independent))
             return self.graphs.run(self._call_model, rows, phase)
 
-    def _call_model(self, table: Tensor, vectors: Tensor | None, phase: Phase, run: range | None = None) -> Tensor:
+    def _run_recurrent(self, states: RecurrentStates, rows: Rows, phase: Phase, run: range | None) -> Tensor:
+        """After the passes that bring back the states which the rows go on from."""
+        pool, outputs = self.pool, []
+        prefixes = {pool.first_slot(prompt): prompt.prefix for prompt in pool.placement.prefixes if prompt.prefix}
+        try:
+            for table, vectors, own, replays in states.passes(rows.table, rows.vectors, phase.head, prefixes):
+                self.meter.count(rows=len(table))
+                if replays:
+                    self._call_model(table, vectors, Phase(), None, own)
+                else:
+                    whole = len(table) == len(rows.table)
+                    outputs.append(self._call_model(table, vectors, phase, run if whole else None, own))
+        except BaseException:
+            states.clear()  # some are only half written
+            raise
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+    def _call_model(
+        self,
+        table: Tensor,
+        vectors: Tensor | None,
+        phase: Phase,
+        run: range | None = None,
+        states: StateRows | None = None,
+    ) -> Tensor:
+        if vectors is not None and self.model.layer_embedding is not None:
+            raise InputError(
+                "this model has embeddings for each layer, so it takes no soft tokens. Use another lookahead"
+            )
         if self._native:
-            return self._native(table, vectors, self.pool.storage, self._rotations, self._bias, phase.head)
+            return self._native(table, vectors, self.pool.storage, self._rotations, self._bias, phase.head, states)
         vectors = self.model.embedding(table[:, TOKEN]) if vectors is None else vectors
         forked = ForwardContext.of(table, self.pool.storage, self._bias, self.backend, phase.independent, phase.shares)
-        return self.model.run(vectors, forked._replace(run=run), phase.head)
+        return self.model.run(vectors, forked._replace(run=run, states=states), phase.head)

@@ -7,6 +7,8 @@ import torch
 
 from neurologic_fast import Decoder, Result
 from neurologic_fast.api.decoder import session_of
+from support.hybrid_models import hybrid_model
+from support.judge import rescore
 from support.synthetic import WORDS, byte_level_tokenizer, tiny_model
 from support.variants import recorded, varied_requests
 
@@ -70,6 +72,15 @@ class Serving:
             with self._kernels.profile() as profile:
                 self._compare(request, self._kernels.generate(**request, prediction=prediction))
             assert profile.accepted or self._tiny, profile
+
+    def family(self, kind: str) -> None:
+        """One with recurrent layers, shared keys or sinks: a reply that backs up, and a beam."""
+        model = hybrid_model(kind, len(self._tokenizer)).to(self._model.device)
+        for options in ({"exclude": ["the old", "a"]}, {"include": "dog", "preset": "fast", "num_beams": 3}):
+            request: dict[str, Any] = {"prompt": "the old man", "max_new_tokens": self._tokens, **options}
+            out = Decoder(model, self._tokenizer, "triton").generate(**request)
+            expected = rescore(model, self._tokenizer(request["prompt"])["input_ids"], out.token_ids)
+            assert abs(out.logprob - expected) < 0.05, (request, out, expected)
 
     def hooks(self) -> None:
         """One that comes after the graphs fires in every pass."""

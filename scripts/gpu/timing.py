@@ -55,7 +55,7 @@ class LongText:
 
     def guesses(self) -> dict[str, Any]:
         """The text is told to it as a prediction. Random weights write tokens that a tokenizer may not give back."""
-        session, request = session_of(self._decoder), self._request | {"include": []}
+        session, request = session_of(self._decoder), dict[str, Any](self._request, include=[])
         tokens, seconds = self._decoder.generate(**request).token_ids, {}
         for speculative in (False, True) * (1 if self._tiny else 2):
             parsed = session.parse({}, request | {"speculative": speculative})

@@ -16,10 +16,11 @@ __all__ = ["CAUSAL", "ENCODER_DECODER", "Family", "Features", "Tuning", "Whisper
 # with a mask that never reaches a custom attention function, and would then run without an error but wrongly.
 CAUSAL = (
     "apertus", "arcee", "biogpt", "cohere", "cohere2", "ernie4_5", "exaone4", "gemma", "gemma2", "gemma3",
-    "gemma3_text", "gemma4_text", "glm", "glm4", "glm4_moe", "gpt2", "gpt_bigcode", "gpt_neox", "granite", "granitemoe",
-    "helium", "hunyuan_v1_dense", "llama", "ministral", "ministral3", "mistral", "mixtral", "nemotron", "olmo", "olmo2",
-    "olmo3", "olmoe", "opt", "phi", "phi3", "phimoe", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "seed_oss", "smollm3",
-    "stablelm", "starcoder2",
+    "gemma3_text", "gemma4", "gemma4_text", "glm", "glm4", "glm4_moe", "gpt2", "gpt_bigcode", "gpt_neox", "gpt_oss",
+    "granite", "granitemoe", "helium", "hunyuan_v1_dense", "lfm2", "llama", "ministral", "ministral3", "mistral",
+    "mixtral", "nemotron", "olmo", "olmo2", "olmo3", "olmoe", "opt", "phi", "phi3", "phimoe", "qwen2", "qwen2_moe",
+    "qwen3", "qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_5_text", "qwen3_moe", "qwen3_next", "seed_oss",
+    "smollm3", "stablelm", "starcoder2",
 )  # fmt: skip
 FAMILIES: dict[str, type[Family]] = {
     **dict.fromkeys(CAUSAL, Causal),
@@ -28,13 +29,8 @@ FAMILIES: dict[str, type[Family]] = {
     "whisper": Whisper,
 }
 ENCODER_DECODER = tuple(kind for kind in FAMILIES if kind not in CAUSAL)
-_WRONG = {"gpt_oss": "its attention has sinks", "deepseek_v3": "its keys and values differ in size"}
-_UNSUPPORTED = (
-    "add_cross_attention",
-    "use_bidirectional_attention",
-    "num_kv_shared_layers",
-    "hidden_size_per_layer_input",
-)
+_WRONG = {"deepseek_v3": "its keys and values differ in size"}
+_UNSUPPORTED = ("add_cross_attention", "use_bidirectional_attention")
 
 
 def check_config(config: Any, unlisted: bool = False) -> None:

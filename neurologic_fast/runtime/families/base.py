@@ -42,6 +42,8 @@ class Family(abc.ABC):
 
     cross_attention: str | None = None  # the name of the layers that read the source
     is_speech_model = False  # its source is audio
+    state_width = 0  # floats of a text's recurrent state
+    layer_embedding: Any = None  # a second one, with a part for each layer
     checked_length: int | None = None  # the positions up to which it runs as transformers would, if not all
 
     def __init__(self, model: Any, tuning: Tuning) -> None:
@@ -158,6 +160,10 @@ class Family(abc.ABC):
         """Keys and values of one token, in all layers."""
         layers, heads, dim = self.kv_shape
         return 2 * layers * heads * dim * self.kv_dtype.itemsize
+
+    @property
+    def state_bytes(self) -> int:
+        return 4 * self.state_width
 
     def scale_like_embedding(self, vectors: Tensor) -> Tensor:
         """Gemma and BART scale inside the embedding module, which a mixture of its rows goes round."""

@@ -8,14 +8,27 @@ import torch
 from torch import Tensor
 
 from ..attention import ForwardContext
+from ..recurrent_layers import fork_recurrent_layers
 from .base import Family, Tuning
+
+_RECURRENT = ("linear_attention", "conv")  # among a config's layer_types
 
 
 class Causal(Family):
     def __init__(self, model: Any, tuning: Tuning) -> None:
         super().__init__(model, tuning)
-        config = self.config
+        config, owners = self.config, {}
+        self.state_width = fork_recurrent_layers(self.body)
+        self.layer_embedding = getattr(self.body, "embed_tokens_per_layer", None)
+        # Recurrent states are planned on the host, and so is the torch form of attention, which sinks take on a GPU.
+        self._stays_on_device &= not self.state_width and not any(hasattr(one, "sinks") for one in self.body.modules())
+        if self.module.config.model_type == "gemma4":  # it would compare each row with the embeddings of media tokens
+            self.module.base_model.get_placeholder_mask = _no_media
         for layer in self.body.modules():
+            if getattr(layer, "is_kv_shared_layer", False):
+                vars(layer)["kv_owner"] = owners[layer.layer_type]
+            elif getattr(layer, "store_full_length_kv", False):
+                owners[layer.layer_type] = layer
             if config.model_type in ("qwen2_moe", "phimoe") and hasattr(layer, "layer_idx"):  # only their masks say it
                 kinds = getattr(config, "layer_types", None)
                 layer.own_window = config.sliding_window if not kinds or "sliding" in kinds[layer.layer_idx] else None
@@ -35,12 +48,24 @@ class Causal(Family):
     @property
     def kv_shape(self) -> tuple[int, int, int]:
         """Gemma 4's layers differ in shape, and there it is the largest."""
-        return self.config.num_hidden_layers, *max((shape[1:] for shape in head_shapes(self.config)), key=math.prod)
+        config = self.config
+        kinds = getattr(config, "layer_types", None) or ()
+        others = sum(kind in _RECURRENT for kind in kinds) + (getattr(config, "num_kv_shared_layers", 0) or 0)
+        return max(1, config.num_hidden_layers - others), *max(
+            (shape[1:] for shape in head_shapes(self.config)), key=math.prod
+        )
 
     def run(self, vectors: Tensor, forked: ForwardContext, head: bool, source: Tensor | None = None) -> Tensor:
         module, common = self.module if head else self.body, {"use_cache": False, "return_dict": True}
+        if self.layer_embedding is not None:
+            common["per_layer_inputs"] = self.layer_embedding(forked.tokens).unflatten(2, (len(self.body.layers), -1))
         with self._within(forked):
             return module(inputs_embeds=vectors[:, None], position_ids=forked.positions, **common)[0][:, 0]
+
+
+def _no_media(input_ids: None, inputs_embeds: Tensor) -> list[Tensor]:
+    """Where the images, the videos and the audio are."""
+    return [inputs_embeds.new_zeros(inputs_embeds.shape[:2], dtype=torch.bool)] * 3
 
 
 def _rotation(frequencies: Tensor, scale: float, x: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensor]:
