@@ -5,7 +5,6 @@ import json
 import gguf
 import pytest
 import torch
-from hybrid_models import WRAPPERS, hybrid_model
 from safetensors.torch import load_file, save_file
 from test_gguf import error, load, logits, one_of
 from test_native_models import REQUEST
@@ -16,6 +15,7 @@ from neurologic_fast.runtime.families import FAMILIES
 from neurologic_fast.runtime.gguf import GgufFile, load_gguf
 from neurologic_fast.runtime.precision import widen
 from support.gguf_writer import write_gguf
+from support.hybrid_models import WRAPPERS, hybrid_model
 from support.judge import has, rescore
 from support.synthetic import sentencepiece_tokenizer, tiny_model
 

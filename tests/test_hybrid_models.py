@@ -5,7 +5,6 @@ import random
 
 import pytest
 import torch
-from hybrid_models import TINY, WRAPPERS, hybrid_model
 from tape import Queue, queued
 from test_models import VOCAB, check_tree
 
@@ -13,6 +12,7 @@ from neurologic_fast import Decoder, ForkedCache, InputError, LimitError
 from neurologic_fast.api.decoder import session_of
 from neurologic_fast.runtime.adapt import adapt
 from neurologic_fast.runtime.recurrent_states import RecurrentStates
+from support.hybrid_models import TINY, WRAPPERS, hybrid_model
 from support.judge import rescore
 from support.synthetic import WORDS
 

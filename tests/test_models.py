@@ -5,12 +5,12 @@ import copy
 import pytest
 import torch
 import transformers
-from hybrid_models import TINY, WRAPPERS
 from released_configs import LONGROPE, MIXED, released_model
 
 from neurologic_fast import Decoder, ForkedCache, LimitError, ModelError, custom_generate
 from neurologic_fast.api.decoder import session_of
 from neurologic_fast.runtime.families import CAUSAL, ENCODER_DECODER
+from support.hybrid_models import TINY, WRAPPERS
 from support.judge import rescore
 from support.synthetic import tiny_model
 

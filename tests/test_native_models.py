@@ -6,7 +6,6 @@ import warnings
 import pytest
 import torch
 import transformers
-from hybrid_models import TINY
 from released_configs import released_model
 from test_models import VARIANTS, VOCAB, check_tree
 
@@ -17,6 +16,7 @@ from neurologic_fast.runtime.adapt import adapt
 from neurologic_fast.runtime.families import descriptions
 from neurologic_kernels import backend, native
 from neurologic_kernels.linear import FloatWeights
+from support.hybrid_models import TINY
 from support.judge import rescore
 from support.synthetic import WORDS, tiny_model
 

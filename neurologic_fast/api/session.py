@@ -46,13 +46,13 @@ class Session:
         self._budget = max_memory or default_budget(self.model.device)
         usual = max(_CACHED_TOKENS, self.model.context_length or 0) * self.model.slot_bytes
         usual += CACHED_STATES * self.model.state_bytes
-        ends = config.eos_token_id
-        self._message_ends = {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
         self._cache = max_memory or min(usual, self._budget // 4)
         self.parser = RequestParser(self.model, tokenizer, config, self._suppressed, self._budget, self.backend)
         if backend == "auto" and self.backend == "triton" and not step_works(self.model, self.parser, self._budget):
             self.backend = "torch"
             self.parser = RequestParser(self.model, tokenizer, config, self._suppressed, self._budget, self.backend)
+        ends = config.eos_token_id
+        self._message_ends = {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
         graphs = self.backend == "triton" and self.model.device.type == "cuda"
         self.engine = self.new_engine(CudaQueue(self.model.device) if graphs else None)
         self._start_threads()

@@ -36,7 +36,7 @@ class _PromptKeys(NamedTuple):
     checkpoints: set[Key]
 
 
-class _Step(NamedTuple):
+class _Transition(NamedTuple):
     """One token after a state."""
 
     parent: Key
@@ -137,9 +137,9 @@ class RecurrentStates:
         }
         kept = forks.union(self._held, self._working, *(one.checkpoints for one in prompts.values()))
         guessed = {key for key, depth in depths.items() if head and depth <= RECENT}
-        work: list[tuple[bool, _Step, Tensor | None, Tensor | None]] = []
+        work: list[tuple[bool, _Transition, Tensor | None, Tensor | None]] = []
 
-        def replay(step: _Step) -> None:
+        def replay(step: _Transition) -> None:
             for lost in self._lost_ancestors(step, prompts):
                 work.append((True, lost, *self._advanced(lost, lost.parent not in kept, room)))
 
@@ -156,20 +156,20 @@ class RecurrentStates:
             for at in range(0, len(some), size):
                 yield self._pass(replays, *zip(*(one[1:] for one in some[at : at + size]), strict=True))
 
-    def _step(self, row: np.ndarray, vector: Tensor | None, prompts: Mapping[int, _PromptKeys]) -> _Step:
+    def _step(self, row: np.ndarray, vector: Tensor | None, prompts: Mapping[int, _PromptKeys]) -> _Transition:
         if not row[LENGTH]:
-            return _Step(_START, _START, row, vector)
+            return _Transition(_START, _START, row, vector)
         parent = self._before(row, prompts)
         key = _keys(parent, [int(row[TOKEN])])[-1] if vector is None else os.urandom(16)
         self._slots[int(row[PATH + row[LENGTH] - 1])] = key, int(row[TOKEN]) if vector is None else vector
-        return _Step(parent, key, row, vector)
+        return _Transition(parent, key, row, vector)
 
     def _before(self, row: np.ndarray, prompts: Mapping[int, _PromptKeys]) -> Key:
         if row[LENGTH] > 1:
             return self._slots[int(row[PATH + row[LENGTH] - 2])][0]
         return prompts[row[PREFIX_START]].keys[row[PREFIX_LENGTH]] if row[PREFIX_LENGTH] else _START
 
-    def _lost_ancestors(self, step: _Step, prompts: Mapping[int, _PromptKeys]) -> list[_Step]:
+    def _lost_ancestors(self, step: _Transition, prompts: Mapping[int, _PromptKeys]) -> list[_Transition]:
         """The rows from the last state that is left up to its parent, oldest first."""
         lost = []
         while not self._has(step.parent):
@@ -182,10 +182,10 @@ class RecurrentStates:
                 row[PREFIX_LENGTH] -= 1
                 row[PATH], given = row[PREFIX_START] + row[POSITION], prompts[row[PREFIX_START]].tokens[row[POSITION]]
             row[TOKEN], vector = (0, given) if isinstance(given, Tensor) else (given, None)
-            lost.append(step := _Step(self._before(row, prompts), step.parent, row, vector))
+            lost.append(step := _Transition(self._before(row, prompts), step.parent, row, vector))
         return lost[::-1]
 
-    def _advanced(self, step: _Step, in_place: bool, room: int) -> tuple[Tensor | None, Tensor | None]:
+    def _advanced(self, step: _Transition, in_place: bool, room: int) -> tuple[Tensor | None, Tensor | None]:
         """The state that it reads, and the one that it writes."""
         if step.key == _START:
             return None, None
@@ -203,7 +203,11 @@ class RecurrentStates:
         return read, self._working.get(step.key, self._cached.get(step.key))
 
     def _pass(
-        self, replays: bool, steps: Sequence[_Step], reads: Sequence[Tensor | None], writes: Sequence[Tensor | None]
+        self,
+        replays: bool,
+        steps: Sequence[_Transition],
+        reads: Sequence[Tensor | None],
+        writes: Sequence[Tensor | None],
     ) -> RecurrentPass:
         states = [state for state in dict.fromkeys([*reads, *writes]) if state is not None]
         numbers = {None: -1} | {state: at for at, state in enumerate(states)}
