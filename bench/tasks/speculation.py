@@ -67,11 +67,11 @@ def _compared(decoder: Decoder, batches: list[list[str]], options: dict[str, Any
     seconds, same, tokens = {False: 0.0, True: 0.0}, 0, 0
     with decoder.profile() as profile:
         for at, batch in enumerate(batches):
-            requests, texts = [_COMMON | options | {"prompt": _chat(one)} for one in batch], {}
-            decoder.generate_batch([one | {"max_new_tokens": 8, "speculative": False} for one in requests])
+            requests, texts = [{"prompt": _chat(one)} for one in batch], {}
+            decoder.generate_batch(requests, **_COMMON | options | {"max_new_tokens": 8, "speculative": False})
             for speculative in (at % 2 == 0, at % 2 == 1):
                 began = time.perf_counter()
-                outputs = decoder.generate_batch(requests, speculative=speculative)
+                outputs = decoder.generate_batch(requests, speculative=speculative, **_COMMON | options)
                 seconds[speculative] += time.perf_counter() - began
                 texts[speculative] = [one.text for one in outputs]
             same += sum(map(str.__eq__, texts[False], texts[True]))

@@ -51,8 +51,8 @@ class Session:
         if backend == "auto" and self.backend == "triton" and not step_works(self.model, self.parser, self._budget):
             self.backend = "torch"
             self.parser = RequestParser(self.model, tokenizer, config, self._suppressed, self._budget, self.backend)
-        ends = config.eos_token_id
-        self._message_ends = {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
+        ends = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
+        self._message_ends = {*ends, tokenizer.eos_token_id} if self.model.state_width else set()
         graphs = self.backend == "triton" and self.model.device.type == "cuda"
         self.engine = self.new_engine(CudaQueue(self.model.device) if graphs else None)
         self._start_threads()
