@@ -3,6 +3,7 @@
 import copy
 import platform
 import sys
+import sysconfig
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -17,8 +18,11 @@ elif platform.machine() in ("aarch64", "arm64"):
     INSTRUCTION_SETS |= {"dotprod": ["-march=armv8.2-a+dotprod"]}
 FLAGS = [
     "-std=c++17", "-O2", "-g0", "-ftree-vectorize", "-ffp-contract=fast", "-fno-math-errno", "-fno-strict-aliasing",
-    "-fvisibility=hidden", "-DPy_LIMITED_API=0x030B0000",
+    "-fvisibility=hidden",
 ]  # fmt: skip
+# One wheel serves every Python from 3.11 on, but for the free-threaded builds, which have no limited API.
+LIMITED = not sysconfig.get_config_var("Py_GIL_DISABLED")
+FLAGS += ["-DPy_LIMITED_API=0x030B0000"] if LIMITED else []
 # Apple's compiler brings no OpenMP library, so there the module takes the one that torch has loaded.
 OPENMP = ["-Xpreprocessor", "-fopenmp"] if sys.platform == "darwin" else ["-fopenmp"]
 
@@ -43,7 +47,7 @@ def extension(name, flags):
         depends=sorted(path.as_posix() for path in SOURCES.glob("*.h")),
         extra_compile_args=[*FLAGS, *OPENMP, *flags, f"-DINSTRUCTION_SET={name}"],
         extra_link_args=[] if sys.platform == "darwin" else OPENMP,
-        py_limited_api=True,
+        py_limited_api=LIMITED,
         optional=True,  # without a compiler the install goes on, and the package runs on torch
     )
 
@@ -52,5 +56,5 @@ if __name__ == "__main__":
     setup(
         ext_modules=[extension(*pair) for pair in INSTRUCTION_SETS.items()],
         cmdclass={"build_ext": BuildApart},
-        options={"bdist_wheel": {"py_limited_api": "cp311"}},
+        options={"bdist_wheel": {"py_limited_api": "cp311"}} if LIMITED else {},
     )

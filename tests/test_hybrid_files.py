@@ -7,11 +7,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from test_gguf import error, load, logits, one_of
-from test_native_models import REQUEST
+from test_native_models import REQUEST, native_pass
 from tokenizers import AddedToken
 
 from neurologic_fast import ModelError
-from neurologic_fast.runtime.families import FAMILIES
 from neurologic_fast.runtime.gguf import GgufFile, load_gguf
 from neurologic_fast.runtime.precision import widen
 from support.gguf_writer import write_gguf
@@ -42,9 +41,6 @@ MODELS = {
     "gemma4_moe": ("gemma4_text", LARGE_GEMMA),
     "lfm2": ("lfm2", WIDE | {"intermediate_size": 96}),
 }
-
-
-runs = pytest.mark.skipif("lfm2" not in FAMILIES, reason="the pool has no recurrent state")
 
 
 def model_of(name, vocab, **more):
@@ -126,10 +122,11 @@ def test_what_cannot_be_read_is_named(bpe, tmp_path, name, keys, message):
 
 
 @pytest.mark.parametrize("name", MODELS)
-@runs
 def test_a_file_in_blocks_writes_under_constraints(bpe, name, tmp_path):
     path = write_gguf(model_of(name, len(bpe)), bpe, tmp_path / "m", one_of("Q8_0", "Q4_0"))
-    out = load(path).generate(**REQUEST)
+    decoder = load(path)
+    out = decoder.generate(**REQUEST)
+    assert bool(native_pass(decoder)) == (name in ("qwen3_5", "gemma4", "lfm2"))
     assert out.satisfied and has("red wine", out.text)
     prompt = bpe(REQUEST["prompt"])["input_ids"]
     assert out.logprob == pytest.approx(rescore(read(path, torch.float32), prompt, out.token_ids), abs=1)
@@ -145,7 +142,6 @@ def with_towers(kind, tokenizer, folder):
 
 
 @pytest.mark.parametrize("kind", ["gemma3", *WRAPPERS])
-@runs
 def test_a_checkpoint_with_towers_loads_as_its_text_model(bpe, kind, tmp_path, caplog):
     model, decoder = with_towers(kind, bpe, tmp_path), load(tmp_path)
     assert decoder.model.config.model_type == f"{kind}_text" and "LOAD REPORT" not in caplog.text
@@ -167,7 +163,6 @@ def test_a_text_model_needs_all_of_its_own_weights_and_none_of_a_towers(bpe, tmp
         load(tmp_path)
 
 
-@runs
 def test_gpt_oss_in_mxfp4_loads_with_plain_experts(bpe, tmp_path):
     model = hybrid_model("gpt_oss", len(bpe), intermediate_size=32).bfloat16()
     model.config.quantization_config = {"quant_method": "mxfp4"}

@@ -103,7 +103,7 @@ def test_it_evicts_the_oldest_within_max_memory(bpe):
     assert run(decoder, words(1, 50))[1] == 0
 
 
-@pytest.mark.parametrize("change", ["step", "data", "hook"])
+@pytest.mark.parametrize("change", ["step", "data", "hook", "row"])
 def test_it_is_dropped_when_the_model_changes(tiny, change):
     prompt, layer = words(0, 40), tiny.model.transformer.h[0].mlp.c_fc
     before, _ = run(tiny, prompt)
@@ -112,6 +112,8 @@ def test_it_is_dropped_when_the_model_changes(tiny, change):
         layer.register_forward_hook(lambda _, __, out: out * scale[0])
         run(tiny, prompt)
         scale[0] = -1.0
+    elif change == "row":
+        tiny.model.transformer.wte.weight.data[tiny.tokenizer(prompt)["input_ids"][20], 5] += 9
     else:
         with torch.no_grad():
             (layer.weight.data if change == "data" else layer.weight).neg_()

@@ -26,6 +26,7 @@ from ..strategies.first_token import without_suppressed
 from ..strategies.single import answer
 from . import defaults, keeping, outputs
 from .defaults import SEARCH_OPTIONS, task_prefixes
+from .generation_rules import with_config_rules, with_stop_strings
 from .glossary import Glossary, term_clauses
 from .planner import Planner, PromptRequest
 from .prompts import Framing, Prompts, Start, own_words, without_parts
@@ -72,7 +73,7 @@ class RequestParser:
         fields = {name: value for name, value in {**options, **request}.items() if name in REQUEST_FIELDS}
         if "prompt" not in fields:
             raise InputError("the request has no prompt")
-        given = {**options, **fields, "prompt": without_parts(fields["prompt"])}
+        given = with_stop_strings({**options, **fields, "prompt": without_parts(fields["prompt"])}, self._config)
         parts = ReplyParts(given, self._prompts, self._model, everywhere)
         given = parts.given | (
             {"eos_token_id": [*self._checked(given)[0].get("eos_token_id", ()), *parts.ends]} if parts.ends else {}
@@ -119,7 +120,7 @@ class RequestParser:
         return self._tokenizer.decode(list(ids), skip_special_tokens=True)
 
     def _request(self, given: Mapping[str, Any], program: Program, terms: Sequence[Term] = ()) -> Request:
-        request = self._searches(given, program, terms)
+        request = with_config_rules(self._searches(given, program, terms), self._config)
         ids = tuple(token for token in self._config.begin_suppress_tokens or () if token < self._model.vocab)
         if not ids or given.get("forest") is not None:
             return request

@@ -19,7 +19,7 @@ from ..runtime.cuda import CudaQueue
 from ..runtime.devices import default_budget
 from ..runtime.families import Tuning, unwrap
 from ..runtime.runner import CACHED_STATES, ModelRunner
-from ..runtime.shared_weights import fingerprint
+from ..runtime.shared_weights import EmbeddingWatch, fingerprint
 from .requests import RequestParser
 from .result import Result
 from .stream import Stream
@@ -55,6 +55,7 @@ class Session:
         self._message_ends = {*ends, tokenizer.eos_token_id} if self.model.state_width else set()
         graphs = self.backend == "triton" and self.model.device.type == "cuda"
         self.engine = self.new_engine(CudaQueue(self.model.device) if graphs else None)
+        self._embeddings = EmbeddingWatch(self.model.module)
         self._start_threads()
         restarted_after_fork.add(self)
 
@@ -91,7 +92,14 @@ class Session:
                 beams = max(_NARROWEST, parsed.widest.options.num_beams * 2 // 3)
                 parsed = self.parser.parse(request, {**options, "num_beams": beams}, prefix, everywhere)
             scheduler.check([parsed.widest])
-            return parsed
+        self._drop_stale_cache(parsed)
+        return parsed
+
+    def _drop_stale_cache(self, request: Request) -> None:
+        """The prefix cache serves only prompts, so only their tokens can have gone stale there."""
+        tokens = [token for task in request.largest for token in task.prompt]
+        if self._stepper != threading.get_ident() and self._embeddings.changed(tokens):
+            self._take_turn(self.engine.runner.pool.cache.clear, bool)
 
     def run(self, requests: Sequence[Request]) -> list[Result]:
         """The first error is raised, and the other requests are aborted."""

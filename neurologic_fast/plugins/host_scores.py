@@ -103,7 +103,7 @@ class HostProcessors(Deferring):
     changes_scores = True
 
     def __init__(self, callers: Processors | None = None, pacer: Pacer | None = None) -> None:
-        self._callers, self._rows, self._pacer = callers, dict[int, HostScores](), pacer
+        self.callers, self._rows, self._pacer = callers, dict[int, HostScores](), pacer
         self.job: Future[np.ndarray] | None = None
         self.reserved, self.truncates = (callers.reserved, callers.truncates) if callers else (0, False)
         self.stops_outputs = bool(callers and callers.stops_outputs)
@@ -114,8 +114,8 @@ class HostProcessors(Deferring):
 
     def process(self, rows: Sequence[int], tokens: Tensor, logprobs: Tensor) -> Tensor:
         idle = (logprobs.amax(2) == logprobs.amin(2)).tolist()  # a beam that did not run has no logits
-        if self._callers and self._callers.changes_scores:
-            logprobs = self._callers.process(rows, tokens, logprobs)
+        if self.callers and self.callers.changes_scores:
+            logprobs = self.callers.process(rows, tokens, logprobs)
         work = functools.partial(self._scores, rows, tokens.tolist(), idle, logprobs.cpu().numpy().copy())
         return torch.from_numpy(self._paced(work, self._pacer) if self._pacer else work()).to(logprobs.device)
 
@@ -134,8 +134,8 @@ class HostProcessors(Deferring):
         return job.result()
 
     def truncated(self, logprobs: Tensor) -> Tensor:
-        assert self._callers
-        return self._callers.truncated(logprobs)
+        assert self.callers
+        return self.callers.truncated(logprobs)
 
     def stops(self, rows: Sequence[int], tokens: Tensor) -> Tensor:
         own = [
@@ -143,7 +143,7 @@ class HostProcessors(Deferring):
             for row, texts in zip(rows, tokens.tolist(), strict=True)
         ]
         stops = torch.tensor(own, device=tokens.device)
-        return stops | self._callers.stops(rows, tokens) if self._callers and self._callers.stops_outputs else stops
+        return stops | self.callers.stops(rows, tokens) if self.callers and self.callers.stops_outputs else stops
 
     def _is_stopped(self, row: int, text: list[int]) -> bool:
         position = self._rows[row].position(tuple(text))

@@ -3,6 +3,7 @@
 import copy
 import functools
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -73,6 +74,32 @@ def _sample(weight: Tensor) -> Tensor:
         return weight[(slice(None, None, 127),) * weight.dim()].flatten()
     step = weight.numel() // _SAMPLED | 1
     return weight.as_strided((weight.numel() // step,), (step,))
+
+
+class EmbeddingWatch:
+    """A fingerprint's samples miss a change to one row through ``.data``, which is how a token gets a new vector."""
+
+    def __init__(self, model: Any) -> None:
+        weight = getattr(model.get_input_embeddings(), "weight", None)
+        self._weight = weight if type(weight) is nn.Parameter and weight.is_floating_point() else None
+        self._sums = None if self._weight is None else _row_sums(self._weight)
+
+    def changed(self, tokens: Sequence[int]) -> bool:
+        """Whether the row of one of them has, since it last said so."""
+        if self._weight is None or self._sums is None:
+            return False
+        rows = sorted(set(tokens))
+        if torch.equal(_row_sums(self._weight.data[rows]), self._sums[rows]):
+            return False
+        self._sums = _row_sums(self._weight)
+        return True
+
+
+def _row_sums(weight: Tensor) -> Tensor:
+    """[rows, 2]: the sum of each row's bits, exact in any order, and its first value, since signs can cancel."""
+    kind = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[weight.element_size()]
+    bits = weight.data.view(kind)
+    return torch.stack([bits.sum(1, dtype=kind), bits[:, 0]], 1)
 
 
 def hook_tables(model: nn.Module) -> list[dict[int, Any]]:

@@ -6,7 +6,7 @@ negation will block the way. The repair backs up to a place from which the text 
 
 from ..constraints.completion import FIRST_EFFORT, Completer
 from ..constraints.packed import Phrases
-from .task import Hypothesis, Task
+from .task import Hypothesis, Overrulable, Task
 
 _CHECKPOINT = 8  # the repair tries every so many tokens on its way back, so a stream can prove that it will stop there
 
@@ -19,7 +19,7 @@ def repaired(task: Task, tokens: list[int], unusable: set[int], ended: bool) -> 
     replay = Replay(task, unusable)
     replay.extend(tokens)
     # A caller's processors and criteria may have closed the other ways, and cannot be overruled.
-    better = None if task.processors else replay.repaired()
+    better = replay.repaired() if isinstance(task.processors, Overrulable | None) else None
     if better is None:
         length = len(tokens) if ended else replay.clean
         return Hypothesis(tokens[:length], [], 0.0, replay.met(length), task.reason(tokens[:length], ended))

@@ -66,6 +66,10 @@ class Deferring:
     job: Future[Any] | None = None
 
 
+class Overrulable:
+    """``Processors`` that a repair may go against."""
+
+
 class Processors(Protocol):
     """A caller's rules for a whole batch, whose tasks move in step. ``rows`` are the places of those still running."""
 

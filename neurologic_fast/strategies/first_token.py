@@ -3,16 +3,15 @@
 A text seldom does, and a rule for one step would slow every other. So the rule applies only in a second attempt.
 """
 
-import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from ..engine.calls import Extend, Search, Strategy
+from ..engine.calls import Strategy
 from ..search.task import Task
-from .relay import relayed, unstreamed
-from .single import rescored
+from .relay import unstreamed
+from .token_rules import under_rule
 
 
 def without_suppressed(task: Task, strategy: Callable[[Task], Strategy]) -> Strategy:
@@ -21,41 +20,9 @@ def without_suppressed(task: Task, strategy: Callable[[Task], Strategy]) -> Stra
     if allowed[: task.outputs] == found[: task.outputs]:
         return allowed
 
-    def ask(call: object) -> object:
-        if isinstance(call, list):
-            return list(map(ask, call))
-        if isinstance(call, Search) and not call.task.written:
-            return call._replace(task=call.task._replace(processors=_Suppress(task.never_first)))
-        # A model that runs ahead scans its logits before they are masked.
-        return call._replace(scans=()) if isinstance(call, Extend) else call
+    def rule(own: Task, ids: Tensor, scores: Tensor) -> Tensor:
+        if own.written or ids.shape[1] > len(own.prompt):
+            return scores
+        return scores.index_fill(-1, ids.new_tensor(task.never_first), -torch.inf)
 
-    def answer(call: object, logits: Tensor) -> Tensor:
-        if isinstance(call, Extend) and not call.task.written and not call.texts[0]:
-            return _masked(logits, task.never_first)
-        return logits
-
-    return (yield from rescored(task, (yield from relayed(strategy(task), ask, answer))))
-
-
-@dataclasses.dataclass(eq=False)
-class _Suppress:
-    """As a search's ``Processors``."""
-
-    ids: Sequence[int]
-    reserved: int = 0
-    changes_scores: bool = True
-    stops_outputs: bool = False
-    truncates: bool = False
-
-    def process(self, rows: Sequence[int], tokens: Tensor, logprobs: Tensor) -> Tensor:
-        return logprobs if tokens.shape[2] else _masked(logprobs, self.ids)
-
-    def truncated(self, logprobs: Tensor) -> Tensor:
-        return torch.zeros_like(logprobs, dtype=torch.bool)
-
-    def stops(self, rows: Sequence[int], tokens: Tensor) -> Tensor:
-        return tokens.new_zeros(tokens.shape[:2], dtype=torch.bool)
-
-
-def _masked(scores: Tensor, ids: Sequence[int]) -> Tensor:
-    return scores.index_fill(-1, torch.tensor(ids, device=scores.device), -torch.inf)
+    return (yield from under_rule(task, strategy, rule))

@@ -48,6 +48,10 @@ def check_config(config: Any, unlisted: bool = False) -> None:
     for option in _UNSUPPORTED:
         if getattr(config, option, False) not in (False, None, "vision"):
             raise ModelError(f"a {kind!r} model with {option}={getattr(config, option)} is not supported")
+    if getattr(config, "is_causal", True) is False:
+        raise ModelError(f"a {kind!r} model with is_causal=False is not supported: a token would see later ones")
+    if kind == "olmoe" and getattr(config, "sliding_window", None):
+        raise ModelError("an 'olmoe' model with a sliding_window is not supported: transformers' own masks ignore it")
     rope = getattr(config, "rope_parameters", None) or {}
     for parameters in (rope, *(value for value in rope.values() if isinstance(value, dict))):
         nested = parameters is not rope and parameters.get("rope_type") == "longrope"

@@ -29,8 +29,9 @@ class Causal(Family):
                 vars(layer)["kv_owner"] = owners[layer.layer_type]
             elif getattr(layer, "store_full_length_kv", False):
                 owners[layer.layer_type] = layer
-            if config.model_type in ("qwen2_moe", "phimoe") and hasattr(layer, "layer_idx"):  # only their masks say it
-                kinds = getattr(config, "layer_types", None)
+            # Only the masks of these say that a layer has a window.
+            if config.model_type in ("qwen2_moe", "phimoe", "smollm3") and hasattr(layer, "layer_idx"):
+                kinds = None if config.model_type == "phimoe" else config.layer_types
                 layer.own_window = config.sliding_window if not kinds or "sliding" in kinds[layer.layer_idx] else None
             if config.model_type == "phimoe" and hasattr(layer, "rope_init_fn"):
                 # Its own forward makes its frequencies on the host, and reads the positions back to choose a scale.
