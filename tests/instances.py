@@ -9,6 +9,7 @@ from neurologic_fast import AtMost, Regex, WordList
 from support import format_judge
 
 WORDS = ["the", "man", "dog", "cat", "catapult", "red", "wine", "café", "Paris", "42", "don't", "東京", "a", "5%"]
+CITED = ['"The man,"', "“red wine”", "'don't'", "1,250", "1250.0", "3.50", "\n1.", "Ann's", "Red Wine"]
 KEYS = ["name", "age", "x", "tags", "größe", "the dog", "id"]
 
 
@@ -17,6 +18,30 @@ def prose(rng, longest=8):
         word + rng.choice(["", "", "", ",", ".", "!", "..."]) for word in rng.choices(WORDS, k=rng.randint(1, longest))
     ]
     return " ".join(words * rng.choice([1, 1, 1, 4]))
+
+
+def cited(rng):
+    """Prose with quotes and numbers."""
+    return " ".join(rng.choice([prose(rng, 2), rng.choice(CITED)]) for _ in range(rng.randint(1, 4)))
+
+
+def source_of(rng, texts):
+    """It has the texts, with other white space, and their quotes and numbers in other forms."""
+    parts = [f"{prose(rng, 2)} {one.replace(' ', rng.choice([' ', '  ', chr(10)]))} {prose(rng, 2)}" for one in texts]
+    return [*parts, "the man drinks 3.5 or 1250"]
+
+
+def field_rules(rng, value):
+    """x-constraints, most of which the string keeps."""
+    offers = {
+        "exclude": ["zebra", "ca"],
+        "max_words": max(1, len(format_judge.words(value))),
+        "min_chars": len(value) // 2,
+        "max_chars": len(value) + 1,
+        **dict.fromkeys(("span_of", "quotes_from", "numbers_from"), source_of(rng, [value])),
+    }
+    rules = {name: offers[name] for name in rng.sample(sorted(offers), 2)}
+    return {"x-constraints": {} if format_judge.broken(rules, value) else rules}
 
 
 def number(rng):
@@ -41,6 +66,8 @@ def text(rng):
     schema, value = rng.choice(
         [
             ({}, value),
+            (field_rules(rng, value), value),
+            (field_rules(rng, other := cited(rng)), other),
             ({"minLength": max(0, len(value) - rng.randint(0, 2)), "maxLength": len(value) + rng.randint(0, 2)}, value),
             ({"enum": [value, value + " too", "other"]}, value),
             ({"format": "date"}, day.isoformat()),
@@ -118,7 +145,7 @@ def expression(rng, depth=2):
 
 def case(rng):
     """A request without required phrases, and a text that keeps it."""
-    kind, request = rng.choice(["json", "json", "json", "regex", "grammar", "prose"]), {}
+    kind, request = rng.choice(["json", "json", "json", "regex", "grammar", "prose", "prose"]), {}
     if kind == "json":
         request["json_schema"], value = instance(rng)
         separators = rng.choice([(", ", ": "), (",", ":")])
@@ -128,7 +155,7 @@ def case(rng):
     elif kind == "grammar":
         request["grammar"], whole = GRAMMAR, expression(rng)
     else:
-        whole = prose(rng)
+        whole = rng.choice([prose, cited])(rng)
     texts = (
         list(format_judge.strings(json.loads(whole, object_pairs_hook=lambda pairs: [v for _, v in pairs])))
         if kind == "json"
@@ -144,9 +171,15 @@ def case(rng):
         {"only_words": WordList([word for one in texts for word in one.split()] + ["a"])},
         {"starts_with": whole.split(" ")[0] or None, "ends_with": whole.split(" ")[-1] or None},
     ]
+    offers += [{name: source_of(rng, texts)} for name in ("span_of", "quotes_from")]
+    offers += [
+        {"numbers_from": source_of(rng, [*texts, re.sub(r"[,\[\]]", " ", whole)]) if "e-" not in whole else None},
+        {"min_chars": sum(map(len, texts)), "max_chars": max(1, sum(map(len, texts)))},
+        {"exclude": ["wine", "42", "t"], "allow": ["red wine", "don't", "42!"]},
+    ]
     for offer in rng.sample(offers, rng.randint(kind == "prose", 2)):
-        if not format_judge.broken(
-            {name: value for name, value in (request | offer).items() if value is not None}, whole
-        ):
+        both = {name: value for name, value in (request | offer).items() if value is not None}
+        if not format_judge.broken(both, whole):
             request |= offer
+    request = {name: value for name, value in request.items() if value is not None}
     return request or {"exclude": ["zebra"]}, whole

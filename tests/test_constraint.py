@@ -5,6 +5,7 @@ import random
 import numpy as np
 import pytest
 import torch
+from support import format_judge
 
 from neurologic_fast import AtLeast, AtMost, Forest, Not, Pattern, Regex
 from neurologic_fast.constraints.assembly import assemble
@@ -13,7 +14,7 @@ from neurologic_fast.constraints.combinators import Recased
 from neurologic_fast.constraints.completion import FIRST_EFFORT, Completer
 from neurologic_fast.constraints.interface import Constraint, Leeway
 from neurologic_fast.constraints.program import Program
-from neurologic_fast.constraints.shape import Shape
+from neurologic_fast.constraints.shape import SOURCES, Shape
 from neurologic_fast.constraints.spans import Span, restored
 from neurologic_fast.plugins.forest import ForestTokens
 
@@ -24,6 +25,17 @@ RECORD = {
     "properties": {"dog": TEXT, "n": {"type": "number", "minimum": 2, "maximum": 7.25}},
     "required": ["dog", "n"],
 }
+SOURCE = "The café's dog can't  pay 1,250.5 or 7%, \"red wine\" said.\n東京 😀 a 3"
+FIELDS = {
+    "type": "object",
+    "properties": {
+        "a": TEXT | {"x-constraints": {"include": ["red wine"], "exclude": ["the"], "max_words": 3}},
+        "b": {"type": "array", "minItems": 1, "items": TEXT, "x-constraints": {"span_of": SOURCE}},
+        "n": {"type": "number", "minimum": 5, "x-constraints": {"numbers_from": SOURCE}},
+    },
+    "required": ["a", "b", "n"],
+}
+UNION = {"anyOf": [TEXT | {"x-constraints": rules} for rules in ({"include": "dog"}, {"max_chars": 4, "min_words": 2})]}
 KINDS = {
     "phrases": {"include": ["red wine", "catapult"], "exclude": ["cat", "the"], "stop": "."},
     "logic": {"include": ["dog", Pattern("c*t")], "ordered": True, "clauses": [[Not("man"), "park"]]},
@@ -41,6 +53,15 @@ KINDS = {
     "in JSON strings": {"json_schema": RECORD, "include": 'a "cat"', "exclude": "dog", "max_words": 4},
     "open keys": {"json_schema": {"type": "object", "minProperties": 2}, "exclude": ["a", Regex("e")]},
     "recased": {"exclude": Regex("[A-Z]"), "include": "Paris"},
+    "characters": {"min_chars": 12, "max_chars": 20},
+    "allow": {"exclude": ["red", "a", Regex("e!")], "allow": ["Red wine", "a cafe!"], "include": "Red wine"},
+    "span": {"span_of": [SOURCE, "the man"], "min_words": 2},
+    "quotes": {"quotes_from": SOURCE, "starts_with": 'a "'},
+    "single quotes": {"quotes_from": SOURCE, "starts_with": "'C"},
+    "numbers": {"numbers_from": SOURCE, "include": AtLeast(2, Regex(r"\d+"))},
+    "sources in JSON": {"json_schema": RECORD, "span_of": SOURCE, "numbers_from": SOURCE},
+    "fields": {"json_schema": FIELDS},
+    "fields in a union": {"json_schema": UNION},
     "forest": {},
 }
 
@@ -69,6 +90,11 @@ def walk(constraint, rng, steps):
         state, text = constraint.advance(state, pieces[token], token), text + pieces[token]
 
 
+def judged(kind, text):
+    request = {name: value for name, value in KINDS[kind].items() if name in (*SOURCES, "json_schema")}
+    return [] if kind == "fields in a union" else format_judge.broken(request, text)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_contract(bpe, kind):
     (program, constraint), pieces, completed = built(kind, bpe), Program(bpe).vocabulary.pieces, 0
@@ -95,6 +121,7 @@ def test_the_contract(bpe, kind):
                 whole, completed = (text + found.data).decode(), completed + 1
                 whole = restored(whole, SPANS, True) if kind == "masked spans" else whole
                 assert not check(program, whole.lower() if kind == "recased" else whole, "\n").unmet, whole
+                assert not judged(kind, whole), whole
     assert completed > 5
 
 

@@ -29,7 +29,7 @@ def model(bpe):
 
 def test_the_models_own_text_is_the_output_if_it_keeps_the_rules(model):
     changed = []
-    for seed in [*SEEDS, 2482]:  # that one has several numbers in its starts_with
+    for seed in SEEDS:
         rng = random.Random(seed)
         request, text = case(rng)
         limit = len(model.tokenizer(text)["input_ids"]) + rng.choice([1, 1, 3, 200])
@@ -39,10 +39,19 @@ def test_the_models_own_text_is_the_output_if_it_keeps_the_rules(model):
     assert not changed, "\n".join([f"{len(changed)} texts", *changed[:10]])
 
 
+def test_an_opening_may_have_several_numbers_that_the_grammar_spells_otherwise(model):
+    schema, text = {"type": "array", "items": {"type": "number", "minimum": 1e-9, "maximum": 7.25}}, "[1e-05,1e-05,7.2]"
+    assert model.generate(text, json_schema=schema, starts_with=text, hint=False).text == text
+
+
 def spoiled(rng, text):
     at = rng.randrange(len(text) + 1)
     return rng.choice(
-        [text[:at], text[:at] + rng.choice(["9", " cat ", '"', "-", prose(rng, 3)]) + text[at:], text + text[at:]]
+        [
+            text[:at],
+            text[:at] + rng.choice(["9", " cat ", '"', "-", " wine", " “a dog” ", prose(rng, 3)]) + text[at:],
+            text + text[at:],
+        ]
     )
 
 
@@ -60,7 +69,6 @@ def test_satisfied_is_true_only_of_a_text_that_a_judge_passes(model):
     for seed in SEEDS:
         rng = random.Random(seed)
         request, text = case(rng)
-        request = {name: value for name, value in request.items() if value is not None}
         limit = rng.randint(1, min(40, len(model.tokenizer(text)["input_ids"])) + 12)
         out = model.generate(spoiled(rng, text), **request, max_new_tokens=limit, hint=False)
         broken = format_judge.broken(request, out.text) + ["grammar"] * (

@@ -60,10 +60,23 @@ FORMATS = [
 ]
 
 
+def source_rules(text):
+    source = [f"Paris has 3 or 12. {text} So it is.", "the dog"]
+    lengths = {"min_chars": len(text) - 2, "max_chars": len(text) + 4}
+    return dict.fromkeys(("span_of", "quotes_from", "numbers_from"), source) | (lengths if len(text) > 2 else {})
+
+
+def field_rules(rng, text):
+    has = [word for word in WORDS if format_judge.occurrences(word, [text], "")]
+    offers = source_rules(text) | {"include": has[:1], "exclude": ["ball"], "max_words": len(text.split())}
+    return {name: offers[name] for name in rng.sample(sorted(offers), 2)}
+
+
 def random_request(rng):
     """Also the text that keeps it."""
     spans = rng.sample(SPANS, rng.randint(1, 2)) if rng.random() < 0.15 else []
     words = rng.choices(WORDS, k=rng.randint(1, LONGEST)) + spans
+    words += [f'"{rng.choice(WORDS)} {rng.choice(WORDS)}"'] * (rng.random() < 0.15)
     rng.shuffle(words)
     text = " ".join(word + rng.choice(["", "", "", ",", ".", "!"]) for word in words)
     request, whole = {"prompt": " ".join(["the man", *(word for word in words if word in spans), "\n"])}, text
@@ -71,6 +84,8 @@ def random_request(rng):
     if (draw := rng.random()) < 0.25:
         wrap, request["json_schema"] = rng.choice(SCHEMAS)
         whole = json.dumps(wrap(text), ensure_ascii=False)
+        if rng.random() < 0.5:
+            request["json_schema"] = request["json_schema"] | {"x-constraints": field_rules(rng, text)}
     elif draw < 0.4:
         wrap, request["regex"] = rng.choice(FORMATS)
         whole = text = wrap(text)
@@ -95,7 +110,11 @@ def random_request(rng):
         **{f"min_{unit}": max(0, n[unit] - rng.randint(0, 2)) for unit in n},
         **{f"max_{unit}": n[unit] + rng.randint(0, 2) for unit in n},
     }
-    return request | {name: offers[name] for name in rng.sample(sorted(offers), rng.randint(1, 4))}, whole
+    offers |= source_rules(text) | {"allow": [" ".join(words[:2])]}
+    request |= {name: offers[name] for name in rng.sample(sorted(offers), rng.randint(1, 4))}
+    if "allow" in request and not format_judge.broken(request | {"exclude": words[:1]}, whole):
+        request["exclude"] = words[:1]
+    return request, whole
 
 
 @pytest.mark.parametrize("one_pass", [False, True], ids=["searches", "one pass"])
@@ -127,7 +146,9 @@ def test_random_mixes_keep_every_rule(tokenizer, one_pass, monkeypatch):
             ):
                 broken.append("grammar")
             kept = out.satisfied == (not broken) == (not out.unmet) and len(out.token_ids) <= limit
-            kept &= not {"exclude", "only_words", "max_words", "max_sentences"} & set(broken)  # even if it is cut
+            kept &= not {"exclude", "only_words", "max_words", "max_sentences", "max_chars"} & set(
+                broken
+            )  # even if it is cut
             kept &= not (fits and {"json_schema", "regex", "grammar"} & set(broken)) and "\ufffd" not in out.text
             if out.token_ids and done % 10 == 0:
                 own = rescore(decoder.model, parsed.tasks[0].prompt, out.token_ids)

@@ -15,7 +15,13 @@ from ..search.task import Task
 from ..strategies.single import rescored
 from .prompts import Start
 
-_UNMASKED = (*FORMATS, "starts_with", "ends_with", "only_words")  # these are about the text as the caller gets it
+_UNMASKED = (
+    *FORMATS,
+    "starts_with",
+    "ends_with",
+    "only_words",
+    "span_of",
+)  # these are about the text as the caller gets it
 
 
 class Kept(NamedTuple):

@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 from collections.abc import Sequence
 
-from ..constraints.check import Place, check
+from ..constraints.check import check
 from ..constraints.formula import Clause
 from ..constraints.spans import restored
 from ..engine.request import Request
@@ -44,15 +44,16 @@ def _output(
     parts, answer = found.parts or task.parts(task.text(found.tokens)), task.aside(found.tokens[: found.thinking])
     before = request.program.vocabulary.last_character(answer.prompt)
     cut_at = task.options.max_new_tokens if found.finish_reason == "length" else None
-    matches: list[Place | None] = [None for _ in request.program.given]
+    matches: list[tuple[int, ...] | None] = [None for _ in request.program.given]
     forced: list[Clause] = []
     if task.tools and (parts.calls or task.tools.required):
         unmet = _call_faults(task.tools, parts, before, cut_at)
     else:
-        unmet, matches = check(request.program, parts.text, before, cut_at)
+        unmet, places, copied = check(request.program, parts.text, before, cut_at)
+        matches = [*places, *copied]
         whole = answer.whole_text(found.tokens[found.thinking :])
         whole = restored(whole, task.masks, True) if task.masks else whole
-        spans = zip(request.program.given, matches, strict=True)
+        spans = zip(request.program.given, places, strict=True)
         forced = [copy.copy(clause) for clause, span in spans if span and _forced(task, found, whole, span)]
     return Result(
         parts.text, found.tokens, found.logprob, not unmet, unmet, found.score, opener, verdict=found.verdict,

@@ -9,14 +9,16 @@ from typing import Any
 import torch
 
 from ..common import limits
+from ..constraints.allowed import checked_allowed
 from ..constraints.banlist import BanList
 from ..constraints.formula import listed
 from ..constraints.program import Program
 from ..constraints.shape import Shape
+from ..constraints.sources.source import SourcePool
 from ..constraints.spans import Span
 from ..constraints.vocabulary import Vocabulary
 from ..engine.request import Request
-from ..errors import InputError, LimitError
+from ..errors import ConstraintError, InputError, LimitError
 from ..plugins.forest import ForestFilter, ForestTokens
 from ..plugins.scorer import CachedScorer
 from ..runtime.families import Family
@@ -38,7 +40,7 @@ from .tools import TOOL_FIELDS
 
 REQUEST_FIELDS = (
     "prompt", "include", "exclude", "clauses", "ordered", "inflect", "openers", "stop", "seed", "forest", "scorer",
-    "bias", "glossary", "include_stop", "keep", "speculative", "prediction",
+    "bias", "glossary", "include_stop", "keep", "speculative", "prediction", "allow",
     *Shape._fields, *Framing._fields, *TOOL_FIELDS[1:], *THINKING_FIELDS,
 )  # fmt: skip
 _PREDICTED_CHARACTERS = 64  # for each token of max_new_tokens
@@ -75,13 +77,16 @@ class RequestParser:
             raise InputError("the request has no prompt")
         given = with_stop_strings({**options, **fields, "prompt": without_parts(fields["prompt"])}, self._config)
         parts = ReplyParts(given, self._prompts, self._model, everywhere)
-        given = parts.given | (
-            {"eos_token_id": [*self._checked(given)[0].get("eos_token_id", ()), *parts.ends]} if parts.ends else {}
-        )
+        given = parts.given
+        for phrase in checked_allowed(given.get("allow")) if everywhere else ():
+            if everywhere and (ban := everywhere.find(phrase)):
+                raise ConstraintError(f"allow cannot lift the ban of {ban!r}, which is this server's")
+        if parts.ends:
+            given = given | {"eos_token_id": [*self._ends(given.get("eos_token_id")), *parts.ends]}
         self._prompts.check_size(own_words(given["prompt"], ()))
         terms = self.terms(given, given["prompt"], prefix)
         kept = keeping.kept(given, self._prefixes(prefix), self._model, Vocabulary.of(self._tokenizer))
-        program = self.constraints(given, terms, kept.spans)
+        program = self.constraints(given, terms, kept.spans, _own_texts(given["prompt"], prefix))
         given, prompt = given | {"prompt": kept.prompt}, given["prompt"]
         parsed = self._speech.parse(given, program) if self._speech else self._request(given, program, terms)
         if program.traits.masked:
@@ -185,13 +190,23 @@ class RequestParser:
             tokens.check_fit(options.min_new_tokens, options.max_new_tokens)
         return [ForestFilter(tokens, options.min_new_tokens, options.max_new_tokens) for tokens in forests], options
 
-    def constraints(self, given: Mapping[str, Any], terms: Sequence[Term] = (), spans: Sequence[Span] = ()) -> Program:
+    def constraints(
+        self,
+        given: Mapping[str, Any],
+        terms: Sequence[Term] = (),
+        spans: Sequence[Span] = (),
+        prompt: Sequence[str] | None = None,
+    ) -> Program:
+        """A source of ``True`` stands for the texts of the ``prompt``."""
         switches: dict[str, Any] = {
             n: flag(n, given[n]) for n in ("ordered", "inflect", *MATCH_OPTIONS) if given.get(n) is not None
         }
-        phrases: dict[str, Any] = {name: given.get(name) for name in ("include", "exclude", "clauses", "stop", "bias")}
+        phrases: dict[str, Any] = {
+            name: given.get(name) for name in ("include", "exclude", "clauses", "stop", "bias", "allow")
+        }
+        shape = Shape.of(given, sources := SourcePool(prompt))
         return Program(
-            self._tokenizer, **phrases, **switches, terms=term_clauses(terms), shape=Shape.of(given), spans=spans
+            self._tokenizer, **phrases | switches, terms=term_clauses(terms), shape=shape, spans=spans, sources=sources
         )
 
     def options(self, given: Mapping[str, Any], constraints: Program | None = None) -> Options:
@@ -222,16 +237,23 @@ class RequestParser:
             raise InputError(f"preset must be one of {PRESETS}, not {preset!r}")
         if not isinstance(given.get("hint"), bool | str | None):
             raise InputError(f"hint must be True or False, or the words to add, not {given['hint']!r}")
-        configured = self._config.eos_token_id
-        own = {"eos_token_id": self._tokenizer.eos_token_id if configured is None else configured}
-        own |= {n: value for n, value in given.items() if n in names and (value is not None or n == "lookahead")}
-        own = {name: checked(name, value) for name, value in own.items() if value is not None or name == "lookahead"}
+        own = {n: value for n, value in given.items() if n in names and (value is not None or n == "lookahead")}
+        own = {name: checked(name, value) for name, value in own.items() if name != "eos_token_id"}
+        if (ends := self._ends(given.get("eos_token_id"))) or given.get("eos_token_id") is not None:
+            own["eos_token_id"] = ends
         self._check_ids("eos_token_id", own.get("eos_token_id"))
         # A special token has no text that a stop string could match.
         named = Vocabulary.of(self._tokenizer).special_in(listed(given.get("stop"), "stop"))
-        if ends := [token for token in named if token < self._model.vocab]:
-            own["eos_token_id"] = tuple(dict.fromkeys([*own.get("eos_token_id", ()), *ends]))
+        if more := [token for token in named if token < self._model.vocab]:
+            own["eos_token_id"] = tuple(dict.fromkeys([*ends, *more]))
         return own, preset
+
+    def _ends(self, given: Any) -> tuple[int, ...]:
+        """The caller's end ids, or else the model's."""
+        ids = next(
+            (one for one in (given, self._config.eos_token_id, self._tokenizer.eos_token_id) if one is not None), ()
+        )
+        return checked("eos_token_id", ids)
 
     def check_fit(
         self, prompt: list[int], source: Sequence[int] | None, constraints: Program, options: Options
@@ -266,6 +288,15 @@ class RequestParser:
 def single_searches(tasks: list[Task], openers: list[Any], program: Program, terms: Sequence[Term] = ()) -> Request:
     conclude = functools.partial(outputs.result, "search", terms)
     return Request(tasks, [answer] * len(tasks), conclude, openers, tasks[0].options, program, tasks)
+
+
+def _own_texts(prompt: Any, prefix: str) -> list[str] | None:
+    """The user's messages, or a string itself. Audio has none."""
+    if isinstance(prompt, str):
+        return [prompt.removeprefix(prefix)]
+    messages = [one for one in prompt if isinstance(one, Mapping)] if isinstance(prompt, list | tuple) else []
+    texts = [one.get("content") for one in messages if one.get("role") == "user"]
+    return [text.removeprefix(prefix) for text in texts if isinstance(text, str)] if messages else None
 
 
 def _framing(given: Mapping[str, Any]) -> Framing:

@@ -27,7 +27,8 @@ class Result:
     nbest: list["Result"] = field(default_factory=list, repr=False, compare=False)  # it begins with this one
     verdict: float | None = None  # what the scorer said of the whole text
     finish_reason: FinishReason = "stop"
-    matches: list[tuple[int, int] | None] = field(default_factory=list)  # for each clause, where in text it is met
+    # For each clause, where in text it is met. Then for each span or quote, where in its source it lies.
+    matches: list[tuple[int, ...] | None] = field(default_factory=list)
     token_logprobs: list[float] = field(default_factory=list, repr=False)
     terms: list[Term] = field(default_factory=list)
     strategy: str = ""  # the name of the one that wrote it

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from .combinators import AnyOf, InOrder, all_of
 from .counts import Count, Steered
+from .fields import Fields
 from .formats.framed import Framed
 from .formats.json_strings import InJsonStrings
 from .formula import AtMost, Pattern, required
@@ -29,6 +30,8 @@ def assemble(program: Program, steers: bool = True) -> Constraint:
     if host.json:
         bans = _bans(program, host) if host.json.schema.has_open_keys else []
         parts = [InJsonStrings(host.json, all_of(parts), all_of(bans) if bans else None) if parts else host.json]
+        if program.fields or host.shape.numbers_from:
+            parts = [Fields(parts[0], program, _of_field)]
     elif host.masked:
         parts = [Unmasked(all_of(parts), host.spans), *map(_any_of, host.of_masks)]
     elif host.format:
@@ -57,10 +60,14 @@ def _of_text(program: Program, host: HostRules, steers: bool) -> list[Constraint
         ]
     else:
         parts += map(_any_of, host.kept)
-    parts += host.biases
+    parts += [*host.biases, *host.sourced]
     if not keeps_order:
         return parts
     return [InOrder(parts, [(0, place) if place < dense else (first + place - dense, None) for place in places])]
+
+
+def _of_field(program: Program) -> Constraint:
+    return all_of(_of_text(program, program.host, True)) if program.host else Phrases(program)
 
 
 def _bans(program: Program, host: HostRules) -> list[Constraint]:

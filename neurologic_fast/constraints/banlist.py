@@ -28,7 +28,8 @@ class Bans:
     def __init__(
         self, phrases: Sequence[Phrase], ignore_case: bool, whole_words: bool, states: int = limits.PATTERN_STATES
     ) -> None:
-        self.normalization = Normalization(ignore_case)
+        self.normalization, self._states = Normalization(ignore_case), states
+        self._last_without: tuple[frozenset[Phrase], Bans] | None = None
         self.rules = MatchRules(self.normalization, whole_words, ban=True)
         regexes = [phrase for phrase in phrases if isinstance(phrase, Regex)]
         limits.check("the number of regexes in a ban list", len(regexes), limits.REGEXES)
@@ -54,6 +55,21 @@ class Bans:
             if automaton.count(text + edge, edge):
                 return phrase
         return None
+
+    def find_all(self, text: str) -> list[Phrase]:
+        """In a whole text. Of those that end at the same place, it may find only one."""
+        found = self.automaton.found[nodes_in(self.automaton, text, self.normalization, True)]
+        others = (phrase for phrase, automaton in zip(self.on_host, self._each, strict=True) if automaton.count(text))
+        return [*(self.phrases[index] for index in found[found >= 0]), *others]
+
+    def without(self, phrases: frozenset[Phrase]) -> "Bans":
+        """The last answer is kept, since the requests of a job mostly ask the same."""
+        last = self._last_without
+        if not last or last[0] != phrases:
+            others = [phrase for phrase in (*self.phrases, *self.on_host) if phrase not in phrases]
+            bans = Bans(others, self.normalization.ignore_case, self.rules.whole_words, self._states)
+            last = self._last_without = phrases, bans
+        return last[1]
 
     @functools.cached_property
     def _each(self) -> list[LazyAutomaton]:

@@ -14,6 +14,7 @@ UNSPACED = (
     (0xFF61, 0xFF9F),  # half-width kana
     (0x20000, 0x3FFFF),  # Han extensions
 )
+UNSPACED_CLASS = "".join(f"{chr(low)}-{chr(high)}" for low, high in UNSPACED)  # for a regex, between brackets
 # What NFC composes with the letter before it: accents, hamza, Hangul's vowels and finals, and kana's voicing marks.
 _ACCENTS = ((0x0300, 0x036F), (0x0653, 0x0655), (0x1160, 0x11FF), (0x3099, 0x309A))
 _INVISIBLE = (

@@ -1,6 +1,8 @@
 """The verdict on a returned text. It reads the text afresh, and knows nothing of the search that wrote it."""
 
 import copy
+import decimal
+import functools
 import itertools
 import json
 import re
@@ -11,15 +13,37 @@ from .lazy.base import TEXT_BREAK, LazyAutomaton
 from .lazy.phrases import nfa_of
 from .program import Program
 from .rules import HostRules, Rule
+from .shape import Shape
+from .sources.reading import SourcePlace, invented_numbers, place_in, quotations
 
 Place = tuple[int, int]  # a start and an end in the text
 _STRING = re.compile(r'"((?:[^"\\]|\\.)*+)(")?(\s*:)?', re.DOTALL)
+_JSON_NUMBER = re.compile(r"\d+(?:\.\d+)?(?:[eE][-+]?\d{1,3})?")
+_REMEMBERED = 256
 _CHARACTER = re.compile(r"\\u[dD][89abAB]\w\w\\u\w{4}|\\u[0-9a-fA-F]{4}|\\[\"\\/bfnrt]|[^\\]")
 
 
 class Verdict(NamedTuple):
     unmet: list[Clause | str]  # the clauses in the caller's order, and then the names of the other rules
     matches: list[Place | None]  # for each clause
+    copied: list[SourcePlace]  # for each span and quote that its source has
+
+
+class FieldJudge:
+    """Of the values that x-constraints are about. It notes where their spans and quotes come from."""
+
+    def __init__(self, program: Program) -> None:
+        self._fields, self.copied = program.fields, dict[str, list[SourcePlace]]()
+        self.faults = functools.lru_cache(_REMEMBERED)(self._faults)
+
+    def _faults(self, name: str, value: str | float) -> list[str]:
+        field = self._fields[name]
+        if not isinstance(value, str):
+            return _number_faults(field.shape, [str(value)])
+        verdict = check(field, value, "")
+        if verdict.copied and not verdict.unmet:
+            self.copied[value] = verdict.copied
+        return [one if isinstance(one, str) else f"the clause {one!r}" for one in verdict.unmet]
 
 
 def check(program: Program, text: str, before: str, cut_at: int | None = None) -> Verdict:
@@ -31,20 +55,26 @@ def check(program: Program, text: str, before: str, cut_at: int | None = None) -
     found, absent = program.matches(plain, before), set(program.negated) - program.negated_in(plain, before)
     holds = [bool(place or absent & set(negated(one))) for one, place in zip(program.clauses, found, strict=True)]
     names: list[Clause | str] = [f"the ban of {ban!r}" for ban in _bans_in(program, plain, before)]
+    copied: list[SourcePlace] = []
     if host:
         clauses, others = host.rules[: len(host.clauses)], host.rules[len(host.clauses) :] + host.kept
         found += [_match(rule.name, rule.counts[0].automaton, values, before) for rule in clauses]
         holds += [_holds(rule, values, before) for rule in clauses]
         names += [rule.name for rule in others if not _holds(rule, values, before)]
         names += [rule.name for rule in host.anchored if not _holds(rule, text, "")]
-        names += _format_faults(program, host, text, keys, cut_at)
+        judge = FieldJudge(program)
+        names += _format_faults(program, host, text, keys, cut_at, judge)
+        for value in values.split(TEXT_BREAK) if host.sourced or program.fields else ():
+            faults, own = _source_faults(host.shape, value, before) if value or not host.json else ([], [])
+            names, copied = [*names, *faults], [*copied, *(own or judge.copied.get(value, []))]
+        names += _number_faults(host.shape, _JSON_NUMBER.findall(_STRING.sub("", text))) if host.json else []
     found, holds = [found[at] for at in program.places], [holds[at] for at in program.places]
     for at in _out_of_order(program, found):
         holds[at] = False
     unmet = [copy.copy(clause) for clause, own in zip(program.given, holds, strict=True) if not own]
     if places:
         found = [one and (places[one[0]][0], places[one[1] - 1][1]) for one in found]
-    return Verdict([*unmet, *names], found)
+    return Verdict([*unmet, *names], found, copied)
 
 
 def _holds(rule: Rule, text: str, before: str) -> bool:
@@ -55,13 +85,41 @@ def _bans_in(program: Program, text: str, before: str) -> list[object]:
     return list(filter(None, (bans.find(text, True, before) for bans in program.ban_lists)))
 
 
-def _format_faults(program: Program, host: HostRules, text: str, keys: list[str], cut_at: int | None) -> list[str]:
+def _source_faults(shape: Shape, text: str, before: str) -> tuple[list[str], list[SourcePlace]]:
+    """Also the places of its span and its quotes."""
+    faults, places = [], list[SourcePlace | None]()
+    if shape.span_of:
+        places.append(place_in(shape.span_of, text, quoted=False))
+        faults += [] if places[-1] else [f"span_of: the source lacks {text!r:.60}"]
+    for quote, closed in quotations(text) if shape.quotes_from else ():
+        assert shape.quotes_from
+        places.append(place_in(shape.quotes_from, quote, quoted=True))
+        faults += [] if places[-1] else [f"quotes_from: the source lacks {quote!r:.60}"]
+        faults += [] if closed else [f"quotes_from: the quote {quote!r:.60} is not closed"]
+    if shape.numbers_from:
+        invented = invented_numbers(text, shape.numbers_from, opens_line=before in ("", "\n"))
+        faults += [f"numbers_from: the source lacks {number:.60}" for number in dict.fromkeys(invented)]
+    return faults, list(filter(None, places))
+
+
+def _number_faults(shape: Shape, numbers: list[str]) -> list[str]:
+    """For numbers of JSON, which may have a sign and an exponent."""
+    source = shape.numbers_from
+    plain = (format(decimal.Decimal(number).copy_abs(), "f") for number in numbers)
+    return (
+        [f"numbers_from: the source lacks {one:.60}" for one in plain if not source.numerals.has(one)] if source else []
+    )
+
+
+def _format_faults(
+    program: Program, host: HostRules, text: str, keys: list[str], cut_at: int | None, judge: FieldJudge
+) -> list[str]:
     faults = []
     if host.json:
         for key in (key for key in keys if key.encode(errors="replace") not in host.json.schema.named_keys):
             if _bans_in(program, key, "") or not all(_holds(rule, key, "") for rule in host.bans):
                 faults.append(f"a ban, in the key {key!r:.60}")
-        fault = host.json.schema.validator.fault(text)
+        fault = host.json.schema.validator.fault(text, judge.faults)
     else:
         fault = None if not host.format or host.format.holds(text, "") else "the text does not match it"
     if fault and cut_at is not None:

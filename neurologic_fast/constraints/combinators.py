@@ -17,6 +17,7 @@ _COMBINERS: list[tuple[Callable[..., Any], str]] = [
     (sum, "missing letters need bias"),
     (max, "forced partial prospect spent"),
     (b"".join, "met"),
+    (lambda column: sum(column, ()), "copying numerals"),
 ]
 _COMBINED = {field: combine for combine, fields in _COMBINERS for field in fields.split()}
 

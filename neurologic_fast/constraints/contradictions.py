@@ -9,12 +9,14 @@ from ..errors import ConstraintError
 from .banlist import Bans
 from .formula import AtMost, Clause, Phrase, negated, occurrences, required
 from .interface import Constraint, Leeway
-from .lazy.base import DEAD
+from .lazy.base import DEAD, TEXT_BREAK
 from .lazy.nfa import ANYTHING
 from .lazy.phrases import nfa_of
 from .lazy.prose import Words
 from .phrases import MatchRules
 from .rules import HostRules
+from .sources.numerals import NUMBER
+from .sources.source import Source
 from .vocabulary import Vocabulary
 
 
@@ -34,6 +36,8 @@ def check_consistent(host: HostRules, clauses: Sequence[Clause], bans: Sequence[
         ("min_words", "max_words"),
         ("min_sentences", "max_sentences"),
         ("min_sentences", "max_words"),
+        ("min_chars", "max_chars"),
+        ("min_words", "max_chars"),
     ):
         if (getattr(shape, minimum) or 0) > (getattr(shape, maximum) or math.inf):
             _refuse(f"{minimum}={getattr(shape, minimum)}", f"{maximum}={getattr(shape, maximum)}")
@@ -127,6 +131,10 @@ def _obstacle(host: HostRules, demand: _Demand, bans: Sequence[Bans], matching: 
             count.automaton.count(text) * times > count.maximum for count in counts for text in places
         ):
             return f"{rule.name}"
+    if (source := host.shape.numbers_from) and demand.whole and all(_invents(text, source) for text in demand.texts):
+        return "numbers_from, whose source lacks the number"
+    if (source := host.shape.span_of) and not any(_may_hold(source, text) for text in demand.texts):
+        return "span_of, whose source lacks it"
     if host.shape.regex and not any(map(nfa_of(host.shape.regex, True).can_hold, demand.texts)):
         return f"regex={host.shape.regex!r}"
     if host.json and not host.json.schema.has_free_strings:
@@ -134,3 +142,18 @@ def _obstacle(host: HostRules, demand: _Demand, bans: Sequence[Bans], matching: 
         if not any(text.lower() in strings for text in demand.texts):
             return "json_schema, which has no string that could hold it"
     return None
+
+
+def _invents(text: str, source: Source) -> bool:
+    """A short number may be that of a list's item, and any may be part of a longer one, as 250 is of 1,250."""
+    lacking = (number for number in NUMBER.findall(text) if len(number) > 2 and not source.numerals.has(number))
+    return any(all(number.replace(",", "") not in value for value in source.numerals.values) for number in lacking)
+
+
+def _may_hold(source: Source, text: str) -> bool:
+    """Beyond ASCII, a phrase also matches in other forms."""
+    runs = source.runs
+    return (
+        not (text.isascii() and runs.text.replace(TEXT_BREAK, "").isascii())
+        or " ".join(text.lower().split()) in runs.folded
+    )

@@ -66,7 +66,7 @@ class Count(Constraint):
             return None
         node, matches = self.automaton.walk(state.node, text)
         sure = state.sure + matches
-        if sure > self.maximum:
+        if sure > self.maximum or (carry and not self.automaton.may_begin(node, carry)):
             return None
         if node.at_end and not leeway and sure + self._pending(node) > self.maximum:
             return None
@@ -83,7 +83,10 @@ class Count(Constraint):
             return trie.valid.copy()
         nodes, index, matches = self._outcomes(state.node)
         pending = np.array([self._pending(node) for node in nodes])
-        return trie.valid & (state.sure + matches + pending[index] <= self.maximum)
+        mask = trie.valid & (state.sure + matches + pending[index] <= self.maximum)
+        return (
+            self.tried(state, mask, mask & self.vocabulary.matching("\ufffd")) if self.automaton.reads_ahead else mask
+        )
 
     def suggest(self, state: CountState, thorough: bool) -> Iterable[bytes]:
         if state.carry:
@@ -227,6 +230,29 @@ class Length(Count):
         steps = [step for step in self.automaton.moves(state.node) if thorough or state.opens or not step[0].isalnum()]
         missing = self.minimum - state.total
         return [*steps, *(step * (missing - 1) for step in steps[:4] if missing > 2)]
+
+
+class CharacterCount(Length):
+    def distance(self, state: CountState, aim: Aim) -> int:
+        return max(0, self.minimum - state.total) if aim is Aim.ALL else 0
+
+    def _matches(self, state: CountState, thorough: bool) -> Iterable[str]:
+        """Words, and a text of them that has exactly the characters that are missing."""
+        missing, words = self.minimum - state.total, list(self.automaton.moves(state.node))
+        return [(word * (missing // len(word))).ljust(missing, ".") for word in words[:2]] + words
+
+
+class Faults(Count):
+    """Its automaton dies of a fault, and has a match at its end while the text cannot end there."""
+
+    def __init__(self, vocabulary: Vocabulary, automaton: LazyAutomaton) -> None:
+        super().__init__(vocabulary, automaton, maximum=0)
+
+    def distance(self, state: CountState, aim: Aim) -> int:
+        return 4 * state.node.at_end
+
+    def blame(self, state: CountState, pieces: Sequence[bytes]) -> int | None:
+        return None
 
 
 class Anchored(Count):

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..common.pacing import checkpoint
+from .lazy.base import LazyState
+from .sources.numerals import Numerals
 from .vocabulary import Vocabulary
 
 State = Any  # immutable, and never None
@@ -32,6 +34,14 @@ class Aim(enum.IntEnum):
     ALL = 2  # and all that is required
 
 
+class Copying(NamedTuple):
+    """Of a text that is inside a span or a quote."""
+
+    automaton: Any  # its ``Runs``
+    node: LazyState
+    length: int  # the characters copied so far, white space aside
+
+
 class Status(NamedTuple):
     """Of a text, if it ended here."""
 
@@ -50,7 +60,9 @@ class Status(NamedTuple):
     partial: float = 0.0  # the largest share written of a required phrase
     bias: float = 0.0  # that it has earned
     prospect: float = 0.0  # the bias of a phrase under way
-    spent: float = 0.0  # the larger share used of max_words and max_sentences
+    spent: float = 0.0  # the larger share used of max_words, max_sentences and max_chars
+    copying: tuple[Copying, ...] = ()
+    numerals: tuple[Numerals, ...] = ()  # a number that comes next must be among those of each
 
     @property
     def satisfied(self) -> bool:

@@ -16,10 +16,12 @@ import numpy as np
 from neurologic_kernels.trie import BEFORE
 
 from ..common import limits
-from ..errors import ConstraintError
+from ..errors import ConstraintError, InputError
+from .allowed import checked_allowed, lift
 from .automaton import Automaton, Entry, TooManyStates, aho_corasick, compile_phrases
 from .banlist import BanList, Bans, nodes_in
 from .contradictions import check_consistent, check_spelling
+from .formats.validator import KEYWORD
 from .formula import (
     AtLeast,
     AtMost,
@@ -45,17 +47,20 @@ from .inflect import inflections
 from .letter_case import only_case
 from .phrases import MatchRules, has_inner_capital, sample, word_start
 from .rules import HostRules
-from .shape import Shape
+from .shape import LENGTHS, SOURCES, Shape
 from .solver import conflict
+from .sources.source import SourcePool
 from .spans import Span
 from .spellings import OFFERED, Speller, Spelling, count_constraint_tokens
 from .symbols import Normalization, left_context, symbols
-from .traits import Traits, traits_of
+from .traits import Traits, traits_of, with_fields
 from .vocabulary import Vocabulary
 
 STOP_NORMALIZATION = Normalization(ignore_case=False, exact=True)
 _ARENA_NODES = 8192  # the largest table of bans that is worth copying into the arena
 _NAMED_RULES = 6
+_FIELD_PHRASES = ("include", "exclude", "clauses", "allow")
+_FIELD_SWITCHES = ("ordered", "inflect", "ignore_case", "whole_words")
 
 
 class Program:
@@ -63,6 +68,7 @@ class Program:
 
     ``terms`` are a glossary's clauses, which keep no order and are inflected already. ``given`` has every clause.
     Those that automata of at most ``states`` can match in tensors are ``clauses``, and ``host`` has the others.
+    ``fields`` has a program for each x-constraints of its schema, whose sources come from the pool ``sources``.
     """
 
     def __init__(
@@ -82,6 +88,8 @@ class Program:
         shape: Shape = Shape(),  # noqa: B008
         spans: Sequence[Span] = (),
         states: int = limits.REQUEST_PATTERN_STATES,
+        allow: Any = None,
+        sources: SourcePool | None = None,
     ) -> None:
         self.tokenizer = tokenizer  # the vocabulary holds it only weakly
         self.vocabulary = Vocabulary.of(tokenizer)
@@ -103,6 +111,11 @@ class Program:
         limits.check("the number of phrases in clauses", sum(len([*c]) for c in self.given), limits.CLAUSE_PHRASES)
         self.in_order = len(included) if ordered else 0  # how many of the first of those keep their order
         own = [Bans(banned, ignore_case, whole_words, states)] if banned else []
+        self._all_bans, self.allowed, lifted = own + shared, checked_allowed(allow), []
+        for lists in (own, shared):
+            for at, bans in enumerate(lists):
+                lists[at], more = lift(bans, self.allowed)
+                lifted += more
         self.ban_lists = [bans for bans in own + shared if bans.phrases]
         short = own and own[0].phrases and len(own[0].automaton.edges) <= _ARENA_NODES
         self.ban_automaton = own[0].automaton if short else None
@@ -110,7 +123,7 @@ class Program:
         self.stops = [checked_text(text, "a stop string") for text in listed(stop, "stop")]
         stops = [(symbols(text, STOP_NORMALIZATION), 0) for text in self.stops]
         self.stop_automaton = aho_corasick(stops) if stops else None
-        self.opens_anywhere, self.case, self._all_bans = False, only_case(own + shared), own + shared
+        self.opens_anywhere, self.case = False, only_case(own + shared)
         self.following: Sequence[str] | None = None  # the texts that may come after it, if it is part of a longer one
 
         rules = MatchRules(self.normalization, whole_words)
@@ -130,10 +143,40 @@ class Program:
         self.host: HostRules | None = None
         others = [clause for clause in self.given if on_host(clause, kinds)]
         bias = {phrase: weight for phrase, weight in bias.items() if phrase not in self.bias}
-        if others or bias or spans or shape != Shape() or any(bans.on_host for bans in own + shared):
-            self.host = HostRules(self.vocabulary, shape, others, own + shared, bias, spans, rules, inflect)
+        if others or bias or spans or lifted or shape != Shape() or any(bans.on_host for bans in own + shared):
+            self.host = HostRules(self.vocabulary, shape, others, own + shared, bias, spans, rules, inflect, lifted)
             check_consistent(self.host, self.given, own + shared, rules)
             check_spelling(self.host, self.vocabulary)
+        self._sources = sources or SourcePool()
+        names = dict.fromkeys(self.host.json.schema.rules_of.values()) if self.host and self.host.json else {}
+        limits.check(f"the number of distinct {KEYWORD}", len(names), limits.FIELD_RULES)
+        self.fields = {name: self._field(json.loads(name), own + shared) for name in names}
+
+    def _field(self, rules: dict[str, Any], bans: Sequence[Bans]) -> "Program":
+        """``bans`` hold in every string."""
+        known = (*_FIELD_PHRASES, *_FIELD_SWITCHES, *LENGTHS, *SOURCES)
+        if unknown := [name for name in rules if name not in known]:
+            raise ConstraintError(f"{KEYWORD} has the unknown key {unknown[0]!r:.60}. Known: {', '.join(known)}")
+        given = {name: rules[name] for name in (*_FIELD_PHRASES, *_FIELD_SWITCHES) if rules.get(name) is not None}
+        try:
+            for name in (name for name in _FIELD_SWITCHES if not isinstance(given.get(name, True), bool)):
+                raise ConstraintError(f"{name} must be true or false, not {given[name]!r:.40}")
+            matching: dict[str, Any] = {"ignore_case": self.normalization.ignore_case, "whole_words": self._whole_words}
+            given["allow"] = [*checked_allowed(given.get("allow")), *self.allowed]
+            field = Program(self.tokenizer, **matching | given, shape=Shape.of(rules, self._sources))
+            for phrase in field.allowed:
+                if phrase not in self.allowed and (found := [ban for own in bans for ban in own.find_all(phrase)]):
+                    raise ConstraintError(
+                        f"a field's allow cannot lift the ban of {found[0]!r}, which is not the field's"
+                    )
+            for clause in (one for one in field.given if not isinstance(one, AtMost) and not negated(one)):
+                texts = [phrase for phrase in required(clause) if isinstance(phrase, str)]
+                if len(texts) == len(required(clause)) and all(map(self._ban_in, texts)):
+                    reason = f"{clause!r:.100} holds the banned {self._ban_in(texts[0])!r}"
+                    raise ConstraintError(f"the constraints contradict each other: {reason}")
+        except InputError as error:
+            raise type(error)(f"in {KEYWORD}: {error}") from None
+        return field
 
     def _divide(self, bias: dict[Phrase, float], kinds: Any) -> list[Entry]:
         """Takes the clauses and biases without those ``kinds`` of phrase for the tensors, and gives their entries."""
@@ -195,7 +238,8 @@ class Program:
 
     @property
     def traits(self) -> Traits:
-        return traits_of(self.host, bool(self.clauses), self.bias.values(), bool(self.ban_lists))
+        traits = traits_of(self.host, bool(self.clauses), self.bias.values(), bool(self.ban_lists))
+        return with_fields(traits, [field.traits for field in self.fields.values()]) if self.fields else traits
 
     @property
     def phrase_tokens(self) -> int:
@@ -207,11 +251,14 @@ class Program:
 
     @property
     def tokens_needed(self) -> int:
-        return self.phrase_tokens + (self.host.tokens_needed if self.host else 0)
+        fields = sum(field.tokens_needed for field in self.fields.values())
+        return self.phrase_tokens + fields + (self.host.tokens_needed if self.host else 0)
 
     @property
     def recasing(self) -> Callable[[str], str] | None:
         """``case``, unless that would change JSON's own words."""
+        if self.traits.copies:  # its text has the source's case
+            return None
         schema = self.host and self.host.json and self.host.json.schema
         own = json.dumps([True, schema.constants, list(map(bytes.decode, schema.named_keys))]) if schema else ""
         return self.case if self.case and self.case(own) == own else None
@@ -225,13 +272,16 @@ class Program:
     def refuse_host_rules(self, reason: str) -> None:
         """``reason`` says why, after the name of the first of them."""
         if host := self.host:
-            names = [host.shape.format, *(rule.name for rule in (*host.rules, *host.anchored, *host.kept)), "a bias"]
+            names: list[object] = [host.shape.format, *(name for name in SOURCES if getattr(host.shape, name))]
+            names += ["allow" if self.allowed and host.lifts else None]
+            names += [*(rule.name for rule in (*host.rules, *host.anchored, *host.kept)), "a bias"]
             raise ConstraintError(f"{next(filter(None, names))!s:.80} {reason}")
 
     def tensors_only(self) -> "Program":
         """Without its host rules, and without its stop strings, which must wait for those too."""
         other = copy.copy(self)
         other.host, other.stops, other.stop_automaton, other.shape = None, [], None, Shape()
+        other.fields = {}
         return other
 
     def for_search(self) -> "Program":
@@ -260,9 +310,17 @@ class Program:
         return Program(self.tokenizer)
 
     def with_schema(self, schema: Any, stop: Sequence[str] = ()) -> "Program":
-        """Its bans, and nothing else of it."""
-        rules = {"ignore_case": self.normalization.ignore_case, "whole_words": self._whole_words}
-        return Program(self.tokenizer, exclude=self._all_bans, shape=Shape(json_schema=schema), stop=stop, **rules)  # type: ignore[arg-type]
+        """Its bans with their exceptions, and nothing else of it."""
+        return Program(
+            self.tokenizer,
+            exclude=self._all_bans,
+            stop=stop,
+            ignore_case=self.normalization.ignore_case,
+            whole_words=self._whole_words,
+            shape=Shape(json_schema=schema),
+            allow=self.allowed,
+            sources=self._sources,
+        )
 
     def followed_by(self, texts: Sequence[str]) -> "Program":
         other = copy.copy(self)

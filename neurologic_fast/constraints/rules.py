@@ -1,22 +1,25 @@
-"""A request's rules that tensors cannot match: regexes, counts, formats, word lists and kept spans."""
+"""A request's rules that tensors cannot match: regexes, counts, formats, word lists, sources and kept spans."""
 
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..errors import ConstraintError
+from .allowed import BanOutside, Lifted
 from .banlist import Bans
-from .counts import Count, Ending, FullMatch, Length, Opening, Steered
+from .counts import CharacterCount, Count, Ending, FullMatch, Length, Opening, Steered
 from .formats.grammar import Grammar
 from .formats.json_text import JsonText
 from .formats.lark import lark_grammar
 from .formula import AtMost, Clause, Phrase, Regex, negated, occurrences, required
 from .lazy.phrases import counter, nfa_of
-from .lazy.prose import EndsWith, Sentences, StartsWith, Words
+from .lazy.prose import Characters, EndsWith, Sentences, StartsWith, Words
 from .lazy.regex import RegexAutomaton
 from .lazy.wordlist import ListedWords
 from .phrases import MatchRules
 from .shape import Shape
+from .sources.numbers import NumbersFrom
+from .sources.runs import Copied, Quotes, Runs
 from .spans import MASK, PLACEHOLDERS, Nesting, Span, bounded
 from .vocabulary import Vocabulary
 
@@ -46,11 +49,16 @@ class HostRules:
         spans: Sequence[Span],
         matching: MatchRules,
         inflect: bool,
+        lifted: Sequence[Lifted] = (),
     ) -> None:
         self._vocabulary, self.shape, self.clauses, self.spans = vocabulary, shape, clauses, spans
         self.bans = [rule for own in bans for rule in self._ban_rules(own)]
+        self.lifts = bool(lifted)
+        outside = [BanOutside(vocabulary, one, matching) for one in lifted]
+        self.bans += [Rule(_ban_name(one.bans), [count]) for one, count in zip(lifted, outside, strict=True)]
         self.rules = [Rule(clause, self._clause_counts(clause, matching)) for clause in clauses] + self.bans
         self.rules += self._shape_rules(inflect)
+        self.sourced = self._source_counts()
         self.masked = any(span.text != span.source for span in spans)
         self.kept = self._span_rules([span._replace(text=span.source) for span in spans], PLACEHOLDERS)
         self.of_masks = self._span_rules(spans, MASK) if self.masked else []
@@ -60,7 +68,9 @@ class HostRules:
             count.reserved = min(count.minimum, count.automaton.count(shape.ends_with or "", " "))
 
         def banned(text: str) -> Phrase | None:
-            return next(filter(None, (own.find(text, True) or own.find_on_host(text, True) for own in bans)), None)
+            found = [own.find(text, True) or own.find_on_host(text, True) for own in bans]
+            found += [one.bans[0] for one, count in zip(lifted, outside, strict=True) if not count.holds(text, "")]
+            return next(filter(None, found), None)
 
         self.json = None if shape.json_schema is None else JsonText(vocabulary, shape.json_schema, banned)
         self.format: Grammar | FullMatch | None = self.json
@@ -83,7 +93,8 @@ class HostRules:
             one.minimum * (1 + one.automaton.root.distance) for one in counts if isinstance(one, Steered | FullMatch)
         )
         ends = len(self.shape.starts_with or "") + len(self.shape.ends_with or "")
-        return own + max(self.shape.min_words or 0, 16 * (self.shape.min_sentences or 0)) + ends // 3 + 2 * bool(ends)
+        words = max(self.shape.min_words or 0, 16 * (self.shape.min_sentences or 0), (self.shape.min_chars or 0) // 4)
+        return own + words + ends // 3 + 2 * bool(ends)
 
     def _clause_counts(self, clause: Clause, matching: MatchRules) -> list[Count]:
         vocabulary, wanted = self._vocabulary, required(clause)
@@ -96,12 +107,21 @@ class HostRules:
         groups: list[list[Phrase]] = [[one] for one in bans.on_host if isinstance(one, Regex)]
         groups.append([one for one in bans.on_host if not isinstance(one, Regex)])
         return [
-            Rule(
-                f"the ban of {', '.join(map(repr, own)):.80}",
-                [Count(self._vocabulary, counter(own, bans.rules), maximum=0)],
-            )
+            Rule(_ban_name(own), [Count(self._vocabulary, counter(own, bans.rules), maximum=0)])
             for own in filter(None, groups)
         ]
+
+    def _source_counts(self) -> list[Count]:
+        vocabulary, shape, counts = self._vocabulary, self.shape, list[Count]()
+        if shape.span_of and not shape.span_of.runs.starts:
+            raise ConstraintError("the source of span_of has no word")
+        if shape.span_of:
+            counts.append(Copied(vocabulary, Runs(shape.span_of.runs), required=shape.json_schema is None))
+        if shape.quotes_from:
+            counts.append(Copied(vocabulary, Quotes(shape.quotes_from.runs)))
+        if shape.numbers_from:
+            counts.append(NumbersFrom(vocabulary, shape.numbers_from.numerals))
+        return counts
 
     def _span_rules(self, spans: Sequence[Span], kind: str) -> list[Rule]:
         vocabulary, rules = self._vocabulary, []
@@ -126,11 +146,13 @@ class HostRules:
         if shape.only_words:
             rules.append(Rule("only_words", [Count(vocabulary, ListedWords(shape.only_words, inflect), maximum=0)]))
         fillers = sorted(shape.only_words.words[:256], key=len)[:4] if shape.only_words else _FILLERS
-        for unit, automaton in (("sentences", Sentences(fillers)), ("words", Words(fillers))):
+        units = ("sentences", Length, Sentences), ("words", Length, Words), ("chars", CharacterCount, Characters)
+        for unit, length, kind in units:
+            automaton = kind(fillers)
             if minimum := getattr(shape, f"min_{unit}"):
-                rules.append(Rule(f"min_{unit}={minimum}", [Length(vocabulary, automaton, minimum)]))
+                rules.append(Rule(f"min_{unit}={minimum}", [length(vocabulary, automaton, minimum)]))
             if maximum := getattr(shape, f"max_{unit}"):
-                rules.append(Rule(f"max_{unit}={maximum}", [Length(vocabulary, automaton, maximum=maximum)]))
+                rules.append(Rule(f"max_{unit}={maximum}", [length(vocabulary, automaton, maximum=maximum)]))
         return rules
 
     def _anchored_rules(self) -> list[Rule]:
@@ -140,3 +162,7 @@ class HostRules:
         if text := self.shape.ends_with:
             rules.append(Rule(f"ends_with={text!r}", [Ending(self._vocabulary, EndsWith([text]), 1)]))
         return rules
+
+
+def _ban_name(phrases: Sequence[Phrase]) -> str:
+    return f"the ban of {', '.join(map(repr, phrases)):.80}"

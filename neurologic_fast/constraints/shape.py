@@ -8,9 +8,11 @@ from ..common import limits
 from ..errors import ConstraintError
 from .formula import checked_text
 from .lazy.wordlist import WordList
+from .sources.source import Source, SourcePool
 
 FORMATS = ("regex", "json_schema", "grammar")
-LENGTHS = ("min_words", "max_words", "min_sentences", "max_sentences")
+LENGTHS = ("min_words", "max_words", "min_sentences", "max_sentences", "min_chars", "max_chars")
+SOURCES = ("span_of", "quotes_from", "numbers_from")
 
 
 class Shape(NamedTuple):
@@ -24,11 +26,17 @@ class Shape(NamedTuple):
     min_sentences: int | None = None
     max_sentences: int | None = None
     only_words: WordList | None = None
+    min_chars: int | None = None
+    max_chars: int | None = None
+    span_of: Source | None = None
+    quotes_from: Source | None = None
+    numbers_from: Source | None = None
 
     @classmethod
-    def of(cls, given: Mapping[str, Any]) -> "Shape":
+    def of(cls, given: Mapping[str, Any], sources: SourcePool | None = None) -> "Shape":
         """Checked. Other names in ``given`` are passed over."""
         values = {name: given[name] for name in cls._fields if given.get(name) is not None}
+        sources = sources or SourcePool()
         if len(formats := [name for name in FORMATS if name in values]) > 1:
             raise ConstraintError(f"an output has one format, but {' and '.join(formats)} are given")
         for name, value in values.items():
@@ -40,6 +48,8 @@ class Shape(NamedTuple):
                 values[name] = _length(name, value) or None
             elif name == "only_words" and not isinstance(value, WordList):
                 values[name] = WordList(value)
+            elif name in SOURCES:
+                values[name] = None if value is False else sources.source(name, value)
         return cls(**values)
 
     @property

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 
+from .formats.field_rules import described
 from .formula import AtMost, Pattern, Regex, negated, required, text_of
 from .lazy.phrases import nfa_of
 from .program import Program
@@ -11,12 +12,16 @@ from .program import Program
 _CONTENT = re.compile(r'"(properties|description|examples|enum|const|format|pattern)": ')
 _MAX_PHRASES, _MAX_LISTED = 32, 200
 _LONGEST_REGEX = 64  # characters. A model cannot follow a longer one, and may recite it.
+_SPAN = "Give only the answer, copied word for word from the text."
 # A word of a hint, and how a model recites it.
 _RECITALS = {
     "your answer": r"\b(in )?your answer\b",
     "use the word": r"\b(us|includ|contain|incorporat)\w* the (following |key ?)?(word|phrase)",
     " word": r"\b\d+[- ]words?\b|\bword (count|limit)",
     " sentence": r"\b\d+[- ]sentences?\b",
+    " character": r"\b\d+[- ]characters?\b|\bcharacter (count|limit)",
+    "word for word": r"\bword[- ]for[- ]word\b",
+    "not in the text": r"\bnot in the text\b",
     "lower case": r"\blower ?case",
     "only these words": r"\bonly these words",
     "unchanged": r"\bunchanged",
@@ -46,8 +51,15 @@ def instructions(program: Program, asking: str) -> Iterator[str]:
     """What can be said simply of the other rules, so that the mask seldom has to fight the model."""
     shape, host = program.shape, program.host
     sentences = _length(shape.min_sentences, shape.max_sentences, "sentence")
-    if lengths := [*sentences, *_length(shape.min_words, shape.max_words, "word")]:
+    characters = _length(shape.min_chars, shape.max_chars, "character")
+    if lengths := [*sentences, *_length(shape.min_words, shape.max_words, "word"), *characters]:
         yield f"Answer in {joined(lengths)}."
+    if shape.span_of:
+        yield "Copy each value word for word from the text." if host and host.json else _SPAN
+    if shape.quotes_from:
+        yield "Any quote must be word for word."
+    if shape.numbers_from:
+        yield "Use no number that is not in the text."
     if program.case is str.lower:  # a model that is asked for capitals writes worse, and its text is recased anyway
         yield "Write it all in lower case."
     if shape.only_words and len(shape.only_words) <= _MAX_LISTED:
@@ -66,7 +78,9 @@ def instructions(program: Program, asking: str) -> Iterator[str]:
 
 def schema_text(program: Program) -> str:
     """Nothing for one that says nothing of the content. The mask sees to its shape, and a model would copy it."""
-    text = json.dumps(program.host and program.host.json and program.host.json.schema.given, ensure_ascii=False)
+    text = json.dumps(
+        described(program.host and program.host.json and program.host.json.schema.given), ensure_ascii=False
+    )
     return text if _CONTENT.search(text) else ""
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import jsonschema
 
-from . import judge
+from . import judge, source_judge
 
 _ABBREVIATIONS = r"(?<![^\W_])(?<!\.)(?:mr|mrs|ms|dr|prof|st|vs|e\.g|i\.e|u\.[sk]|p\.(?:p\.)?s|[ap]\.m|[b-hj-z])\."
 _SPANS = re.compile(r"\{\{\w+\}\}|\{\w*\}|%(?:\d\$)?[sd]|</?\w+(?: [^<>]*)?>|https?://\S*[\w/]")
@@ -65,6 +65,13 @@ def _is_listed(word: str, listed: set[str]) -> bool:
     return starts[-1] == len(word)
 
 
+def _keeps_field(request: Mapping[str, Any], rules: dict[str, Any], value: Any) -> bool:
+    own = {"prompt": request.get("prompt"), "allow": request.get("allow", ())} | rules
+    if isinstance(value, str):
+        return not broken(own, value)
+    return "numbers_from" not in source_judge.broken(own | {"json_schema": {}}, json.dumps(value), [])
+
+
 def broken(request: Mapping[str, Any], text: str, before: str = "") -> list[str]:
     """The names of the fields of ``request`` that ``text`` does not keep."""
     texts, keys, faults = [text], list[str](), []
@@ -76,6 +83,8 @@ def broken(request: Mapping[str, Any], text: str, before: str = "") -> list[str]
         objects: list[list[str]] = []
         json.loads(text, object_pairs_hook=lambda pairs: objects.append([key for key, _ in pairs]))
         if any(len(set(one)) < len(one) for one in objects):
+            return ["json_schema"]
+        if not all(_keeps_field(request, *pair) for pair in source_judge.fields(schema, json.loads(text))):
             return ["json_schema"]
         keys = [key for one in objects for key in one if json.dumps(key) not in json.dumps(schema)]  # the model's own
         texts, before = list(strings(json.loads(text, object_pairs_hook=lambda pairs: [v for _, v in pairs]))), ""
@@ -90,11 +99,18 @@ def broken(request: Mapping[str, Any], text: str, before: str = "") -> list[str]
         return any(map(holds, clause)) if isinstance(clause, list) else occurrences(clause, texts, before) > 0
 
     counts = {unit.__name__: sum(len(unit(one)) for one in texts) for unit in (words, sentences)}
+    counts["chars"] = sum(map(len, texts))
+    outside = [part for one in texts for part in source_judge.outside(request.get("allow", ()), one)]
     listed = {_caseless(word) for word in getattr(request.get("only_words"), "words", ())}
+
+    def is_written(ban: Any) -> bool:
+        lifted = occurrences(ban, list(request.get("allow", ())), "", ban=True)
+        return bool(occurrences(ban, (outside if lifted else texts) + keys, before, ban=True))
+
     tests = {
         "include": lambda clauses: all(map(holds, clauses)),
         "clauses": lambda clauses: all(map(holds, clauses)),
-        "exclude": lambda bans: not any(occurrences(ban, texts + keys, before, ban=True) for ban in bans),
+        "exclude": lambda bans: not any(map(is_written, bans)),
         "regex": lambda expression: re.fullmatch(expression, text),
         "starts_with": text.startswith,
         "ends_with": text.endswith,
@@ -103,6 +119,7 @@ def broken(request: Mapping[str, Any], text: str, before: str = "") -> list[str]
         ),
         "keep": lambda _: keeps_spans(request["prompt"], " ".join(texts)),
     }
+    faults += source_judge.broken(request, text, texts)
     for name, value in request.items():
         bound, _, unit = name.partition("_")
         if unit in counts and bound in ("min", "max"):

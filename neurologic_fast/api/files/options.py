@@ -8,7 +8,7 @@ import unicodedata
 from typing import Any
 
 from ...constraints.formula import listed
-from ...constraints.shape import Shape
+from ...constraints.shape import SOURCES, Shape
 from ...errors import InputError
 from ...search.options import CHOICES, Options
 from . import cells
@@ -40,6 +40,7 @@ OPTIONS = (
     "tools",
     "tool_choice",
     "prediction",
+    "allow",
     *Shape._fields,
 )
 _TRUTH = {"true": True, "yes": True, "t": True, "1": True, "false": False, "no": False, "f": False, "0": False}
@@ -49,7 +50,7 @@ def option(name: str, value: Any) -> Any:
     """As ``Decoder.generate`` takes it, which checks its range."""
     if name == "bias":
         return {cells.phrase(key): weight for key, weight in value.items()} if isinstance(value, dict) else _bias(value)
-    if name == "keep" and type(value) in (int, float) and value in (0, 1):
+    if name in ("keep", *SOURCES) and type(value) in (int, float) and value in (0, 1):
         return bool(value)
     if not isinstance(value, str):
         return int(value) if isinstance(value, float) and value.is_integer() else value  # pandas, beside an empty cell
@@ -63,7 +64,9 @@ def option(name: str, value: Any) -> Any:
         return value
     if name == "keep" and value.strip().lower() in _TRUTH:
         return _TRUTH[value.strip().lower()]
-    if name in ("keep", "only_words"):
+    if name in SOURCES:
+        return _source(value)
+    if name in ("keep", "only_words", "allow"):
         return [phrase for part in cells.clauses(value) for phrase in listed(part, name)]
     if name in ("chat_template_kwargs", "json_schema", "tools", "tool_choice"):
         try:
@@ -86,6 +89,15 @@ def option(name: str, value: Any) -> Any:
             return int(text)
         return option(name, float(text.replace(",", ".") if _TYPES.get(name) is float else text))
     raise InputError(f"{name} must be {'true or false' if _TYPES.get(name) is bool else 'a number'}, not {value!r:.40}")
+
+
+def _source(text: str) -> Any:
+    """A source may well begin with a bracket, so only JSON makes a list of it."""
+    with contextlib.suppress(ValueError, RecursionError):
+        items = json.loads(text)
+        if isinstance(items, list) and all(item is True or isinstance(item, str) for item in items):
+            return items
+    return {"true": True, "false": False}.get(text.strip().lower(), text)
 
 
 def _bias(value: Any) -> Any:

@@ -192,16 +192,20 @@ class Grammar(Constraint):
         allowed, steps = self._next_bytes(state), [*self._literals, *(_MARKS if closing else ()), *BYTES]
         return [step for step in dict.fromkeys(steps) if allowed[step[0]]]
 
-    def _forced(self, state: GrammarState) -> bytes:
-        """The next bytes, as far as there is no choice."""
+    def _forced(self, state: GrammarState, maximum: int = _MAX_FORCED, spaced: bool | None = None) -> bytes:
+        """The next bytes, as far as there is no choice. ``spaced`` decides one between a space and one other byte."""
         parser, forced = self._checked(self._parser(state)).deep_copy(), bytearray()
-        while len(forced) < _MAX_FORCED and not parser.is_stopped() and not parser.is_accepting():
+        while len(forced) < maximum and not parser.is_stopped() and not parser.is_accepting():
             checkpoint()
             allowed = parser.compute_logit_bias()[:_END]
-            if allowed.count(0) != _END - 1:
+            ends = [len(allowed) - len(allowed.lstrip(b"\0")), len(allowed.rstrip(b"\0")) - 1]
+            choices = _END - allowed.count(0)
+            if choices == 2 and spaced is not None and ord(" ") in ends:
+                ends, choices = [byte for byte in ends if (byte == ord(" ")) == spaced], 1
+            if choices != 1:
                 break
-            forced.append(len(allowed) - len(allowed.lstrip(b"\0")))
-            parser.consume_token(forced[-1])
+            forced.append(ends[0])
+            parser.consume_token(ends[0])
         return bytes(forced)
 
     def _next_bytes(self, state: GrammarState) -> bytes:

@@ -83,7 +83,7 @@ class JsonPlace(NamedTuple):
                 closed = (len(text) - 1, frames) if byte == b"," else closed
                 key = byte == b"," and bool(frames) and frames[-1] is not None
         place = JsonPlace(frames, key, inside, held, name, size)
-        return Scan(place, text, values, keys, closed and (closed[0], _brackets(closed[1])))
+        return Scan(place, text, values, keys, closed and (closed[0], brackets_of(closed[1])))
 
 
 def spelled_number(number: bytes, spelling: int) -> bytes | None:
@@ -101,5 +101,11 @@ def may_be_number(start: bytes) -> bool:
     return bool(_NUMBER.fullmatch(start) or _NUMBER.fullmatch(start + b"0"))
 
 
-def _brackets(frames: tuple[frozenset[bytes] | None, ...]) -> bytes:
+def brackets_of(frames: tuple[frozenset[bytes] | None, ...]) -> bytes:
     return b"".join(b"]" if frame is None else b"}" for frame in reversed(frames))
+
+
+def escaped(data: bytes) -> bytes:
+    """As a string of JSON holds it. It may end inside a character."""
+    text = data.decode(errors="surrogateescape")
+    return json.dumps(text, ensure_ascii=False)[1:-1].encode(errors="surrogateescape")

@@ -1,6 +1,5 @@
 """Phrases, bans and counts inside JSON, where they are about the values of strings."""
 
-import json
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -9,6 +8,7 @@ import numpy as np
 from ..combinators import merged
 from ..interface import BREAK, Aim, Constraint, Leeway, Likeliest, State, Status
 from .grammar import GrammarState
+from .json_scanner import escaped
 from .json_text import JsonText
 
 
@@ -38,7 +38,10 @@ class InJsonStrings(Constraint):
         return None if values is None else JsonState(text, values)
 
     def status(self, state: JsonState) -> Status:
-        return merged([self._text.status(state.text), self._values.status(state.values)])
+        values = self._values.status(state.values)
+        if state.text.place.key or not state.text.place.inside:
+            values = values._replace(copying=(), numerals=())
+        return merged([self._text.status(state.text), values])
 
     def mask(self, state: JsonState) -> np.ndarray:
         place, mask = state.text.place, self._text.mask(state.text)
@@ -56,7 +59,7 @@ class InJsonStrings(Constraint):
     def suggest(self, state: JsonState, thorough: bool) -> Iterable[bytes]:
         place, status = state.text.place, self._values.status(state.values)
         if place.in_value:
-            yield from map(_escaped, self._values.suggest(state.values, thorough))
+            yield from map(escaped, self._values.suggest(state.values, thorough))
         elif thorough or status.missing:
             yield self._text.way_to_text(state.text)
         yield from self._text.suggest(state.text, thorough)
@@ -66,6 +69,8 @@ class InJsonStrings(Constraint):
         return self._text.distance(state.text, aim) + inner + 4 * (inner > 0 and not state.text.place.in_value)
 
     def expected(self, state: JsonState) -> bytes:
+        if state.text.place.in_value:
+            return escaped(self._values.expected(state.values))
         return self._text.expected(state.text)
 
     def candidates(self, state: JsonState, likeliest: Likeliest) -> tuple[Sequence[int], Sequence[int]]:
@@ -87,8 +92,3 @@ class InJsonStrings(Constraint):
         if self._keys.advance(self._keys.start(""), name + BREAK * whole, None, leeway or Leeway.NONE) is not None:
             return True
         return not whole and any(key.startswith(name) for key in named)
-
-
-def _escaped(data: bytes) -> bytes:
-    text = data.decode(errors="surrogateescape")
-    return json.dumps(text, ensure_ascii=False)[1:-1].encode(errors="surrogateescape")

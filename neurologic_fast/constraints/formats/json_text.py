@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from ...common.pacing import checkpoint
 from ...errors import ConstraintError
 from ..interface import Leeway, Status
 from ..vocabulary import Vocabulary
@@ -138,17 +137,7 @@ class JsonText(Grammar):
         """What is forced, with a space wherever one may stand, unless the text has done without."""
         if state.place.in_value or state.place.held or state.pending:
             return b""
-        parser, text, spaced = state.parser.deep_copy(), b"", b'": ' in state.text or b'":' not in state.text[:-1]
-        while len(text) < _EXPECTED and not parser.is_stopped():
-            checkpoint()
-            allowed = [byte for byte, may in enumerate(parser.compute_logit_bias()[:256]) if may]
-            if len(allowed) == 2 and ord(" ") in allowed:
-                allowed = [byte for byte in allowed if (byte == ord(" ")) == spaced]
-            if len(allowed) != 1:
-                break
-            parser.consume_token(allowed[0])
-            text += bytes(allowed)
-        return text
+        return self._forced(state, _EXPECTED, spaced=b'": ' in state.text or b'":' not in state.text[:-1])
 
     def _is_whole_number(self, state: GrammarState) -> bool:
         """Of a text that is one number."""

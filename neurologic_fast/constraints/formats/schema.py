@@ -14,7 +14,7 @@ from ...common import limits
 from ...common.pacing import checkpoint
 from ...errors import ConstraintError
 from .depth import check_depth, unfolded_size
-from .validator import Validator, dialect_of
+from .validator import KEYWORD, Validator, dialect_of
 
 Subschema = dict[str, Any]
 _MAPS = ("properties", "patternProperties", "dependentSchemas")
@@ -44,24 +44,27 @@ class Schema:
         text = _text_of(schema)
         self.given, self.for_grammar = json.loads(text), json.loads(text)
         self.bans_met: list[object] = []  # those that have ruled out a value of an enum
+        self.rules_of: dict[int, str] = {}  # the JSON of each subschema's x-constraints, by its id
         self._banned, self._targets = banned, dict[int, Any]()
         self.checks_values = "x-guidance" in self.given  # which can switch the grammar's checks off
         self.parts = self._reachable(referencing.jsonschema.specification_with(dialect_of(text).META_SCHEMA["$schema"]))
         self.validator = Validator(text)
-        self.required_keys = list(dict.fromkeys(str(name) for one in self.parts for name in _list(one, "required")))
-        listed = [name for one in self.parts for name in _dict(one, "properties")] + self.required_keys
+        self.required_keys = list(dict.fromkeys(str(name) for one in self.parts for name in list_of(one, "required")))
+        listed = [name for one in self.parts for name in map_of(one, "properties")] + self.required_keys
         # Schemas that are merged each list only some of the properties.
         merges = any(
-            len(_list(one, "allOf")) > 1 or ("properties" in one and one.keys() & _COMBINED) for one in self.parts
+            len(list_of(one, "allOf")) > 1 or ("properties" in one and one.keys() & _COMBINED) for one in self.parts
         )
         for one in self.parts:
             listed += self._rewrite_keys(one)
         for one in self.parts:
             self._rewrite(one)
             # A model would invent more properties than those that are listed.
-            if not merges and _dict(one, "properties") and _OPEN.isdisjoint(one):
-                one["additionalProperties"] = any(str(key) not in one["properties"] for key in _list(one, "required"))
-        self.constants = [value for one in self.parts for value in _constants(one)]
+            if not merges and map_of(one, "properties") and _OPEN.isdisjoint(one):
+                one["additionalProperties"] = any(str(key) not in one["properties"] for key in list_of(one, "required"))
+        unions = [list_of(one, name) for one in self.parts for name in ("anyOf", "oneOf")] if self.rules_of else []
+        self.has_rules_in_unions = any(sum(one != {"type": "null"} for one in union) > 1 for union in unions)
+        self.constants = [value for one in self.parts for value in constants_of(one)]
         listed += [key for value in _leaves(self.constants) if isinstance(value, dict) for key in value]
         self.named_keys = {name.encode(errors="replace") for name in listed}
         self.numbers = list(dict.fromkeys(number for one in self.parts for number in _multiples(one)))
@@ -78,8 +81,8 @@ class Schema:
     def _leaves_free(self, kind: str) -> bool:
         """Whether it has a place for a string, or for an object with keys, of the model's own."""
         for one in self.parts:
-            inner = [*_dict(one, "properties").values(), *_dict(one, "patternProperties").values()]
-            inner += [part for name in _NESTED for part in _list(one, name)]
+            inner = [*map_of(one, "properties").values(), *map_of(one, "patternProperties").values()]
+            inner += [part for name in _NESTED for part in list_of(one, name)]
             inner += [one.get("additionalProperties", True)] if "object" in _kinds(one) else []
             inner += [one.get("items", True)] if "array" in _kinds(one) else []
             closed = kind == "object" and one.get("additionalProperties") is False and "patternProperties" not in one
@@ -109,7 +112,7 @@ class Schema:
         except (AttributeError, TypeError, ValueError, LookupError) as error:
             raise ConstraintError(f"json_schema has a malformed $ref, $id or subschema: {error!s:.200}") from None
         check_depth("json_schema", references, limits.SCHEMA_DEPTH, limits.RECURSIVE_PARTS)
-        merged = {id(one): [id(part) for part in self._merged(one)] for one in parts}
+        merged = {id(one): [id(part) for part in self.merged(one)] for one in parts}
         limits.check(
             "the size of an allOf in json_schema, with its references written out,",
             unfolded_size(merged),
@@ -117,7 +120,7 @@ class Schema:
         )
         return parts
 
-    def _merged(self, one: Subschema) -> list[Any]:
+    def merged(self, one: Subschema) -> list[Any]:
         """llguidance copies these into it, once for each way that leads to them."""
         members = one["allOf"] if isinstance(one.get("allOf"), list) else []
         return [*members, self._targets[id(one)]] if id(one) in self._targets else members
@@ -129,7 +132,7 @@ class Schema:
         if not isinstance(names, dict) or one.keys() & {"properties", "patternProperties"}:
             return []
         keywords = names.keys() - {"type", "title", "description"}
-        keys = [key for key in _constants(names) if isinstance(key, str)]
+        keys = [key for key in constants_of(names) if isinstance(key, str)]
         if keys and keywords <= {"enum", "const"}:
             pattern = "^(" + "|".join(re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", key) for key in keys) + ")$"
         elif keywords == {"pattern"}:
@@ -145,15 +148,17 @@ class Schema:
     def _rewrite(self, one: Subschema) -> None:
         checkpoint()
         limits.check(
-            "the number of properties of an object in json_schema", len(_dict(one, "properties")), limits.PROPERTIES
+            "the number of properties of an object in json_schema", len(map_of(one, "properties")), limits.PROPERTIES
         )
+        if KEYWORD in one:
+            self.rules_of[id(one)] = _checked_rules(one, one.pop(KEYWORD))
         one |= {name: int(one[name]) for name in _COUNTS if isinstance(one.get(name), float) and one[name].is_integer()}
         self.checks_values |= bool(one.pop("uniqueItems", False)) or "oneOf" in one
         if isinstance(pattern := one.get("pattern"), str):
             one["pattern"] = _without_lookarounds(pattern)
             self.checks_values |= one["pattern"] != pattern
         if calendar := _CALENDAR.get(str(one.get("format"))):
-            one["allOf"] = [*_list(one, "allOf"), {"pattern": calendar}]
+            one["allOf"] = [*list_of(one, "allOf"), {"pattern": calendar}]
         for name, side in _BOUNDS.items():
             if isinstance(one.get(name), int | float) and one[name] * side > _EXACT:
                 del one[name]
@@ -165,7 +170,7 @@ class Schema:
                         f"json_schema cannot be used: {name} has {value!s:.40}, and beyond 2^53 a number would lose "
                         "its last digits. Make it a string"
                     )
-        if values := _constants(one):
+        if values := constants_of(one):
             bans = [next(filter(None, map(self._ban_in, _leaves([value]))), None) for value in values]
             if any(bans):
                 self.bans_met += filter(None, bans)
@@ -189,6 +194,18 @@ def _text_of(schema: Any) -> str:
     return text
 
 
+def _checked_rules(one: Subschema, rules: Any) -> str:
+    if not isinstance(rules, dict):
+        raise ConstraintError(f"{KEYWORD} must be an object, not {rules!r:.60}")
+    types = set(map(str, list_of(one, "type") or [one.get("type", "string")]))
+    counts = types & {"number", "integer"} and rules.keys() <= {"numbers_from"}
+    if not counts and types.isdisjoint(["string", "array", "object"]):
+        raise ConstraintError(
+            f"{KEYWORD} are for strings, and numbers_from for numbers too, but the type is {one['type']!r:.40}"
+        )
+    return json.dumps(rules)
+
+
 def _without_lookarounds(pattern: str) -> str:
     """It matches all that ``pattern`` does."""
     kept, depth = [], 0
@@ -204,7 +221,9 @@ def _without_lookarounds(pattern: str) -> str:
 
 def _inner(one: Subschema) -> Iterator[Subschema]:
     for name, value in one.items():
-        parts = _dict(one, name).values() if name in _MAPS else (_list(one, name) or [value]) if name in _NESTED else ()
+        parts = (
+            map_of(one, name).values() if name in _MAPS else (list_of(one, name) or [value]) if name in _NESTED else ()
+        )
         yield from (part for part in parts if isinstance(part, dict))
 
 
@@ -216,8 +235,8 @@ def _kinds(one: Subschema) -> list[Any]:
     return kinds if isinstance(kinds, list) else [kinds]
 
 
-def _constants(one: Subschema) -> list[Any]:
-    return [one["const"]] if "const" in one else _list(one, "enum")
+def constants_of(one: Subschema) -> list[Any]:
+    return [one["const"]] if "const" in one else list_of(one, "enum")
 
 
 def _multiples(one: Subschema) -> list[float]:
@@ -236,9 +255,9 @@ def _leaves(values: list[Any]) -> Iterator[Any]:
         stack += value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
 
 
-def _list(one: Subschema, name: str) -> list[Any]:
+def list_of(one: Subschema, name: str) -> list[Any]:
     return value if isinstance(value := one.get(name), list) else []
 
 
-def _dict(one: Subschema, name: str) -> Subschema:
+def map_of(one: Subschema, name: str) -> Subschema:
     return value if isinstance(value := one.get(name), dict) else {}

@@ -6,7 +6,7 @@ import functools
 import json
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from fractions import Fraction
 from typing import Any
 
@@ -14,10 +14,13 @@ import jsonschema
 import referencing
 import regex
 
+KEYWORD = "x-constraints"
+Judge = Callable[[str, str | float], list[str]]  # from the JSON of x-constraints and a value to what that breaks
 _SECONDS = 1.0  # for one text, and as much again for each so many characters
 _CHARACTERS = 10_000
 _REMEMBERED = 256
 _deadline = contextvars.ContextVar[float]("deadline")
+_judge = contextvars.ContextVar[Judge | None]("judge")
 _FORMATS = jsonschema.FormatChecker(["date", "email", "ipv4", "ipv6", "uuid"])
 
 
@@ -47,19 +50,19 @@ class Validator:
         self._validator = _guarded(dialect_of(text))(schema, format_checker=_FORMATS, registry=referencing.Registry())
         self.may_hold = functools.lru_cache(_REMEMBERED)(self._may_hold)
 
-    def fault(self, text: str) -> str | None:
-        """Why ``text`` is no JSON that the schema allows."""
+    def fault(self, text: str, judge: Judge | None = None) -> str | None:
+        """Why ``text`` is no JSON that the schema allows. Without a ``judge``, x-constraints play no part."""
         try:
             value = json.loads(text, object_pairs_hook=_with_distinct_keys, parse_constant=int)
         except (ValueError, RecursionError) as caught:
             return f"it is not JSON: {caught}"
         try:
-            error = next(self._errors(value, len(text)), None)
+            error = next(self._errors(value, len(text), judge), None)
         except Exception as caught:  # a deadline, or a schema that jsonschema cannot follow
             return f"it could not be checked: {caught!r:.100}"
         return error and f"at {error.json_path:.60}, {error.message:.200}"
 
-    def _may_hold(self, start: bytes, brackets: bytes) -> bool:
+    def _may_hold(self, start: bytes, brackets: bytes, judge: Judge | None = None) -> bool:
         """False if the finished values of ``start``, whose open ``brackets`` would close it, break the schema."""
         try:
             value = inner = json.loads(start + brackets)
@@ -67,12 +70,13 @@ class Validator:
             for _ in brackets[1:]:
                 path.append(len(inner) - 1 if isinstance(inner, list) else next(reversed(inner)))
                 inner = inner[path[-1]]
-            errors = self._errors(value, len(start))
+            errors = self._errors(value, len(start), judge)
             return not any(not brackets or _is_final(error, path) for error in errors)
         except Exception:  # the check of the result will say so
             return True
 
-    def _errors(self, value: Any, size: int) -> Iterator[Any]:
+    def _errors(self, value: Any, size: int, judge: Judge | None) -> Iterator[Any]:
+        _judge.set(judge)
         _deadline.set(time.monotonic() + _SECONDS * (1 + size / _CHARACTERS))
         return self._validator.iter_errors(value)
 
@@ -86,7 +90,9 @@ def _guarded(dialect: Any) -> Any:
         return dialect.VALIDATORS["$ref"](*arguments)
 
     own = {"pattern": _pattern, "patternProperties": _by_pattern, "additionalProperties": _additional}
-    return jsonschema.validators.extend(dialect, own | {"$ref": reference, "multipleOf": _multiple_of})
+    return jsonschema.validators.extend(
+        dialect, own | {"$ref": reference, "multipleOf": _multiple_of, KEYWORD: _field_rules}
+    )
 
 
 def _pattern(validator: Any, pattern: str, value: Any, schema: Any) -> Iterator[Any]:
@@ -121,6 +127,18 @@ def _multiple_of(validator: Any, step: float, value: Any, schema: Any) -> Iterat
     """As doubles, 19.99 is no multiple of 0.01."""
     if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(step)):
         yield jsonschema.ValidationError(f"{value!r} is not a multiple of {step}")
+
+
+def _field_rules(validator: Any, rules: Any, value: Any, schema: Any) -> Iterator[Any]:
+    """On an array or an object, they are for each value inside it."""
+    judge, stack = _judge.get(), list[tuple[list[Any], Any]]([([], value)])
+    while judge and stack:
+        path, inner = stack.pop()
+        if isinstance(inner, list | dict):
+            items = inner.items() if isinstance(inner, dict) else enumerate(inner)
+            stack += reversed([([*path, step], child) for step, child in items])
+        elif type(inner) in (str, int, float) and (faults := judge(json.dumps(rules), inner)):
+            yield jsonschema.ValidationError(f"{KEYWORD} are not kept: {', '.join(faults)}", path=path)
 
 
 def _is_final(error: Any, open_path: list[Any]) -> bool:

@@ -1,4 +1,4 @@
-"""Words, sentences, and a text's two ends. docs/formats.md has the definitions."""
+"""Words, characters, sentences, and a text's two ends. docs/formats.md has the definitions."""
 
 import re
 import string
@@ -31,6 +31,23 @@ class Words(LazyAutomaton):
 
     def _step(self, key: bool, char: str) -> tuple[Hashable, int]:
         return (key or char.isalnum()) and not char.isspace(), char.isalnum() and not key
+
+
+class Characters(LazyAutomaton):
+    """Code points, as ``len`` counts them."""
+
+    def __init__(self, fillers: Sequence[str]) -> None:
+        self._moves = [" " + word for word in fillers]
+        super().__init__(None)
+
+    def kind(self, char: str) -> Hashable:
+        return None
+
+    def moves(self, node: LazyState) -> Iterable[str]:
+        return self._moves
+
+    def _step(self, key: None, char: str) -> tuple[Hashable, int]:
+        return None, 1
 
 
 class Sentences(LazyAutomaton):
@@ -75,7 +92,7 @@ def ends_sentence(text: str) -> bool:
 class StartsWith(LazyAutomaton):
     """Its key is the characters written of ``text``."""
 
-    can_die = True
+    can_die = reads_ahead = True
 
     def __init__(self, text: str) -> None:
         self._text = text
@@ -86,6 +103,9 @@ class StartsWith(LazyAutomaton):
 
     def moves(self, node: LazyState) -> Iterable[str]:
         return [self._text[node.key :]]
+
+    def may_begin(self, node: LazyState, carry: bytes) -> bool:
+        return node.key == len(self._text) or self._text[node.key].encode().startswith(carry)
 
     def _step(self, key: int, char: str) -> tuple[Hashable, int]:
         if key == len(self._text):

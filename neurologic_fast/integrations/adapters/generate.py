@@ -1,5 +1,6 @@
 """Our search behind ``model.generate(custom_generate=...)``."""
 
+import contextlib
 import functools
 import inspect
 import warnings
@@ -17,6 +18,7 @@ from ...api.session import Session
 from ...common.tensors import padded
 from ...constraints.formula import listed
 from ...constraints.shape import Shape
+from ...constraints.sources.source import NoPromptError
 from ...constraints.spans import find_spans, spans_of
 from ...constraints.vocabulary import Vocabulary
 from ...engine.request import Request
@@ -34,7 +36,7 @@ _OWN = (
     "preset", "clauses", "ordered", "inflect", "stop", "seed", "bias", "glossary", "ignore_case", "whole_words",
     "lookahead", "lookahead_steps", "lookahead_weight", "lookahead_width", "lookahead_temperature", "lookahead_score",
     "partial_weight", "clause_reward", "max_clauses_behind", "drop_trailing", "tokens_per_beam", "max_candidates",
-    "keep", *Shape._fields,
+    "keep", "allow", *Shape._fields,
 )  # fmt: skip
 _LOADING = ("backend", "max_memory", "compile", "quantize", "allow_unlisted")
 
@@ -136,13 +138,17 @@ class _Batch:
     def _programs(self, given: dict[str, Any]) -> list[Any]:
         parser = self._session.parser
         if given.get("glossary") is None and not given.get("keep"):
-            return [parser.constraints(given)] * len(self._prompts)
+            with contextlib.suppress(NoPromptError):
+                return [parser.constraints(given)] * len(self._prompts)
         texts = (parser.text_of(source or prompt) for prompt, source in zip(self._prompts, self._sources, strict=True))
         # The caller gets tokens, so a span cannot be masked, and must be one that the tokenizer can spell.
         keep = given.get("keep")
         return [
             parser.constraints(
-                given, parser.terms(given, text), spans_of(text, find_spans(text, keep, False) if keep else (), False)
+                given,
+                parser.terms(given, text),
+                spans_of(text, find_spans(text, keep, False) if keep else (), False),
+                [text],
             )
             for text in texts
         ]

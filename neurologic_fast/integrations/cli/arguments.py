@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ... import __version__
+from ...constraints.shape import LENGTHS
 from ...search.options import CHOICES, PRESETS, Options
 
 API_KEY = "NEUROLOGIC_API_KEY"
@@ -60,15 +61,20 @@ _SHAPE = {
     "starts_with": "the output begins with exactly this",
     "ends_with": "the output ends with exactly this",
 }
-_LENGTHS = ("min_words", "max_words", "min_sentences", "max_sentences")
+_SOURCES = {
+    "span_of": "the output is a run of this source's words. Alone, the flag means the prompt",
+    "quotes_from": "likewise for whatever stands in quotation marks",
+    "numbers_from": "likewise, every number in digits is one of the source's",
+}
 OPTIONS = (
     *_HELP,
     *_SWITCHES,
     *_SHAPE,
-    *_LENGTHS,
+    *LENGTHS,
     "preset",
     "seed",
     "stop",
+    "allow",
     "openers",
     "language",
     "max_thinking_tokens",
@@ -190,8 +196,11 @@ def _add_request(command: argparse.ArgumentParser) -> Callable[..., Any]:
         add(_flag(name), type=_text, metavar="TEXT", help=text)
     add("--json-schema", metavar="JSON|FILE", help="the output is JSON with this schema")
     add("--grammar", metavar="LARK|FILE", help="the output is a text of this grammar")
-    for name in _LENGTHS:
+    for name in LENGTHS:
         add(_flag(name), type=int, metavar="N")
+    for name, text in _SOURCES.items():
+        add(_flag(name), type=_text, action="append", nargs="?", metavar="TEXT|FILE", help=text)
+    add("--allow", type=_text, action="append", metavar="PHRASE", help="bans do not apply inside this")
     add("--only-words", type=Path, metavar="FILE", help="the output has no word but those of this file")
     add(
         "--keep",

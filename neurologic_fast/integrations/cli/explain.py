@@ -35,7 +35,7 @@ class Explanation:
         lines += [f"Strategy: {result.strategy}", *([_LEGEND] if result.strategy != "one_pass" else [])]
         lines += itertools.chain(*self._steps[self.request.openers.index(result.opener)].values())
         lines += ["", f"Output: {result.text!r}, logprob {result.logprob:.2f}"]
-        for number, (clause, span) in enumerate(zip(self.request.program.given, result.matches, strict=True), 1):
+        for number, (clause, span) in enumerate(zip(self.request.program.given, result.matches, strict=False), 1):
             how = f"met by {result.text[slice(*span)]!r} at character {span[0] + 1}" if span else _ABSENT
             lines.append(f"Clause {number}: {'not met' if clause in result.unmet else how}")
             lines[-1] += ", at a high price" * (clause in result.forced)

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from ...api.glossary import Glossary
 from ...common.text import TextFile
 from ...constraints.formula import AtLeast, AtMost, Pattern, Regex, as_json
 from ...constraints.lazy.wordlist import WordList
+from ...constraints.shape import SOURCES
 from ...errors import InputError
 from ...forest.graph import read_forest
 from ...plugins.verifier import passages
@@ -108,7 +110,18 @@ def _formats(arguments: argparse.Namespace) -> dict[str, Any]:
             given[name] = text if inline else _whole(open_text(Path(text), arguments))
     if arguments.keep:
         given["keep"] = [as_json(cells.phrase(span)) for span in arguments.keep if span] or True
+    for name in SOURCES:
+        if flags := getattr(arguments, name):
+            given[name] = [_source(flag, arguments) for flag in flags]
     return given
+
+
+def _source(flag: str | None, arguments: argparse.Namespace) -> str | bool:
+    """A mistyped file's name must not become a source."""
+    if flag is None:
+        return True
+    is_file = os.path.isfile(flag) or re.fullmatch(r"\S*(/\S*[^\W\d]|\.[A-Za-z]\w{0,3})|/dev/\S+", flag)
+    return _whole(open_text(Path(flag), arguments)) if is_file else flag
 
 
 def _whole(file: TextFile) -> str:

@@ -1,5 +1,6 @@
 """From entries to output records, with one decoder. A bad request costs only its own line."""
 
+import contextlib
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from ...api.requests import MATCH_OPTIONS, sample_seed
 from ...api.result import Result
 from ...constraints.banlist import BanList
 from ...constraints.formula import Phrase, as_json
+from ...constraints.sources.source import NoPromptError
 from ...engine.request import Request, RequestHandle
 from ...errors import InputError
 from ...forest.graph import Forest
@@ -57,7 +59,8 @@ class Worker:
             raise InputError("the command line takes text. For Whisper, pass the audio to Decoder.generate in Python")
         # What is wrong with every request should stop the job before its first line.
         self.session.parser.options(settings.options | {"forest": settings.forest})
-        self.session.parser.constraints(settings.options | self._joined({"prompt": ""}))
+        with contextlib.suppress(NoPromptError):
+            self.session.parser.constraints(settings.options | self._joined({"prompt": ""}))
         self._verifier = Verifier.from_pretrained(**settings.verifying.loading) if settings.verifying else None
 
     def parse(self, own: dict[str, Any], **fields: Any) -> Request:

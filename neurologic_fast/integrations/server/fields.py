@@ -8,12 +8,13 @@ from typing import Any
 
 from ...api.files.requests import RequestFile
 from ...common.text import Line, TextFile
+from ...constraints.shape import SOURCES
 from .bodies import LACKING, OURS, Body, NamedSchema, Prediction, StructuredOutputs, TextBody
 from .errors import Refusal
 
 _COLDEST = 1e-4  # a lower temperature is greedy, since logits divided by it may overflow
 _LARGEST = 1 << 30  # of a number, so that none overflows a kernel's integers
-_OWN_FORMS = ("glossary", "forest", "tools", "tool_choice")  # not read as a request file's cells are
+_OWN_FORMS = ("glossary", "forest", "tools", "tool_choice", *SOURCES)  # not read as a request file's cells are
 
 
 def fields_of(body: Body, top_k: int) -> dict[str, Any]:
@@ -28,6 +29,7 @@ def fields_of(body: Body, top_k: int) -> dict[str, Any]:
     if body.max_tokens == 0 and not body.echo:
         raise Refusal("max_tokens must be at least 1, unless echo is true", "max_tokens")
     given = {name: value for name in OURS if (value := getattr(body, name)) not in (None, "")}
+    given |= {name: "" for name in SOURCES if getattr(body, name) == ""}  # it allows nothing
     fields = given | _as_a_line({name: value for name, value in given.items() if name not in _OWN_FORMS})
     fields["exclude"] = [*fields["exclude"], *body.bad_words]
     fields |= {"stop": body.stop or None, "seed": body.seed and body.seed % 2**64}  # OpenAI's stop has no escapes

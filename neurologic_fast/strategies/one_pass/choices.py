@@ -63,6 +63,8 @@ class Chooser:
             return Choices(first, [forced], mark=mark)
         named = self._named(text, scan, scores)
         found = self._legal(text, scores, [*scores.order, *named])
+        if text.status.copying:  # more white space only puts the choice off
+            found = [one for one in found if one.token == first or not self._is_blank(one.token)]
         likely = [one for one in found if one.token in scores.order]
         if self._traits.sparse and all(one.token != first for one in likely):
             likely = [one for one in likely if one.regret < _UNLIKELY and self.is_word(one.token)]
@@ -78,6 +80,9 @@ class Chooser:
 
     def is_word(self, token: int) -> bool:
         return any(map(str.isalnum, self._vocabulary.decode([token])))
+
+    def _is_blank(self, token: int) -> bool:
+        return token < len(self._vocabulary) and self._vocabulary.pieces[token].isspace()
 
     def _request(self, text: Text, likeliest: Likeliest) -> ScanRequest:
         starts, continues = self._tracker.constraint.candidates(text.position.state, likeliest)

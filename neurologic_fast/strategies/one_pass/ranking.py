@@ -43,10 +43,12 @@ class Ranker:
 
     def ranked(self, text: Text, logits: Tensor) -> Ranked:
         first, legal, late, mark = self._chooser.choices(text, logits)
+        if text.overtime and self._task.program.fields and not text.status.in_text:  # it was the last string's
+            text = text._replace(overtime=0)
         if text.forced and len(legal) == 1 and legal[0].token in text.forced[0]:
             return Ranked(text, legal[0].token, legal, mark)
         text, refused = text._replace(forced=(), cut=text.cut or late), all(one.token != first for one in legal)
-        if refused and self.is_end(first):
+        if refused and (self.is_end(first) or self._ends_field(text, first)):
             text = text._replace(overtime=text.overtime + 1)
         if self._task.hint and self._task.program.clauses and self._would_echo(text):
             legal = [one._replace(regret=one.regret + self._rules.echo * one.status.guided) for one in legal]
@@ -55,7 +57,10 @@ class Ranker:
             legal = [one if is_word(one.token) else one._replace(regret=one.regret + self._rules.word) for one in legal]
         repeats, spent = self._repeats(text, legal), len(text.tokens) / self._task.options.max_new_tokens
         ending = text.loops + bool(text.overtime) * self._rules.ending * (1 + 3 * spent**2)
-        legal.sort(key=lambda one: one.regret + repeats.get(one.token, 0) - one.status.bias - ending * one.ends)
+        ends = {one.token for one in legal if one.ends or (text.overtime and self._ends_field(text, one.token))}
+        legal.sort(
+            key=lambda one: one.regret + repeats.get(one.token, 0) - one.status.bias - ending * (one.token in ends)
+        )
         if legal and legal[0].token != first:
             text = text._replace(loops=text.loops + bool(repeats.get(first)))
             legal = self._without_cuts(text, first, legal)
@@ -68,10 +73,16 @@ class Ranker:
         stops, piece = self._task.program.stops, self._vocabulary.pieces[token]
         return token in self._tracker.ends or any(stop.encode() in piece for stop in stops)
 
+    def _ends_field(self, text: Text, token: int) -> bool:
+        """Whether it would end a string, where strings have rules of their own."""
+        piece = self._vocabulary.pieces[token] if token < len(self._vocabulary) else b""
+        return bool(self._task.program.fields) and text.status.in_text and b'"' in piece.replace(b'\\"', b"")
+
     def _without_cuts(self, text: Text, first: int, legal: list[Choice]) -> list[Choice]:
         """In place of the model's choice, an end id must not cut a sentence, nor a word be glued to the last."""
         vocabulary, ends = self._vocabulary, self._tracker.ends
-        if not self._traits.structured and not is_sentence_end(vocabulary, text.tokens, len(text.tokens)):
+        is_prose = not self._traits.structured and not text.status.copying
+        if is_prose and not is_sentence_end(vocabulary, text.tokens, len(text.tokens)):
             legal = [one for one in legal if one.token == first or one.token not in ends] or legal
         if text.tokens and vocabulary.pieces[first][:1] == b" " and self._may_part(text):
             glued = (one for one in legal if vocabulary.continues_word(text.tokens[-1], one.token))
@@ -94,8 +105,10 @@ class Ranker:
 
     def _repeats(self, text: Text, legal: list[Choice]) -> dict[int, float]:
         """The cost of each token that would lengthen a repeat. One that the prompt has too may be a copy."""
-        if not text.steered or not text.status.in_text:
+        if not text.steered or not text.status.in_text or text.status.copying:
             return {}
+        if text.status.numerals and any(map(str.isdigit, self._vocabulary.decode([one.token for one in legal]))):
+            return {}  # the cost would turn one of the source's numbers into another
         own = len(text.tokens)
         if self._traits.structured:  # one string may well say what another has said
             own = sum(1 for _ in itertools.takewhile(lambda one: one.status.in_text, reversed(text.choices)))

@@ -1,5 +1,7 @@
 """The reply loop: a pass of the model, and then the main row goes on by a token, or goes back."""
 
+import itertools
+
 from torch import Tensor
 
 from ...constraints.completion import NOTHING
@@ -10,6 +12,7 @@ from ..finish import finished
 from .back_up import BackUp
 from .branches import PhraseBranches
 from .choices import Chooser
+from .departures import Departures
 from .last_sentence import could_help, last_sentence
 from .limits import Limits
 from .ranking import Ranked, Ranker
@@ -30,6 +33,7 @@ class ReplyLoop:
         self._branches = PhraseBranches(task, tracker, self._ranker, rules)
         self._back_up, self._limits = BackUp(task, tracker), Limits(task, tracker, self._chooser, rules)
         self._sign_off, self._recitals = SignOff(task.program.vocabulary), Recitals(task)
+        self._departures = Departures(task, tracker, blocked, self._recitals)
         # The settled tokens have a completion, so nothing takes them back, and a stream need not know the constraints.
         self._settled = self._steps = 0
         self._shown = task._replace(program=task.program.stops_only(), respell=tracker.respell)
@@ -49,7 +53,9 @@ class ReplyLoop:
             ranking = self._ranker.ranked(main, logits[:1])
             branches.follow(logits)
             main = ranking.text
-            if not (self._may_add_sentence and ranking.first in tracker.ends and could_help(task, tracker, main)):
+            if mended := (yield from self._departures.mended(ranking, self._settled, self._lookahead)):
+                main, branches.rows = mended, []
+            elif not (self._may_add_sentence and ranking.first in tracker.ends and could_help(task, tracker, main)):
                 main = self._next(ranking, logits[:1])
             elif best := branches.best(main):
                 main = best
@@ -67,6 +73,8 @@ class ReplyLoop:
     def _expected(self, text: Text) -> list[int]:
         """The bytes that a format forces, or else the rest of a phrase under way."""
         constraint, vocabulary, state = self._tracker.constraint, self._task.program.vocabulary, text.position.state
+        if text.forced and self._traits.copies:
+            return [own[0] for own in itertools.takewhile(lambda own: len(own) == 1, text.forced)]
         if not self._traits.dense and (forced := text.status.forced or constraint.expected(state)):
             return list(vocabulary.spell_bytes(forced) or ())
         tokens: list[int] = []
@@ -76,6 +84,9 @@ class ReplyLoop:
             tokens.append(continues[0])
             state = constraint.advance(state, vocabulary.pieces[tokens[-1]], tokens[-1])
         return tokens
+
+    def _lookahead(self, tokens: tuple[int, ...]) -> Extend:
+        return Extend(self._passes, [tokens[self._base :]], self._settled - self._base, on_host=True)
 
     def _next(self, ranking: Ranked, logits: Tensor) -> Text:
         main, branches, settled = ranking.text, self._branches, self._settled
@@ -135,6 +146,7 @@ class ReplyLoop:
             length - (_VALUE_REACH if self._traits.dead_ends else _REACH),
             *(one.start for one in self._branches.rows),
         ]
+        holds.append(self._departures.hold(main))
         holds += [] if self._sign_off.start is None else [self._sign_off.start]
         holds += [at for at in range(self._settled, length) if main.choices[-1].pending and main.choices[at].pending]
         if self._recitals.wording and (status.missing or not self._traits.dense):
