@@ -5,7 +5,6 @@ import random
 import numpy as np
 import pytest
 import torch
-from support import format_judge
 
 from neurologic_fast import AtLeast, AtMost, Forest, Not, Pattern, Regex
 from neurologic_fast.constraints.assembly import assemble
@@ -17,6 +16,7 @@ from neurologic_fast.constraints.program import Program
 from neurologic_fast.constraints.shape import SOURCES, Shape
 from neurologic_fast.constraints.spans import Span, restored
 from neurologic_fast.plugins.forest import ForestTokens
+from support import format_judge
 
 TEXT = {"type": "string"}
 SPANS = [Span("[1]", "<b>"), Span("[2]", "</b>"), Span("[3]", "red wine")]

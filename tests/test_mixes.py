@@ -112,7 +112,7 @@ def random_request(rng):
     }
     offers |= source_rules(text) | {"allow": [" ".join(words[:2])]}
     request |= {name: offers[name] for name in rng.sample(sorted(offers), rng.randint(1, 4))}
-    if "allow" in request and not format_judge.broken(request | {"exclude": words[:1]}, whole):
+    if "allow" in request and words[0] in WORDS and not format_judge.broken(request | {"exclude": words[:1]}, whole):
         request["exclude"] = words[:1]
     return request, whole
 

@@ -234,7 +234,8 @@ class Length(Count):
 
 class CharacterCount(Length):
     def distance(self, state: CountState, aim: Aim) -> int:
-        return max(0, self.minimum - state.total) if aim is Aim.ALL else 0
+        """Less than they are, so that a completion writes the phrases before it fills up."""
+        return (max(0, self.minimum - state.total) + 3) // 4 if aim is Aim.ALL else 0
 
     def _matches(self, state: CountState, thorough: bool) -> Iterable[str]:
         """Words, and a text of them that has exactly the characters that are missing."""

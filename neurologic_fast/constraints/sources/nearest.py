@@ -19,6 +19,7 @@ _SLACK = 40  # characters on either side of the text's own length
 
 class NearRun(NamedTuple):
     likeness: float  # the F1 of the words that both have in the same order, each weighted by its length
+    shared: int  # the letters of those words
     start: int
     end: int
 
@@ -55,15 +56,15 @@ def _runs_in(index: RunIndex, window: tuple[int, int], words: list[str]) -> Iter
         for at, _, size in blocks[first:]:
             shared += weights[at + size] - weights[at]
             likeness = 2 * shared / (weights[at + size] - weights[start] + sum(map(len, words)))
-            yield NearRun(likeness, own[start].start(), own[at + size - 1].end())
+            yield NearRun(likeness, shared, own[start].start(), own[at + size - 1].end())
 
 
 def _with_signs(run: NearRun, source: str, text: str) -> NearRun:
     """With the $ before it, or the % or the bracket after it, if the text has those too."""
-    likeness, start, end = run
+    start, end = run.start, run.end
     signs = {char for char in text if not char.isalnum()} - set(" ,.;:'\"“”")
     while start and source[start - 1] in signs:
         start -= 1
     while source[end] in signs:
         end += 1
-    return NearRun(likeness, start, end)
+    return run._replace(start=start, end=end)

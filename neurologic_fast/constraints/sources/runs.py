@@ -18,7 +18,7 @@ _SURE, _EXPECTED = 16, 64  # characters: of a run that will probably go on, and 
 _CLAUSE = re.compile(rf"[^,.;:!?\"”{TEXT_BREAK}]*")
 
 
-class Run(NamedTuple):
+class RunState(NamedTuple):
     """As much of a run as is written."""
 
     nodes: tuple[RunNode, ...]  # two, if its first letter may have either case. None after the sentence's own mark.
@@ -28,15 +28,15 @@ class Run(NamedTuple):
 
 
 class Runs(LazyAutomaton):
-    """A text, or each string of JSON, is one run. Its key is a ``Run``."""
+    """A text, or each string of JSON, is one run. Its key is a ``RunState``."""
 
     can_die = reads_ahead = True
 
     def __init__(self, index: RunIndex, start: Hashable = None) -> None:
-        self.index, self._empty = index, Run((index.root,))
+        self.index, self._empty = index, RunState((index.root,))
         super().__init__(start or self._empty)
 
-    def run(self, node: LazyState) -> Run | None:
+    def run(self, node: LazyState) -> RunState | None:
         """The one that is open."""
         return node.key
 
@@ -59,26 +59,26 @@ class Runs(LazyAutomaton):
         chars += chars.swapcase() * (not run.length) + self.closers(node) + OWN_MARKS * bool(self.closers(node))
         return any(char.encode().startswith(carry) and self.walk(node, char)[1] < DEAD for char in chars)
 
-    def _step(self, key: Run, char: str) -> tuple[Hashable, int]:
+    def _step(self, key: RunState, char: str) -> tuple[Hashable, int]:
         after = self._extended(key, char, False)
         return (after, 0) if after else (key, DEAD)
 
-    def _at_end(self, key: Run) -> int:
+    def _at_end(self, key: RunState) -> int:
         return not key.whole and key != self._empty
 
-    def _extended(self, run: Run, char: str, quoted: bool) -> Run | None:
+    def _extended(self, run: RunState, char: str, quoted: bool) -> RunState | None:
         children = self.index.children
         if char.isspace() and (run.gap or not run.length):
             return run._replace(gap=run.gap + 1) if run.gap < _LONGEST_GAP else None
         forms = {" "} if char.isspace() else {char, char.swapcase()} if quoted and not run.length else {char}
         nodes = tuple(children(node)[form] for node in run.nodes for form in sorted(forms) if form in children(node))
         if char.isspace():
-            return Run(nodes, run.whole, 1, run.length) if nodes or run.whole else None
+            return RunState(nodes, run.whole, 1, run.length) if nodes or run.whole else None
         marked = quoted and char in OWN_MARKS and any(node.ends_word for node in run.nodes)
         whole = marked or any(node.ends_word for node in nodes)
-        return Run(nodes, whole, 0, run.length + 1) if nodes or whole else None
+        return RunState(nodes, whole, 0, run.length + 1) if nodes or whole else None
 
-    def _stretches(self, run: Run) -> Iterator[str]:
+    def _stretches(self, run: RunState) -> Iterator[str]:
         index = self.index
         places = [(node, end) for node in run.nodes for end in index.ends(node, _OCCURRENCES)]
         if not run.length:  # the start of each text has the most room after it
@@ -92,7 +92,7 @@ class Runs(LazyAutomaton):
 
 class _Quoting(NamedTuple):
     opener: str = ""  # of the quote that is open
-    run: Run | None = None
+    run: RunState | None = None
     nested: int = 0  # the quotes that are open inside it
     held: str = ""  # a mark that the next character shows to be a quotation mark, or something else
     last: str = " "  # " " after white space or its like, "0" after a digit, and else "a"
@@ -104,7 +104,7 @@ class Quotes(Runs):
     def __init__(self, index: RunIndex) -> None:
         super().__init__(index, _Quoting())
 
-    def run(self, node: LazyState) -> Run | None:
+    def run(self, node: LazyState) -> RunState | None:
         return node.key.run
 
     def closers(self, node: LazyState) -> str:
@@ -135,7 +135,7 @@ class Quotes(Runs):
 
     def _inside(self, key: _Quoting, char: str) -> _Quoting | None:
         assert key.run
-        run: Run | None = key.run
+        run: RunState | None = key.run
         nested = key.nested
         if key.held and not char.isalnum():
             return self._outside(_Quoting(last="a"), char) if key.run.whole else None

@@ -33,7 +33,7 @@ class ReplyLoop:
         self._branches = PhraseBranches(task, tracker, self._ranker, rules)
         self._back_up, self._limits = BackUp(task, tracker), Limits(task, tracker, self._chooser, rules)
         self._sign_off, self._recitals = SignOff(task.program.vocabulary), Recitals(task)
-        self._departures = Departures(task, tracker, blocked, self._recitals)
+        self._departures = Departures(task, tracker, blocked, self._lookahead)
         # The settled tokens have a completion, so nothing takes them back, and a stream need not know the constraints.
         self._settled = self._steps = 0
         self._shown = task._replace(program=task.program.stops_only(), respell=tracker.respell)
@@ -53,7 +53,7 @@ class ReplyLoop:
             ranking = self._ranker.ranked(main, logits[:1])
             branches.follow(logits)
             main = ranking.text
-            if mended := (yield from self._departures.mended(ranking, self._settled, self._lookahead)):
+            if mended := (yield from self._departures.mended(ranking, self._settled)):
                 main, branches.rows = mended, []
             elif not (self._may_add_sentence and ranking.first in tracker.ends and could_help(task, tracker, main)):
                 main = self._next(ranking, logits[:1])
