@@ -4,6 +4,7 @@ import contextlib
 import gc
 import itertools
 import linecache
+import os
 import random
 import sys
 import threading
@@ -153,18 +154,25 @@ def test_a_cache_that_cannot_be_allocated_costs_only_its_request(bpe, monkeypatc
     assert outcomes[0].token_ids == outcomes[2].token_ids == decoder.generate("a", "dog", **SMALL).token_ids
 
 
-def test_ctrl_c_anywhere_leaves_the_engine_usable(bpe):
+@pytest.mark.parametrize("kind", ["gpt2", "lfm2"])
+def test_ctrl_c_anywhere_leaves_the_engine_usable(bpe, kind):
     """A stream is under way, and a second request is interrupted at one of the package's lines."""
-    decoder, rng = decoder_for("gpt2", bpe, late=True), random.Random(0)
+    decoder, rng = decoder_for(kind, bpe, late=kind == "gpt2"), random.Random(0)
     first = {"prompt": "the man", "exclude": "cat", "num_beams": 1, "max_new_tokens": 8, "min_new_tokens": 8}
     second = {"prompt": "a dog", "include": "red wine", "num_beams": 2, "max_new_tokens": 4}
+    if kind == "lfm2":  # the stream is a search of one beam that takes guesses, and the other text is scored
+        first |= {"preset": "fast", "max_new_tokens": 16, "min_new_tokens": 16}
+        first["prediction"] = decoder.generate(**first).text
+        second = {"prompt": "a dog", "exclude": "cat", "hint": "the man", "max_new_tokens": 4}
     expected = decoder.generate(**first).text, decoder.generate(**second).text
 
     def interrupted(at):
         lines = itertools.count()
 
         def trace(frame, event, _):
-            if not any(part in frame.f_code.co_filename for part in ("/engine/", "kv_pool", "arena", "runner.py")):
+            if not any(
+                part in frame.f_code.co_filename for part in ("/engine/", "kv_pool", "arena", "runner.py", "_states")
+            ):
                 return None
             # Python leaves a with statement's own entry and exit open to interrupts.
             source = linecache.getline(frame.f_code.co_filename, frame.f_lineno).lstrip()
@@ -184,7 +192,7 @@ def test_ctrl_c_anywhere_leaves_the_engine_usable(bpe):
         assert_empty(session_of(decoder).engine)
         return next(lines)
 
-    for at in rng.sample(range(interrupted(-1)), 40):
+    for at in rng.sample(range(interrupted(-1)), int(os.environ.get("INTERRUPTS", 40))):
         interrupted(at)
 
 

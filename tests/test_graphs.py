@@ -17,6 +17,7 @@ from neurologic_fast.runtime import attention, experts
 from neurologic_fast.runtime.attention import ForwardContext, KVStorage
 from neurologic_fast.runtime.families import FAMILIES, Tuning
 from neurologic_kernels.forward import PATH
+from support.hybrid_models import HYBRIDS, WRAPPERS
 from support.judge import rescore
 from support.synthetic import tiny_model
 
@@ -53,7 +54,7 @@ def record_a_pass(model, monkeypatch):
     return family, [op for op, *_ in tape.entries]
 
 
-@pytest.mark.parametrize("kind", [kind for kind in FAMILIES if kind != "whisper"])
+@pytest.mark.parametrize("kind", [kind for kind in FAMILIES if kind not in ("whisper", *HYBRIDS)])
 def test_no_listed_family_reads_the_device_in_its_pass(kind, monkeypatch):
     monkeypatch.setattr(experts, "has_grouped_kernel", lambda _: True)
     model = released_model(kind, 340)
@@ -62,6 +63,13 @@ def test_no_listed_family_reads_the_device_in_its_pass(kind, monkeypatch):
     family, ops = record_a_pass(model, monkeypatch)
     assert family.capturable() and (torch.ops.aten._grouped_mm.default in ops) == (kind in MIXTURES)
     assert kind not in MIXTURES or model.config._experts_implementation == "batched_mm"
+
+
+def test_shared_keys_can_be_captured_but_not_recurrent_layers_or_sinks(monkeypatch):
+    assert record_a_pass(tiny_model("gemma4", 340), monkeypatch)[0].capturable()
+    monkeypatch.setattr(experts, "has_grouped_kernel", lambda _: True)
+    others = [kind for kind in HYBRIDS if kind not in WRAPPERS]
+    assert not any(FAMILIES[kind](tiny_model(kind, 340), Tuning()).capturable() for kind in others)
 
 
 @pytest.mark.parametrize("kind", MIXTURES)

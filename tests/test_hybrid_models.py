@@ -8,7 +8,7 @@ import torch
 from tape import Queue, queued
 from test_models import VOCAB, check_tree
 
-from neurologic_fast import Decoder, ForkedCache, InputError, LimitError
+from neurologic_fast import Decoder, ForkedCache, InputError, LimitError, custom_generate
 from neurologic_fast.api.decoder import session_of
 from neurologic_fast.runtime.adapt import adapt
 from neurologic_fast.runtime.recurrent_states import RecurrentStates
@@ -167,6 +167,16 @@ def test_a_default_beam_narrows_to_fit_and_a_given_one_is_refused(bpe):
     assert handle.result().satisfied and 10 << 20 < peak <= 40 << 20
     with pytest.raises(LimitError, match="max_memory"):
         decoder.generate("the man", num_beams=48, **request)
+
+
+@pytest.mark.parametrize("kind", TINY)
+def test_as_transformers_back_end_they_write_its_tokens_also_in_half_precision_on_torch(bpe, kind):
+    model, inputs = hybrid_model(kind, len(bpe)), bpe(["the old man runs in the park"], return_tensors="pt")
+    options = {**inputs, "max_new_tokens": 6, "do_sample": False}
+    assert model.generate(**options, custom_generate=custom_generate(bpe)).equal(model.generate(**options))
+    half = Decoder(model.bfloat16(), bpe, "torch")
+    out = half.generate(PROMPT, exclude="cat", max_new_tokens=3)
+    assert out.logprob == pytest.approx(rescore(model, bpe(PROMPT)["input_ids"], out.token_ids), abs=1.0)
 
 
 def test_a_failed_pass_leaves_no_half_written_state(bpe):

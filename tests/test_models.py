@@ -10,12 +10,12 @@ from released_configs import LONGROPE, MIXED, released_model
 from neurologic_fast import Decoder, ForkedCache, LimitError, ModelError, custom_generate
 from neurologic_fast.api.decoder import session_of
 from neurologic_fast.runtime.families import CAUSAL, ENCODER_DECODER
-from support.hybrid_models import TINY, WRAPPERS
+from support.hybrid_models import HYBRIDS
 from support.judge import rescore
 from support.synthetic import tiny_model
 
 VOCAB = 97
-KINDS = [kind for kind in CAUSAL + ENCODER_DECODER if kind not in ("whisper", *TINY, *WRAPPERS)]
+KINDS = [kind for kind in CAUSAL + ENCODER_DECODER if kind not in ("whisper", *HYBRIDS)]
 VARIANTS = [
     ("qwen2_moe", {"use_sliding_window": True, **MIXED}),
     ("mixtral", {"sliding_window": 4}),

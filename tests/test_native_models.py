@@ -16,11 +16,11 @@ from neurologic_fast.runtime.adapt import adapt
 from neurologic_fast.runtime.families import descriptions
 from neurologic_kernels import backend, native
 from neurologic_kernels.linear import FloatWeights
-from support.hybrid_models import TINY
+from support.hybrid_models import HYBRIDS
 from support.judge import rescore
 from support.synthetic import WORDS, tiny_model
 
-DESCRIBED = [*(kind for kind in descriptions.DESCRIPTIONS if kind not in TINY), "gemma3"]
+DESCRIBED = [*(kind for kind in descriptions.DESCRIPTIONS if kind not in HYBRIDS), "gemma3"]
 REQUEST = {"prompt": "the old man", "include": ["red wine", "dog"], "exclude": "cat", "max_new_tokens": 9}
 
 

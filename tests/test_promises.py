@@ -77,13 +77,23 @@ def fits(request, tokenizer, limit, rules):
 
 @pytest.mark.parametrize("one_pass", [False, True], ids=["searches", "one pass"])
 def test_random_formulas_keep_the_promises(tokenizer, one_pass, monkeypatch):
+    check_formulas(tokenizer, ["gpt2", "llama"], FORMULAS, one_pass, monkeypatch)
+
+
+@pytest.mark.parametrize("one_pass", [False, True], ids=["searches", "one pass"])
+@pytest.mark.parametrize("kind", ["qwen3_5_text", "qwen3_next", "lfm2", "gemma4", "gpt_oss"])
+def test_recurrent_layers_shared_keys_and_sinks_keep_them_too(bpe, kind, one_pass, monkeypatch):
+    check_formulas(bpe, [kind], FORMULAS // 10, one_pass, monkeypatch)
+
+
+def check_formulas(tokenizer, kinds, formulas, one_pass, monkeypatch):
     if one_pass:  # under tight limits too
         monkeypatch.setattr("neurologic_fast.api.planner._SHORT", 0)
         monkeypatch.setattr("neurologic_fast.api.defaults.one_sentence", lambda _: False)
     verdicts, seed, faults = [], int(os.environ.get("FIRST_SEED", 0)), []
-    while len(verdicts) < FORMULAS:
+    while len(verdicts) < formulas:
         rng, seed = random.Random(seed), seed + 1
-        decoder = Decoder(wordy_model(rng.choice(["gpt2", "llama"]), tokenizer, seed), tokenizer)
+        decoder = Decoder(wordy_model(rng.choice(kinds), tokenizer, seed), tokenizer)
         rules = {"ignore_case": rng.random() < 0.8, "whole_words": rng.random() < 0.8}
         searches = [
             {},
@@ -97,7 +107,7 @@ def test_random_formulas_keep_the_promises(tokenizer, one_pass, monkeypatch):
         if one_pass:
             options = rules | {"max_new_tokens": rng.choice([3, 6, 10, 16, 40]), "do_sample": seed % 2 == 0, "seed": 1}
         requests, parsed, session = [], [], session_of(decoder)
-        while len(requests) < BATCH:
+        while len(requests) < min(BATCH, formulas // 2):
             request = random_formula(rng)
             try:
                 parsed.append(session.parse(request, options))
@@ -121,4 +131,4 @@ def test_random_formulas_keep_the_promises(tokenizer, one_pass, monkeypatch):
                 faults.append(f"{seed - 1} {options} {request} {text!r} {out.unmet}")
             verdicts.append(out.satisfied)
     assert not faults, "\n".join(faults)
-    assert 0.3 < sum(verdicts) / len(verdicts) < 1
+    assert sum(verdicts) > 0.3 * len(verdicts) and (formulas < 100 or not all(verdicts))

@@ -21,14 +21,14 @@ from ..errors import NoMemoryError, bad_logits
 from ..runtime.cuda import Read
 from ..runtime.kv_pool import Held
 from ..runtime.runner import ModelRunner
-from ..search.lookup import Guesser
+from ..search.final_text import Contenders, FinalText
+from ..search.hypotheses import searched
 from ..search.settings import Layout, layout_of, unusable_tokens
 from ..search.state import State
 from ..search.task import Task
 from . import prefill
 from .calls import Extend, Score
 from .feed import Feed, needs_no_pass
-from .hypotheses import searched
 from .memory import out_of_memory
 from .prefill import Prefill
 from .repairs import with_repairs
@@ -36,7 +36,6 @@ from .request import Request, RequestHandle, RequestSlot, Run
 from .runs import PATIENCE, resume, start_job
 from .scheduler import Scheduler, groups
 from .stepper import Stepper
-from .stream import Contenders, FinalText
 from .table import Table
 from .texts import Texts, held_slots
 
@@ -108,13 +107,14 @@ class Engine:
     def _schedule(self) -> tuple[list[RequestSlot], set[RequestSlot]]:
         """The slots to run, and those that have not run yet. Right guesses are used up before the next pass."""
         self._resume()
-        calls = self._calls([slot for slot, one in self.texts.items() if one.guesses and not slot.waits_for_host])
-        if guessed := [slot for slot, call in calls.items() if needs_no_pass(self.texts[slot], call, self.runner)]:
-            return guessed, set()
-        new, progress = self._admit(), [one for table in self.tables for one in table.progress]
+        progress = [one for table in self.tables for one in table.progress]
         if not all(one.exact for one in progress) and not (self._reads_late() and any(one.rows for one in progress)):
             self._collect(self.tables, self.runner.checkpoint(), late=False)
             self._release()
+        calls = self._calls([slot for slot, one in self.texts.items() if one.guesses and not slot.waits_for_host])
+        if guessed := [slot for slot, call in calls.items() if needs_no_pass(self.texts[slot], call, self.runner)]:
+            return guessed, set()
+        new = self._admit()
         ready = [slot for slot in self._running() if not slot.waits_for_host]
         self.busy = bool(ready or self.waiting)
         return ready, new
@@ -160,18 +160,23 @@ class Engine:
 
     def _resume(self) -> None:
         """Let each strategy that has its answer go on to its next call."""
-        for run in self._runs():
-            if run.resuming or run.answered:
-                try:
-                    self._go_on(run)
-                except Exception as error:
-                    self._end(run.handle, NoMemoryError(_OUT_OF_MEMORY) if out_of_memory(error) else error)
+        for handle in list(self._handles.values()):
+            try:
+                for run in handle.runs:
+                    if run.found is None and (run.resuming or run.answered):
+                        self._go_on(run)
+                if handle.outcome is not None:
+                    self._end(handle, handle.outcome)
+                elif all(run.found is not None for run in handle.runs):
+                    self._conclude_request(handle)
+            except Exception as error:
+                self._end(handle, NoMemoryError(_OUT_OF_MEMORY) if out_of_memory(error) else error)
         self._release()
 
     def _go_on(self, run: Run) -> None:
         handle = run.handle
         if handle.concluding and run.job:
-            self._end(handle, run.job.result())
+            handle.outcome = run.job.result()
             return
         with self.runner.meter.phase("strategy"):
             resume(run, self._wrap, self._interactive, self.runner.model.device.type == "cpu")
@@ -180,13 +185,11 @@ class Engine:
                 self._events += [handle] * handle.stream.settle(list(call.extend.texts[0][: call.extend.settled]))
             elif call.streams:
                 handle.stream = FinalText(call.task, self._unusable(call.task))
-        if run.found is not None and all(other.found is not None for other in handle.runs):
-            self._conclude_request(run)
 
-    def _conclude_request(self, last: Run) -> None:
-        handle, request = last.handle, last.handle.request
+    def _conclude_request(self, handle: RequestHandle) -> None:
+        request, last = handle.request, next((run for run in handle.runs if run.paced), None)
         conclude = functools.partial(request.conclude, request, [run.found or [] for run in handle.runs])
-        if last.paced:  # the final check is host work too
+        if last:  # the final check is host work too
             handle.concluding, last.found = True, None
             start_job(last, conclude)
         else:
@@ -284,7 +287,8 @@ class Engine:
         return self.runner.prefill_rows(shared=not set(scores).issuperset(self._running())) // (2 if scores else 1)
 
     def _start(self, slots: list[RequestSlot]) -> None:
-        runner, searches = self.runner, [slot for slot in slots if not (slot.call.extend or slot.call.score)]
+        runner, fed = self.runner, [slot for slot in slots if slot.call.extend or slot.call.score]
+        searches = [slot for slot in slots if not (slot.call.extend or slot.call.score)]
         with runner.meter.phase("prepare"):
             self.arena.add([slot.task.program for slot in searches])
             layouts: dict[Layout, list[RequestSlot]] = {}
@@ -295,14 +299,10 @@ class Engine:
                 new = Table.of(alike, layout, self.arena, runner, self._suppressed)
                 at = next((at for at, table in enumerate(tables) if table.layout == layout), len(tables))
                 tables[at : at + 1] = [tables[at].joined(new) if at < len(tables) else new]
-            # With graphs, the host learns of a search's tokens too late to feed them.
-            lone = [
-                alike for one, alike in layouts.items() if one.num_beams == 1 and not (one.lookahead or runner.queue)
-            ]
-            texts = {}
-            for slot in itertools.chain((slot for slot in slots if slot.call.extend or slot.call.score), *lone):
-                guesser = Guesser(slot.task, runner.row_cost, runner.model.vocab)
-                texts[slot] = Texts.of(slot.prompt, slot.task.options.max_new_tokens, guesser, runner.model.device)
+                # With graphs, the host learns of a search's tokens too late to guess the next.
+                if layout.num_beams == 1 and not layout.lookahead and not runner.queue:
+                    fed += alike
+            texts = {slot: Texts.of(slot.task, slot.prompt, runner) for slot in fed}
             started = set(slots)
             waiting = {slot: one for slot, one in self.waiting.items() if slot not in started}
             self.waiting, self.tables, self.texts = waiting, tables, self.texts | texts
@@ -312,11 +312,9 @@ class Engine:
         calls = {slot: call for slot in slots if (call := slot.call.extend or slot.call.score)}
         lone = {slot for slot in slots if slot in self.texts and slot not in calls}
         for table in self.tables if lone else ():
-            for row, (slot, progress) in enumerate(zip(table.slots, table.progress, strict=True)):
+            for slot, progress, tokens in zip(table.slots, table.progress, table.state.beams.tokens, strict=True):
                 if slot in lone:
-                    calls[slot] = Extend(
-                        slot.task, [tuple(table.state.beams.tokens[row, 0, : progress.tokens].tolist())]
-                    )
+                    calls[slot] = Extend(slot.task, [tuple(tokens[0, : progress.tokens].tolist())])
         return calls
 
     def _advance(self, slots: list[RequestSlot]) -> None:

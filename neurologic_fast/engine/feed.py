@@ -32,7 +32,9 @@ class _Row(NamedTuple):
 
 def needs_no_pass(texts: Texts, call: Extend | Score, runner: ModelRunner) -> bool:
     """On a GPU, the last known text of a chain is the one to run ahead from."""
-    if isinstance(call, Score) or not texts.knows(call.texts):
+    if isinstance(call, Score):
+        return len(texts.scores) == len(call.tokens)
+    if not texts.knows(call.texts):
         return False
     return not runner.queue or any(text[:-1] == call.texts[0] for text in texts.guesses)
 

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from ..common.profiling import Meter
+from ..search.hypotheses import Searched
 from ..search.repair import repaired
 from ..search.task import Hypothesis, Task
 from .calls import Calls, Compute, Score, Search, Strategy
-from .hypotheses import Searched
 
 
 def with_repairs(strategy: Strategy, unusable: Callable[[Task], set[int]], meter: Meter) -> Strategy:

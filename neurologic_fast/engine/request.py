@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from ..common.pacing import PacedWork
 from ..constraints.program import Program
 from ..runtime.sharing import Sharing
+from ..search.final_text import FinalText
 from ..search.options import Options
 from ..search.task import Deferring, Hypothesis, Task
 from .calls import Extend, Score, Strategy
 from .logit_bias import LogitBias
-from .stream import FinalText
 
 
 class Request(NamedTuple):

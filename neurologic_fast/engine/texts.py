@@ -10,7 +10,9 @@ from torch import Tensor
 
 from ..runtime.kv_pool import Held
 from ..runtime.rows import Branches
+from ..runtime.runner import ModelRunner
 from ..search.lookup import Guess, Guesser
+from ..search.task import Task
 
 Ids = tuple[int, ...]
 
@@ -33,9 +35,11 @@ class Texts(NamedTuple):
     scores: Sequence[list[Any]] = ()  # a Score's answer so far
 
     @classmethod
-    def of(cls, prompt: int, depth: int, guesser: Guesser, device: torch.device) -> Self:
-        zero = torch.zeros(1, dtype=torch.int64, device=device)
-        return cls([()], SharedPass(Branches(zero + prompt, zero.new_zeros(1, depth), zero)), 0, guesser)
+    def of(cls, task: Task, prompt: int, runner: ModelRunner) -> Self:
+        """``prompt`` is the number of the task's in the KV pool."""
+        zero = torch.zeros(1, dtype=torch.int64, device=runner.model.device)
+        root = Branches(zero + prompt, zero.new_zeros(1, task.options.max_new_tokens), zero)
+        return cls([()], SharedPass(root), 0, Guesser(task, runner.row_cost, runner.model.vocab))
 
     def knows(self, texts: Sequence[Ids]) -> bool:
         return self.shared.logits is not None and all(text in self.texts for text in texts)

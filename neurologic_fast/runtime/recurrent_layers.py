@@ -9,19 +9,22 @@ from transformers.activations import ACT2FN
 
 from neurologic_kernels.recurrent import Convolution, DeltaRule, convolve, delta_rule
 
+_DELTA_NETS = ("Qwen3_5GatedDeltaNet", "Qwen3_5MoeGatedDeltaNet", "Qwen3NextGatedDeltaNet")
+_SHORT_CONVOLUTIONS = ("Lfm2ShortConv", "Lfm2MoeShortConv")
+
 
 def fork_recurrent_layers(body: nn.Module) -> int:
     """For a shared-weight copy. Returns the width of a state, in which each of these layers gets its part."""
     width = 0
     for layer in list[Any](body.modules()):
         kind = type(layer).__name__
-        if kind.endswith("GatedDeltaNet"):
+        if kind in _DELTA_NETS:
             layer.convolution = _convolution(layer.conv1d, width)
             rates = layer.A_log.detach().float().exp(), layer.dt_bias.detach().float()
             sizes = layer.num_k_heads, layer.head_k_dim, layer.head_v_dim
             layer.rule = DeltaRule(*rates, *sizes, layer.convolution.part.stop)
             layer.forward, width = functools.partial(_gated_delta_net, layer), layer.rule.part.stop
-        elif kind.endswith("ShortConv"):
+        elif kind in _SHORT_CONVOLUTIONS:
             layer.convolution = _convolution(layer.conv, width)
             layer.forward, width = functools.partial(_short_convolution, layer), layer.convolution.part.stop
     return width

@@ -24,5 +24,5 @@ def row_cost(model: Family, graphs: bool) -> RowCost:
     elif model.device.type != "cpu":
         cost = RowCost(128, 0.05, 31)
     else:
-        cost = RowCost(2.9 if model.weight_bits < 7 else 3.9 if model.weight_bits < 12 else 4.5, 0.01, 15)
+        cost = RowCost(2.6 if model.weight_bits < 7 else 3.9 if model.weight_bits < 12 else 4.5, 0.03, 15)
     return cost._replace(max_guesses=RECENT - 1) if model.state_width else cost

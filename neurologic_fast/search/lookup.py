@@ -68,7 +68,7 @@ class Guesser:
             self._hits[guess.match.bit_length()] += 1
 
     def _chance(self, guess: Guess) -> float:
-        prior, kind = guess.match / (guess.match + 4) if guess.match else 0.8, guess.match.bit_length()
+        prior, kind = guess.match**2 / (guess.match**2 + 12) if guess.match else 0.8, guess.match.bit_length()
         return (self._hits[kind] + _PRIOR * prior) / (self._trials[kind] + _PRIOR)
 
     def _continuation(self, text: tuple[int, ...]) -> list[Guess]:

@@ -10,6 +10,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 LINEAR, SLIDING, FULL, CONV = "linear_attention", "sliding_attention", "full_attention", "conv"
 WRAPPERS = {"qwen3_5": "qwen3_5_text", "qwen3_5_moe": "qwen3_5_moe_text", "gemma4": "gemma4_text"}
+# The types that only this module can build. Gemma 4's text model also comes without shared keys.
+HYBRIDS = ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "lfm2", "gpt_oss", *WRAPPERS]
 
 _COMMON = {
     "hidden_size": 32,

@@ -14,6 +14,8 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
+from .hybrid_models import HYBRIDS, hybrid_model
+
 _TEXT = """the a man woman dog cat cats pet pets old stone wall bridge red wine ball park river runs throws catches
 sits on in and near ha ho café naïve über straße 東京 京都 🦊"""
 WORDS = _TEXT.split()
@@ -64,6 +66,8 @@ def _wrapped(tokenizer: Tokenizer, **special: str) -> Any:
 
 def tiny_model(kind: str, vocab: int, seed: int = 0, **overrides: Any) -> Any:
     """Two layers of any supported family. The weights are large enough for context to change the logits."""
+    if kind in HYBRIDS:
+        return hybrid_model(kind, vocab, seed, **overrides)
     if kind == "gemma3":
         text = tiny_sizes("gemma3_text") | _IDS | {"vocab_size": vocab} | overrides
         vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}

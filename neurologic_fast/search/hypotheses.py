@@ -5,8 +5,8 @@ from typing import NamedTuple
 from neurologic_kernels.constants import EMPTY
 
 from ..errors import ModelError
-from ..search.state import State
-from ..search.task import Hypothesis, Task
+from .state import State
+from .task import Hypothesis, Task
 
 
 class Searched(NamedTuple):

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from ..common.threads import in_thread
-from ..search.parts import Parts
-from ..search.repair import Replay
-from ..search.state import EMPTY, State
-from ..search.task import Task
+from .parts import Parts
+from .repair import Replay
+from .state import EMPTY, State
+from .task import Task
 
 _QUICK = 20  # tokens. To find a longer way to an end would hold up the step.
 
