@@ -320,3 +320,19 @@ def test_text_appears_as_it_is_written_on_a_terminal(run, monkeypatch):
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     monkeypatch.setattr(sys.stdout, "flush", lambda: shown.append(True))
     assert run(*flags) == expected and len(shown) > 5
+
+
+def test_sources_in_flags_and_in_a_request_file(run, tmp_path):
+    source, requests, output = tmp_path / "source.txt", tmp_path / "in.csv", tmp_path / "out.jsonl"
+    source.write_text("red wine\nand 12 cats")
+    status, out, _ = run("--prompt", "the man", "--span-of", source, "--min-chars", 8, "--json")
+    (place,) = json.loads(out)["matches"]
+    assert status == 0 and json.loads(out)["text"].split() == source.read_text()[slice(*place)].split()
+    assert run("--prompt", "a", "--include", "red wine", "--exclude", "red", "--allow", "red wine")[0] == 0
+    status, _, error = run("--prompt", "the man", "--quotes-from", tmp_path / "mistyped.txt")
+    assert status == 2 and "cannot read" in error
+
+    requests.write_text('prompt,span of\ndog,\ndog,[1] cat\ndog,"[""man""]"\npark,TRUE\n')
+    assert run("--input", requests, "--output", output, "--span-of", "--prefix", "the old ")[0] == 0
+    texts = [json.loads(line)["text"].strip() for line in output.read_text().splitlines()]
+    assert all(text and text in own for text, own in zip(texts, ["dog", "[1] cat", "man", "park"], strict=True))

@@ -73,6 +73,8 @@ def check_texts(client, model, decoder):
         ({"extra_body": {"include": "red wine; dog|cat"}}, {"include": ["red wine", ["dog", "cat"]]}),
         ({"extra_body": counted}, {"include": [AtLeast(2, ["dog"]), Pattern("riv*")], "ordered": True}),
         ({"extra_body": {"bad_words": ["a"], "min_tokens": 16}}, {"exclude": ["a"], "min_new_tokens": 16}),
+        ({"extra_body": {"span_of": True, "min_chars": 9}}, {"span_of": True, "min_chars": 9}),
+        ({"extra_body": {"numbers_from": "", "quotes_from": ["a"]}}, {"numbers_from": "", "quotes_from": "a"}),
         ({"extra_body": {"preset": "fast", "num_beams": 3}}, {"preset": "fast", "num_beams": 3}),
     ]:
         expected = generate(decoder, MESSAGES, **options).nbest
@@ -219,3 +221,15 @@ def test_what_cannot_be_served_is_refused_before_the_model_loads(capsys):
     assert main(["serve", "--model", "none", "--port", "0", "--api-key", ""]) == 2
     said = capsys.readouterr().err
     assert "cannot listen on '127.0.0.1'" in said and "the API key is empty" in said
+
+
+def test_allow_lifts_a_requests_own_ban_and_not_the_servers(server):
+    def post(**fields):
+        body = {"prompt": "the man", "max_tokens": 12} | fields
+        return httpx.post(url(server, "/v1/completions"), json=body, headers={"Authorization": f"Bearer {KEY}"})
+
+    (choice,) = post(include=["red wine"], exclude=["red"], allow=["red wine"]).json()["choices"]
+    assert choice["satisfied"] and has("red wine", choice["text"])
+    schema = {"type": "string", "x-constraints": {"allow": ["two cats"]}}
+    for refused in (post(allow=["two cats"]), post(json_schema=schema)):
+        assert refused.status_code == 400 and "cannot lift the ban of 'cats'" in refused.text

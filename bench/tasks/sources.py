@@ -110,7 +110,7 @@ def _f1(text: str, answer: str) -> float:
 def _replies(arguments: argparse.Namespace) -> None:
     requests = [one["request"] for one in json_lines(REQUESTS / "sourced.jsonl")]
     bench, rules = Bench(arguments, [Item(one, [], ["", one]) for one in requests]), dict.fromkeys(_RULES[1:])
-    systems = {"asked": _system(bench, 200, True, **rules), "constrained": _system(bench, 200, **rules)}
+    systems = {"asked": _system(bench, 160, True, **rules), "constrained": _system(bench, 160, **rules)}
     results, table = bench.run(systems, warm_up=False), []
     for name, records in results.items():
         table.append({"system": name, "rows": sum(one["rows"] for one in records)})

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from ..constraints.banlist import BanList
+from ..constraints.formats.field_rules import described
 from ..constraints.formula import listed
 from ..constraints.program import Program
 from ..constraints.shape import FORMATS
@@ -32,7 +33,7 @@ class ReplyParts:
         self._choice, self._limit = tool_choice_of(given), thinking_limit(given)
         self._mark: str | None = None
         self._hidden: list[str] = []  # that mark, if the words could show it
-        self.given: dict[str, Any] = dict(given) | {"tools": self._choice and self._choice.tools}
+        self.given: dict[str, Any] = dict(given) | {"tools": self._choice and described(self._choice.tools)}
         if everywhere:
             self.given["exclude"] = [*listed(given.get("exclude"), "exclude"), everywhere]
         variables, vocabulary = given.get("chat_template_kwargs") or {}, Vocabulary.of(prompts.tokenizer)

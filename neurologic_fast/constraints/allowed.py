@@ -107,7 +107,7 @@ class BanOutside(Count):
     """A ban with exceptions."""
 
     def __init__(self, vocabulary: Vocabulary, lifted: Lifted, matching: MatchRules) -> None:
-        self._ban, self._allowed, self._matching = counter(lifted.bans, lifted.rules), lifted.allowed, matching
+        self._ban, self.allowed, self._matching = counter(lifted.bans, lifted.rules), lifted.allowed, matching
         super().__init__(vocabulary, Skipping(self._ban, lifted.allowed, matching), maximum=0)
 
     def holds(self, text: str, before: str) -> bool:
@@ -135,7 +135,7 @@ class BanOutside(Count):
     def _expression(self) -> re.Pattern[str]:
         letter = rf"[^\W{UNSPACED_CLASS}]"
         ways = []
-        for phrase in sorted(self._allowed, key=len, reverse=True):
+        for phrase in sorted(self.allowed, key=len, reverse=True):
             chars = (_alike(char) for char in phrase)
             folds = self._matching.normalization.ignore_case
             body = "".join(f"(?i:{char})" if folds and char.islower() else re.escape(char) for char in chars)

@@ -41,7 +41,9 @@ def assemble(program: Program, steers: bool = True) -> Constraint:
         junk = rf"[^\w\s{re.escape(_PUNCTUATION + words.marks)}]|\.\.|_"
     whole = all_of([*parts, *map(_any_of, host.anchored)])
     whole = whole if program.following is None else Framed(whole, program.following)
-    return Stops(whole, program.stops, junk, list(_wanted_words(program, host)), _any_words(host))
+    return Stops(
+        whole, program.stops, junk, [*_wanted_words(program, host), *_wanted_allowed(program)], _any_words(host)
+    )
 
 
 def _of_text(program: Program, host: HostRules, steers: bool) -> list[Constraint]:
@@ -87,6 +89,11 @@ def _wanted_words(program: Program, host: HostRules) -> Iterator[str]:
         yield from itertools.islice((word for word in words if fnmatch.fnmatchcase(word.casefold(), pattern)), _LISTED)
     for count in (one for rule in host.rules for one in rule.counts if isinstance(one, Steered)):
         yield from itertools.islice(filter(count.automaton.count, words), _LISTED)
+
+
+def _wanted_allowed(program: Program) -> list[str]:
+    """Allowed phrases that hold a required one, which may be legal nowhere else."""
+    return [phrase for phrase in program.allowed if any(program.mentioned(phrase))][: 4 * _LISTED]
 
 
 def _any_words(host: HostRules) -> list[str]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple, NoReturn
 
 from ..errors import ConstraintError
+from .allowed import BanOutside
 from .banlist import Bans
 from .formula import AtMost, Clause, Phrase, negated, occurrences, required
 from .interface import Constraint, Leeway
@@ -126,6 +127,8 @@ def _obstacle(host: HostRules, demand: _Demand, bans: Sequence[Bans], matching: 
         # One sentence can hold a phrase many times, and an anchor may miss it in some places.
         times = 1 if str(rule.name).startswith("max_sentences") or not demand.whole else demand.times
         places = [place.format(text) for text in demand.texts for place in ("{}", "- {} -")]
+        if isinstance(ban := counts[0], BanOutside):
+            places += [both for text in demand.texts for allowed in ban.allowed for both in _overlaps(text, allowed)]
         inside = rule.name == "only_words" and not demand.whole
         if not inside and all(
             count.automaton.count(text) * times > count.maximum for count in counts for text in places
@@ -142,6 +145,14 @@ def _obstacle(host: HostRules, demand: _Demand, bans: Sequence[Bans], matching: 
         if not any(text.lower() in strings for text in demand.texts):
             return "json_schema, which has no string that could hold it"
     return None
+
+
+def _overlaps(text: str, other: str) -> Iterator[str]:
+    """Texts that have both, and in which they share characters. Those of ``other`` keep their case."""
+    for start in range(1 - len(text), len(other)):
+        before, after = text[: max(0, -start)], text[len(other) - start :]
+        if text.lower() in (both := before + other + after).lower():
+            yield both
 
 
 def _invents(text: str, source: Source) -> bool:

@@ -10,6 +10,7 @@ from .vocabulary import Vocabulary
 
 # In nats.
 _LOST = 0.12  # for each token that is taken back
+_BLANK = 0.5  # for white space at the end
 _LINE_END = 2.0  # the most that a mark costs where the model ended a line without one
 _NAME_CUT, _PROSE_CUT = 4.0, 20.0  # to end between two words with no mark: in a short string, and in any other text
 _INVENTS, _SHORTAGE = 3.0, 0.5  # if values have to follow; and for each token that those could use and lack
@@ -83,7 +84,7 @@ class Exits:
                 yield 0.0, ()
             return
         if is_sentence_end(vocabulary, tokens, at):
-            yield 0.0, ()
+            yield _BLANK * last.isspace(), ()
             return
         mark = self._marks[at] if at < len(self._marks) else None
         ends_word = last[-1:].isalnum() or last[-1:] >= b"\x80"

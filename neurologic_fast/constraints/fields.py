@@ -14,6 +14,7 @@ from .combinators import AnyOf, Wrapper, all_of, merged
 from .completion import FIRST_EFFORT, Completer
 from .formats.field_rules import Step, Ways, ways_at
 from .formats.json_scanner import JsonPlace, Scan, brackets_of, escaped
+from .formats.json_strings import escape_endings
 from .interface import BREAK, FAR, Aim, Constraint, Leeway, Likeliest, State, Status
 from .program import Program
 from .sources.numbers import NumbersFrom
@@ -76,6 +77,7 @@ class Fields(Wrapper):
 
     def suggest(self, state: FieldState, thorough: bool) -> Iterable[bytes]:
         yield from (self._filled(state, text) for text in self.inner.suggest(state.inner, thorough))
+        yield from (state.field and escape_endings(state.place, state.field, state.own)) or ()
         if state.field and (state.place.in_value or state.place.in_number):
             yield from map(escaped, state.field.suggest(state.own, thorough))
 
@@ -121,6 +123,8 @@ class Fields(Wrapper):
         if field and now.in_number and part in b"eE":  # a source's digits would stand for another number
             return None
         if field and content and (own := field.advance(own, content, token, leeway)) is None:
+            return None
+        if field and escape_endings(now, field, own) == []:
             return None
         if field and not (now.inside or now.in_number):
             if not (status := field.status(own)).satisfied:

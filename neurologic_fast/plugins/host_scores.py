@@ -1,6 +1,7 @@
 """Host rules as the scores of a search: each beam keeps a few tokens, from which its text can still be completed."""
 
 import functools
+import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from typing import Any
@@ -16,6 +17,7 @@ from ..constraints.tracker import Position, Tracker, likeliest_by
 from ..search.task import Deferring, NotReady, Processors
 
 _PRICE, _LAST_PRICE = 6.0, 12.0  # nats for a clause that the search's own groups do not know: at first, and more later
+_WRONG_NUMBER = 20.0  # nats, so that a beam which says something else wins
 _SEARCHES = 4  # for a new completion, among the likeliest tokens of a beam. The others have to fit the last one.
 _WIDER = 4  # times as many tokens are looked at as are kept
 _NEAR, _TIGHT = 80, 2  # tokens of slack: near the limit, and at it
@@ -57,11 +59,26 @@ class HostScores:
         price = _PRICE + _LAST_PRICE * max(position.length / tracker.max_tokens, position.status.spent) ** 2
         for token, after in kept.items():
             out[token] = scores[token] + _worth(after.status, price) - _worth(position.status, price)
+        if position.status.numerals:
+            out[self._wrong_numbers(tokens, position, int(scores.argmax()))] -= _WRONG_NUMBER
         return (
             out
             if self._traits.structured or not self._traits.plans_end
             else self._with_ends(tokens, position, scores, out)
         )
+
+    def _wrong_numbers(self, tokens: tuple[int, ...], position: Position, best: int) -> list[int]:
+        """If the ``best`` token is refused in or at a number: the kept ones that would give another in its place."""
+        vocabulary = self.tracker.program.vocabulary
+        if best >= len(vocabulary) or self.tracker.advance(position, best):
+            return []
+        written, kept = vocabulary.decode(list(tokens[-2:])), list(self._kept[tokens])
+        inside = bool(re.search(r"\d[.,]?\Z", written))
+        if re.match(r"[.,]?\d" if inside else r"\D*\d", vocabulary.decode([best])) or (
+            inside and not position.status.can_end
+        ):
+            return [token for token in kept if inside or any(map(str.isdecimal, vocabulary.decode([token])))]
+        return []
 
     def _with_ends(
         self, tokens: tuple[int, ...], position: Position, scores: np.ndarray, out: np.ndarray

@@ -39,6 +39,7 @@ def invented_quotes(text: str, sources: list[str]) -> Iterator[str]:
 
 def _numbers(text: str) -> list[Decimal | str]:
     """Those that are no plain decimal stay as they are written."""
+    text = re.sub(r"\d", lambda digit: str(int(digit[0])), text)
     found = re.findall(r"(?:(?<![^\s(\[$€£])\.)?\d+(?:[.,]\d+)*", text)
     plain = r"([1-9]\d{0,2}(,\d{3})+|[1-9]\d*|0?)(\.\d+)?|0\d"
     return [Decimal(one.replace(",", "")) if re.fullmatch(plain, one) else one for one in found]

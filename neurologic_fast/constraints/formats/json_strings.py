@@ -8,7 +8,7 @@ import numpy as np
 from ..combinators import merged
 from ..interface import BREAK, Aim, Constraint, Leeway, Likeliest, State, Status
 from .grammar import GrammarState
-from .json_scanner import escaped
+from .json_scanner import JsonPlace, escaped
 from .json_text import JsonText
 
 
@@ -35,7 +35,9 @@ class InJsonStrings(Constraint):
         if self._keys and not (all(map(self._is_legal_key, scan.keys)) and self._is_legal_key(scan.place.name, leeway)):
             return None
         values = self._values.advance(state.values, scan.values, token if scan.values == data else None, leeway)
-        return None if values is None else JsonState(text, values)
+        if values is None or escape_endings(scan.place, self._values, values) == []:
+            return None
+        return JsonState(text, values)
 
     def status(self, state: JsonState) -> Status:
         values = self._values.status(state.values)
@@ -58,6 +60,7 @@ class InJsonStrings(Constraint):
 
     def suggest(self, state: JsonState, thorough: bool) -> Iterable[bytes]:
         place, status = state.text.place, self._values.status(state.values)
+        yield from escape_endings(place, self._values, state.values) or ()
         if place.in_value:
             yield from map(escaped, self._values.suggest(state.values, thorough))
         elif thorough or status.missing:
@@ -92,3 +95,18 @@ class InJsonStrings(Constraint):
         if self._keys.advance(self._keys.start(""), name + BREAK * whole, None, leeway or Leeway.NONE) is not None:
             return True
         return not whole and any(key.startswith(name) for key in named)
+
+
+def escape_endings(place: JsonPlace, values: Constraint, state: State) -> list[bytes] | None:
+    """Inside an escape in a span or a quote: the ways to end it as a character that may follow. Elsewhere None."""
+    copying = values.status(state).copying if place.inside and place.held and not place.key else ()
+    if not copying:
+        return None
+    chars, held = copying[0].automaton.next_characters(copying[0].node), place.held.lower()
+    forms = (form for char in chars for form in _escapes(char))
+    return [form[len(held) :] for form in forms if form.startswith(held)]
+
+
+def _escapes(char: str) -> list[bytes]:
+    units = char.encode("utf-16-be").hex(" ", 2).split()
+    return [b"\\/" if char == "/" else escaped(char.encode()), "".join(f"\\u{unit}" for unit in units).encode()]

@@ -27,9 +27,13 @@ class RunNode:
 
 
 class RunIndex:
-    """For ``texts`` whose only white space is single spaces. ``text`` has them all, with a break after each."""
+    """For ``texts`` whose only white space is single spaces. ``text`` has them all, with a break after each.
 
-    def __init__(self, texts: Sequence[str]) -> None:
+    A run may have up to ``longest_gap`` characters of white space in place of each space.
+    """
+
+    def __init__(self, texts: Sequence[str], longest_gap: int) -> None:
+        self.longest_gap = longest_gap
         parts = [text + TEXT_BREAK for text in texts]
         self.text = "".join(parts) or TEXT_BREAK
         starts = zip(itertools.accumulate(map(len, parts), initial=0), parts, strict=False)

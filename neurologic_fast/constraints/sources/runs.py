@@ -1,5 +1,6 @@
 """``span_of`` and ``quotes_from``: automata that die where a text leaves the source."""
 
+import functools
 import re
 from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple
@@ -12,9 +13,9 @@ from .index import RunIndex, RunNode
 from .marks import BEFORE_QUOTE, CLOSERS, OWN_MARKS, SINGLE, WEAK_OPENERS, nests
 
 _MARKS = set("".join([*CLOSERS, *CLOSERS.values(), BEFORE_QUOTE, OWN_MARKS, "0123456789"]))
-_LONGEST_GAP = 16  # characters of white space, or a model that is kept from its words could write nothing else
 _OCCURRENCES, _STRETCHES = 3, (1, 4, 16, 64)  # that a completion tries, and the words that it copies in one move
 _SURE, _EXPECTED = 16, 64  # characters: of a run that will probably go on, and of a guess
+_REMEMBERED = 64
 _CLAUSE = re.compile(rf"[^,.;:!?\"”{TEXT_BREAK}]*")
 
 
@@ -34,6 +35,7 @@ class Runs(LazyAutomaton):
 
     def __init__(self, index: RunIndex, start: Hashable = None) -> None:
         self.index, self._empty = index, RunState((index.root,))
+        self.next_characters = functools.lru_cache(_REMEMBERED)(self._next_characters)
         super().__init__(start or self._empty)
 
     def run(self, node: LazyState) -> RunState | None:
@@ -52,12 +54,15 @@ class Runs(LazyAutomaton):
         run = self.run(node)
         return dict.fromkeys(self._stretches(run)) if run else ()
 
+    def _next_characters(self, node: LazyState) -> list[str]:
+        """Those that may follow inside a run, with only the usual kinds of white space."""
+        run = self.run(node)
+        chars = "".join(char for one in (run.nodes if run else ()) for char in self.index.children(one))
+        chars += chars.swapcase() + self.closers(node) + OWN_MARKS + " \n\t\r"
+        return [char for char in dict.fromkeys(chars) if self.walk(node, char)[1] < DEAD]
+
     def may_begin(self, node: LazyState, carry: bytes) -> bool:
-        if not (run := self.run(node)):
-            return True
-        chars = "".join(char for one in run.nodes for char in self.index.children(one))
-        chars += chars.swapcase() * (not run.length) + self.closers(node) + OWN_MARKS * bool(self.closers(node))
-        return any(char.encode().startswith(carry) and self.walk(node, char)[1] < DEAD for char in chars)
+        return not self.run(node) or any(char.encode().startswith(carry) for char in self.next_characters(node))
 
     def _step(self, key: RunState, char: str) -> tuple[Hashable, int]:
         after = self._extended(key, char, False)
@@ -69,7 +74,7 @@ class Runs(LazyAutomaton):
     def _extended(self, run: RunState, char: str, quoted: bool) -> RunState | None:
         children = self.index.children
         if char.isspace() and (run.gap or not run.length):
-            return run._replace(gap=run.gap + 1) if run.gap < _LONGEST_GAP else None
+            return run._replace(gap=run.gap + 1) if run.gap < self.index.longest_gap else None
         forms = {" "} if char.isspace() else {char, char.swapcase()} if quoted and not run.length else {char}
         nodes = tuple(children(node)[form] for node in run.nodes for form in sorted(forms) if form in children(node))
         if char.isspace():
@@ -114,7 +119,7 @@ class Quotes(Runs):
         key, closer = node.key, self.closers(node)[:1]
         if not key.run:
             return ()
-        ends = [closer] if key.run.whole or key.nested else []
+        ends = [*self.closers(node)] if key.run.whole or key.nested else []
         return [*ends, *(text + closer for text in self._stretches(key.run)), *self._stretches(key.run)]
 
     def _step(self, key: _Quoting, char: str) -> tuple[Hashable, int]:  # type: ignore[override]

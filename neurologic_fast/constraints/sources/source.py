@@ -1,6 +1,7 @@
 """The texts that an output may draw on, as the caller gives them."""
 
 import functools
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,8 @@ from ...common import limits
 from ...errors import ConstraintError
 from .index import RunIndex
 from .numerals import Numerals
+
+_GAP = 16  # characters of white space. Without a bound, a model that is kept from its words could write nothing else.
 
 
 class NoPromptError(ConstraintError):
@@ -27,7 +30,8 @@ class Source:
 
     @functools.cached_property
     def runs(self) -> RunIndex:
-        return RunIndex(self.spaced)
+        gaps = (len(gap) for text in self.texts for gap in re.findall(rf"\s{{{_GAP},}}", text))
+        return RunIndex(self.spaced, max(gaps, default=_GAP))
 
     @functools.cached_property
     def numerals(self) -> Numerals:

@@ -93,6 +93,7 @@ class PhraseBranches:
     def _price(self, main: Text) -> float:
         rules, status, length = self._rules, main.status, len(main.tokens)
         spent = length / max(1, self._tracker.max_tokens - status.need)
+        spent = max(spent, status.spent) if self._task.program.fields else spent  # a string gets no last sentence
         return rules.price + rules.rise * length + _LAST_PRICE * spent**3 + rules.overtime * main.overtime
 
     def _margin(self, branch: Branch, main: Text) -> float:

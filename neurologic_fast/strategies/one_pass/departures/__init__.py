@@ -20,6 +20,8 @@ from .departure import Departure, Surroundings
 from .detours import Detours
 from .recopy import Recopier
 
+_SPARE = 32  # departures that are mended beyond one for each token, so that a text cannot go round for ever
+
 
 class Departures:
     """``extend`` makes the call for the logits after a text's tokens. ``blocked`` [vocab] is never written."""
@@ -30,6 +32,7 @@ class Departures:
         self._around = around = Surroundings(task, tracker, blocked, extend)
         self._recopier, self._detours = Recopier(around), Detours(around)
         self._applies = task.program.traits.copies or task.program.traits.checks_numbers
+        self._count = 0
 
     def hold(self, main: Text) -> int:
         """How many tokens it would not take back."""
@@ -41,10 +44,11 @@ class Departures:
         if not self._applies or main.guarded:
             return None
         self._around.note(ranking)
-        if not ranking.refused or ranking.first in main.avoided:
+        if not ranking.refused or ranking.first in main.avoided or self._count > _SPARE + len(main.tokens):
             return None
         if not (departure := Departure.of(self._around, main, ranking.first, settled)):
             return None
+        self._count += 1
         for copying in departure.statuses[-1].copying:
             if self._leaves(copying, departure.rest):
                 return (yield from self._from_run(departure, copying))
@@ -63,9 +67,11 @@ class Departures:
             return self._around.ended(main, ()) if wants_end else None
         if text := (yield from self._recopier.recopied(departure, copying, start)):
             return text
-        if quoted:
-            return (yield from self._detours.round(departure, max(0, start - 1)))
-        return (departure.with_null(start - 1) if self._around.in_json and start else None) or main
+        if quoted and (text := (yield from self._detours.round(departure, max(0, start - 1)))):
+            return text
+        if quoted and (text := (yield from self._recopier.recopied(departure, copying, start, any_run=True))):
+            return text
+        return (departure.with_null(start - 1) if self._around.in_json and start and not quoted else None) or main
 
     def _from_number(self, departure: Departure) -> Calls[Text | None]:
         numerals, text = departure.statuses[-1].numerals, departure.data.decode("latin-1")

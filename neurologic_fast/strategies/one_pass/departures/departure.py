@@ -19,6 +19,7 @@ from ..ranking import Ranked
 from ..text import Text
 
 _REACH, _LOOKAHEAD = 64, 80  # tokens: that can be taken back, and that the model may write on
+_SPARE, _SHARE = 320, 2  # tokens of all lookaheads: so many, and so many more for each of the text
 _STRING = re.compile(rb'((?:[^"\\]|\\.)*)(")?', re.DOTALL)
 
 
@@ -30,6 +31,7 @@ class Surroundings:
     ) -> None:
         self.task, self.tracker, self.blocked, self.extend = task, tracker, blocked, extend
         self.vocabulary, self.in_json = task.program.vocabulary, bool(task.program.host and task.program.host.json)
+        self.looked = 0  # tokens of lookahead so far
         self._choices: dict[int, tuple[int, dict[int, float]]] = {}  # by a text's length: its hash, and the regrets
 
     def note(self, ranking: Ranked) -> None:
@@ -122,15 +124,17 @@ class Departure:
         """The text that the model would write from the byte ``start`` on, and whether it or its string ends there."""
         around, stops = self._around, self._around.task.program.stops
         last = min(len(self.main.tokens) + _LOOKAHEAD, around.task.options.max_new_tokens)
+        maximum = _SPARE + _SHARE * len(self.main.tokens)
         while True:
             text, ended = (
                 _string(self.data[start:]) if around.in_json else (self.data[start:].decode(errors="ignore"), False)
             )
             text, stop, _ = text.partition(next((stop for stop in stops if stop in text), "\0"))
             ended = ended or bool(stop) or self.tokens[-1] in around.tracker.ends
-            if ended or is_enough(text) or len(self.tokens) >= last:
+            if ended or is_enough(text) or len(self.tokens) >= last or around.looked > maximum:
                 return text, ended
             logits = yield around.extend(self.tokens)
+            around.looked += 1
             self.tokens += (int(logits[0].masked_fill(around.blocked, -math.inf).argmax()),)
             self.data += around.vocabulary.pieces[self.tokens[-1]] if self.tokens[-1] < len(around.vocabulary) else b""
 

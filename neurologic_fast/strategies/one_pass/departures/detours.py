@@ -32,10 +32,11 @@ class Detours:
     def __init__(self, around: Surroundings) -> None:
         self._around, self._vocabulary = around, around.vocabulary
         self._tried: dict[tuple[int, ...], frozenset[int]] = {}  # after a text, the tokens that led to a departure
+        self._failed: dict[tuple[int, ...], frozenset[int]] = {}  # and those that were ruled out there at last
         self._tries, self._omissions = Counter[tuple[int, ...]](), 0
 
-    def round(self, departure: Departure, start: int) -> Calls[Text]:
-        """``start`` is the first byte of the number, or the quote's mark."""
+    def round(self, departure: Departure, start: int) -> Calls[Text | None]:
+        """``start`` is the first byte of the number, or the quote's mark. None if another rule insists on that."""
         main, data = departure.main, departure.data
         while start and not data[start - 1 : start].isspace() and departure.statuses[start - 1].in_text:
             if data[start - 1] >= 0x80 and not departure.token_at(start)[1]:  # a script without spaces
@@ -43,6 +44,8 @@ class Detours:
             start -= 1
         at, _ = departure.token_at(start - (data[start - 1 : start] == b" "))
         at += at < len(main.tokens) and not main.positions[at].status.in_text  # that token opens a string
+        if main.positions[at].status.forced or departure.tokens[at] in self._failed.get(main.tokens[:at], ()):
+            return None
         sentence = self._around.sentence_start(main, at, departure.first)
         self._tries[main.tokens[:sentence]] += 1
         self._note(departure, at)
@@ -54,6 +57,7 @@ class Detours:
             unwanted = self._vocabulary.matching(_NUMBER_WORD) | self._vocabulary.matching(_NO_WORD)
             avoided = self._tried[main.tokens[:at]].union(np.flatnonzero(unwanted).tolist())
             text = main.until(at)._replace(avoided=avoided, strict=True)
+            self._failed[text.tokens] = avoided
         report(self._around.task, "Round what the source lacks", len(text.tokens), text, main)
         return text
 

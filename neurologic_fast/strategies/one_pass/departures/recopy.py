@@ -6,7 +6,7 @@ A run's first token nearly decides it, so the lookahead is what chooses the star
 import itertools
 import operator
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from ....constraints.interface import Copying
 from ....constraints.lazy.base import TEXT_BREAK
@@ -30,16 +30,18 @@ class Recopier:
         """Whether the run from that byte on has not been copied yet. After that, the next best token is right."""
         return self._before(departure, start) not in self._done
 
-    def recopied(self, departure: Departure, copying: Copying, start: int) -> Calls[Text | None]:
+    def recopied(self, departure: Departure, copying: Copying, start: int, any_run: bool = False) -> Calls[Text | None]:
+        """A quote needs a run that is close, unless ``any_run`` will do."""
         around, main, closers = self._around, departure.main, copying.automaton.closers(copying.node)
         end = re.compile("|".join([r"(?<=\S)\s*\n", *(rf"{one}(?=\W)" if one in "'’" else one for one in closers)]))
         meant, _ = yield from departure.lookahead(start, end.search)
         meant, index, (at, head) = end.split(meant)[0].strip(), copying.automaton.index, departure.token_at(start)
         runs = nearest_runs(index, meant)
+        texts: Iterable[str] = [index.text[run.start : run.end] for run in runs]
         if closers:
+            runs = [run for run in runs if any_run or run.likeness >= _ALIKE or run.shared >= _SHARED]
             texts = self._quotes(index, runs, meant, {} if head.strip() else around.choices(main.tokens[:at]))
-        else:
-            texts = (index.text[run.start : run.end] for run in runs)
+        if any_run or not closers:
             self._done.add(self._before(departure, start))
         for text in texts:
             if around.fits(main.until(at), tokens := around.spelled(head, text)):
@@ -58,7 +60,7 @@ class Recopier:
         """Each begins with the case that the model gave it, at a word that the model would begin with."""
         likely = {self._around.vocabulary.decode([token]).strip().lower(): regret for token, regret in regrets.items()}
         likely |= {word.lower(): 0.0 for word in meant.split()[:1]}
-        for run in (run for run in runs if run.likeness >= _ALIKE or run.shared >= _SHARED):
+        for run in runs:
             text = index.text[_start_of_quote(index, run, likely, meant[:1].isupper()) : run.end]
             same_word = text.lower().split()[0] == meant.lower().split()[0]
             yield (meant[0] if same_word else text[0].upper() if meant[0].isupper() else text[0]) + text[1:]
