@@ -3,6 +3,7 @@
 import hashlib
 import io
 import json
+import re
 import tarfile
 from unittest import mock
 
@@ -10,9 +11,10 @@ import pytest
 import sacrebleu
 
 from bench import run
-from bench.common.data import commongen
+from bench.common.data import Item, commongen
 from bench.common.quality import Quality
 from bench.tasks import download, replies
+from bench.tasks.commongen import requests_for
 
 
 @pytest.fixture
@@ -132,3 +134,24 @@ def test_replies_resume_and_blind_verdicts_are_counted_for_the_right_writer(tmp_
     report = " ".join(printed("report").split())
     assert "default | 5 | 100 | 100 | 100 |" in report and "retry | 5 | 100 | 0 | 100 |" in report
     assert "phrases | 5 of 5 | 0 of 11 |" in report
+
+
+def test_a_concept_in_an_opener_counts_as_met():
+    item = Item("", [["Owl", "owl", "owls"], ["boy"], ["fly"]], [])
+    owl, plain, boy = requests_for(item, ["owl", "owls"])
+    assert (owl["openers"], owl["include"]) == (["The owl", "An owl", "The owls"], [["boy"], ["fly"]])
+    assert (boy["openers"], boy["include"]) == (["The boy", "A boy"], [["owl", "owls"], ["fly"]])
+    assert len(plain["openers"]) == 13 and len(plain["include"]) == 3
+
+
+def test_commongen_resumes_under_the_authors_banned_tokens(data, monkeypatch, capsys):
+    monkeypatch.setattr("bench.tasks.commongen._BANNED", [" the", " a"])
+    (data / "init_beam.py").write_text("character = ['dog']")
+    flags = ["--task", "commongen", "--data", str(data), "--model", "distilbert/distilgpt2", "--option", "num_beams=2"]
+    run.main([*flags, "--resume", str(data / "log"), "--sets", "1"])
+    first = (data / "log").read_text()
+    run.main([*flags, "--resume", str(data / "log"), "--against", str(data / "log")])
+    texts = [json.loads(line)["text"] for line in (data / "log").read_text().splitlines()]
+    assert (data / "log").read_text().startswith(first) and len(texts) == 2
+    assert {"the", "a"}.isdisjoint(" ".join(texts).split())
+    assert re.search(r"2, all .* 100\.0 .*\n. difference .* \+0\.0", capsys.readouterr().out)

@@ -38,16 +38,16 @@ def json_lines(path: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in lines(path)]
 
 
-def commongen(data: Path) -> list[Item]:
-    """The 993 dev sets, each with its concepts' inflections and all its references."""
+def commongen(data: Path, split: str = "dev") -> list[Item]:
+    """The sets of a split, each with its concepts' inflections and all its references."""
     root = folder(data, "commongen")
     references = defaultdict(list)
     for concepts, sentence in zip(
-        lines(root / "commongen.dev.src_alpha.txt"), lines(root / "commongen.dev.tgt.txt"), strict=True
+        lines(root / f"commongen.{split}.src_alpha.txt"), lines(root / f"commongen.{split}.tgt.txt"), strict=True
     ):
         references[frozenset(concepts.split())].append(sentence)
-    sets = zip(lines(root / "dev.sets.txt"), lines(root / "dev.constraint.json"), strict=True)
+    sets = zip(lines(root / f"{split}.sets.txt"), lines(root / f"{split}.constraint.json"), strict=True)
     return [
-        Item(f"dev-{index}", json.loads(forms), references[frozenset(concepts.split())])
+        Item(f"{split}-{index}", json.loads(forms), references[frozenset(concepts.split())])
         for index, (concepts, forms) in enumerate(sets)
     ]

@@ -1,5 +1,6 @@
 """Summaries of a run: speed, and quality with paired bootstrap intervals."""
 
+import re
 from collections import Counter
 from typing import Any
 
@@ -75,6 +76,22 @@ def bleu(texts: list[str], references: list[list[str]], weights: np.ndarray) -> 
     each = map(metric.sentence_score, texts, references)
     sums = weights @ np.array([[*one.counts, *one.totals, one.sys_len, one.ref_len] for one in each])
     return np.array([metric.compute_bleu(s[:4], s[4:8], s[8], s[9], smooth_method="exp").score for s in sums.tolist()])
+
+
+def caption_metrics(texts: list[str], references: list[list[str]]) -> dict[str, np.ndarray]:
+    """pycocoevalcap's, for each text and on the paper's scales. CIDEr weighs n-grams by the sample's references."""
+    from pycocoevalcap.cider.cider import Cider
+    from pycocoevalcap.rouge.rouge import Rouge
+
+    def words(text: str) -> str:  # like the package's own tokenizer, which needs Java
+        return " ".join(re.findall(r"\w+(?:['-]\w+)*", text.lower()))
+
+    wanted = {at: list(map(words, several)) for at, several in enumerate(references)}
+    written = {at: [words(text)] for at, text in enumerate(texts)}
+    return {
+        "ROUGE-L": 100 * Rouge().compute_score(wanted, written)[1],
+        "CIDEr": 10 * Cider().compute_score(wanted, written)[1],
+    }
 
 
 def interval(values: np.ndarray, digits: int = 1) -> str:

@@ -5,22 +5,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..constraints import wording
-from ..constraints.formula import required, text_of
 from ..constraints.program import Program
 
-CONTEXT = "It is an ordinary day. "
-_BARE = re.compile(r"[A-Z][A-Za-z']*( [A-Za-z']+){0,5}")  # the first words of a sentence, and nothing before them
 _ENGLISH = re.compile(
     r"\b(the|and|of|to|is|are|that|what|how|why|who|with|for|about|you|your|my|this|please|write|describe|explain|tell|"
     r"give|make|list|summari[sz]e|suggest|name|hello|thanks)\b",
     re.IGNORECASE,
 )
-
-
-def context(start: str, program: Program) -> str | None:
-    """A model is at its worst on a text's first words, so give a bare English ``start`` something to follow."""
-    words = [text_of(phrases[0]) for clause in program.clauses if (phrases := required(clause))]
-    return CONTEXT if _BARE.fullmatch(start) and words and all(map(str.isascii, words)) else None
 
 
 def hint_for(messages: Any, program: Program) -> str:

@@ -11,6 +11,7 @@ from ..constraints.spans import restored
 from ..engine.request import Request
 from ..search.parts import Parts, ToolUse
 from ..search.task import Hypothesis, Task
+from ..strategies.openers import by_opener
 from .result import Result, Term
 
 # A clause is forced if its tokens and the next cost more nats than these: in regret where that is known, else in all.
@@ -19,7 +20,7 @@ _HIGH_REGRET, _HIGH_SURPRISE = 4.0, 14.0
 
 def result(strategy: str, terms: Sequence[Term], request: Request, found: list[list[Hypothesis]]) -> Result:
     """``found`` has each task's hypotheses."""
-    n, first = len(request.openers), request.tasks[0]
+    n, first, found = len(request.openers), request.tasks[0], by_opener(request.tasks, found)
     best: list[Result] = []
     for at in range(0, len(found), n):  # each sample, or the one search
         searches = zip(request.tasks[at : at + n], request.openers, found[at : at + n], strict=True)

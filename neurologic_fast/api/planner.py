@@ -21,11 +21,13 @@ from ..search.settings import layout_of, special_tokens
 from ..search.task import Task
 from ..strategies.keywords import keywords
 from ..strategies.one_pass import BRANCHES, one_pass
+from ..strategies.openers import Opener, strategies_for
 from ..strategies.reshaped import reshaped
 from ..strategies.revision import revision
 from ..strategies.single import Hint, single_search, steered
 from . import defaults, hints
 from .glossary import glossed
+from .preamble import EXAMPLES, preambles
 from .prompts import Framing, Prompts
 from .result import Term
 
@@ -33,6 +35,8 @@ _SHORT = 48  # tokens. Up to here the likeliest text is a sentence; beyond, it i
 _GPU_BEAMS = 256  # their forward pass takes a third longer than that of 48
 _GPU_CACHE_SHARE = 4  # the wider beam may take one part in so many of the memory budget
 _HEARD_PARTIAL_WEIGHT = 2.0
+# A wider beam then scores no better. More tokens for each let in a sentence's verb, which is seldom among the first 8.
+_AFTER_EXAMPLES: dict[str, Any] = {"num_beams": 32, "tokens_per_beam": 24}
 _NARROW = {"tokens_per_beam": 6, "clause_reward": 6.0, "length_penalty": 0.0, "drop_trailing": True}
 
 
@@ -41,6 +45,7 @@ class Plan(NamedTuple):
     task: Task  # with the caller's own prompt
     strategy: Callable[[Task], Strategy]
     largest: Task
+    keyword_search: Task | None = None
 
 
 class PromptRequest(NamedTuple):
@@ -71,14 +76,15 @@ class Planner:
         one_row = task.source is None and options.num_beams == 1 and task.forced_end is None
         hint, penalty = request.hint if isinstance(request.hint, str) else "", options.length_penalty
         strategy: Callable[[Task], Strategy]
+        search: Task | None = None
         # Only the reply loop takes guesses. Its samples are not those of a search, which a prediction must not change.
         guessed = request.predicted and not options.do_sample
         if program.unconstrained and not (one_row and (guessed or (program.stops and options.min_new_tokens))):
             name, strategy, searched = "plain", single_search, options
         elif traits.requires and short and task.source is None and text and not traits.structured:
-            searched = self._wide(program, defaults.for_repeats(program) | lengths | dict(given))
-            penalty, (start, context) = searched.length_penalty, self._in_context(task, request)
-            name, strategy = "keywords", functools.partial(keywords, wide=searched, prompt=start, hint=context)
+            search = self._keyword_search(task, request, defaults.for_repeats(program) | lengths | dict(given))
+            searched, penalty = search.options, search.options.length_penalty
+            name, strategy = "keywords", functools.partial(keywords, planned=search)
         elif one_row:
             searched = dataclasses.replace(options, num_beams=1 + BRANCHES)
             hint = hints.hint_for(request.prompt, program) if request.hint is True and not text else hint
@@ -102,7 +108,17 @@ class Planner:
         largest = task._replace(prompt=prompt, options=searched, program=program)
         own = Hint(hint, hints.wording_of(hint, request.prompt, program) if hint and request.hint is True else "")
         whole = functools.partial(steered, strategy=strategy, prompt=prompt, hint=own, length_penalty=penalty)
-        return Plan(name, task, whole, largest)
+        if search and hint:
+            search = search._replace(prompt=prompt, hint=hint)
+        return Plan(name, task, whole, largest, search)
+
+    def plan_all(self, requests: Sequence[PromptRequest], program: Program, given: Mapping[str, Any]) -> list[Plan]:
+        """For the openers of one request, which share a keyword search where they can."""
+        plans = [self.plan(request, program, given) for request in requests]
+        openers = [Opener(one.task.prompt, one.keyword_search, one.strategy) for one in plans if one.keyword_search]
+        if not 1 < len(openers) == len(plans):
+            return plans
+        return [plan._replace(strategy=own) for plan, own in zip(plans, strategies_for(openers), strict=True)]
 
     def _task(self, request: PromptRequest, program: Program, given: Mapping[str, Any]) -> tuple[Task, dict[str, int]]:
         """Under the model's own settings. Also the limits on its length."""
@@ -136,12 +152,17 @@ class Planner:
         prompt, _ = self._prompts.tokens(hints.with_hint(request.prompt, hint), *request[1:3])
         return (prompt, hint) if request.hint is not True or self._fits(prompt, task) else (task.prompt, "")
 
-    def _in_context(self, task: Task, request: PromptRequest) -> tuple[list[int], str]:
-        hint = request.hint is True and hints.context(self._prompts.joined(*request[:2]), task.program)
-        if not hint:
-            return task.prompt, ""
-        prompt, _ = self._prompts.tokens(hint + request.prompt, request.opener, Framing(), start=True)
-        return (prompt, hint) if self._fits(prompt, task) else (task.prompt, "")
+    def _keyword_search(self, task: Task, request: PromptRequest, given: dict[str, Any]) -> Task:
+        options = resolve(given, "fast", kind="clauses", encoder_decoder=False)
+        search = task._replace(options=self._wide(task.program, options, given))
+        for text in preambles(self._prompts.joined(*request[:2]), task.program) if request.hint is True else ():
+            prompt, _ = self._prompts.tokens(text + request.prompt, request.opener, Framing(), start=True)
+            if self._fits(prompt, task):
+                if text == EXAMPLES and not options.do_sample:
+                    options = resolve(_AFTER_EXAMPLES | given, "fast", kind="clauses", encoder_decoder=False)
+                    search = task._replace(options=options)
+                return search._replace(prompt=prompt, hint=text, preamble=len(prompt) - len(task.prompt))
+        return search
 
     def _glossed(self, task: Task, request: PromptRequest) -> Sequence[int] | None:
         if not request.terms or task.source is None or not isinstance(request.prompt, str):
@@ -157,8 +178,7 @@ class Planner:
         layout = layout_of(task, vocab)._replace(after_thought=True)
         return upload(special_tokens(layout, vocab, self._suppressed).blocked, self._model.device)
 
-    def _wide(self, program: Program, given: dict[str, Any]) -> Options:
-        options = resolve(given, "fast", kind="clauses", encoder_decoder=False)
+    def _wide(self, program: Program, options: Options, given: Mapping[str, Any]) -> Options:
         fits = (
             _GPU_BEAMS * options.max_new_tokens * self._model.slot_bytes * _GPU_CACHE_SHARE <= self._budget
             and _GPU_BEAMS * (options.tokens_per_beam + program.widths["constraint_tokens"] + 1) <= MAX_CANDIDATES

@@ -168,7 +168,7 @@ class RequestParser:
             PromptRequest(given["prompt"], opener, _framing(given), hint, terms, bool(given.get("prediction")))
             for opener in openers
         ]
-        plans = [self._planner.plan(one, program, own) for one in asked]
+        plans = self._planner.plan_all(asked, program, own)
         for plan in plans:
             self.check_fit(plan.largest.prompt, plan.task.source, program, plan.task.options)
         options, conclude = plans[0].task.options, functools.partial(outputs.result, plans[0].name, terms)

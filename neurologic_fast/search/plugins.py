@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..common.profiling import Meter
 from ..common.tensors import one_row, padded, upload
-from .state import Candidates, LookaheadResult, State, written
+from .state import Candidates, Expansion, LookaheadResult, State, written
 from .task import Task
 
 
@@ -47,6 +47,20 @@ class Plugins:
                 ]
         rows = [ids for beams in allowed for ids in beams]
         return upload(padded(rows, max(1, *map(len, rows)), -1), state.length.device)
+
+    def open(self, state: State, expansion: Expansion) -> Expansion:
+        """A beam that is within its task's ``openings`` is offered their next tokens, and no others."""
+        for row, task in enumerate(self._tasks):
+            if task.openings and (length := int(state.length[row])) < len(task.openings[0]):
+                following = [
+                    list(dict.fromkeys(one[length] for one in task.openings if list(one[:length]) == so_far))
+                    for so_far in state.beams.tokens[row, :, :length].tolist()
+                ]
+                tokens = upload(padded(following, expansion.tokens.shape[2], -1), state.length.device)
+                offered = (tokens >= 0) & expansion.active[row, :, None]
+                expansion.tokens[row], expansion.logprobs[row] = tokens.clamp(min=0), 0.0
+                expansion.scores[row] = torch.where(offered, 0.0, -torch.inf)
+        return expansion
 
     def process(self, state: State, logprobs: Tensor) -> Tensor:
         """[R, K, vocab]"""

@@ -32,7 +32,7 @@ class SearchStep:
         """``forward`` brings the model's logits for the beams of ``state``."""
         phase = self.runner.meter.phase
         with phase("expand"):
-            expansion = self.expand(state, forward)
+            expansion = self.plugins.open(state, self.expand(state, forward))
         with phase("match"):
             candidates, rank = self.match(state, expansion)
         with phase("lookahead"):

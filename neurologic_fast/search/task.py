@@ -31,6 +31,7 @@ class Hypothesis(NamedTuple):
     thinking: int = 0  # tokens before the answer
     regrets: list[float] | None = None  # how far each of its last tokens fell short of the model's first choice
     parts: Parts | None = None  # unless it is all words
+    prompt: list[int] | None = None  # of the opener that it follows, if its strategy has searched several
 
     @property
     def logprob(self) -> float:
@@ -108,6 +109,8 @@ class Task(NamedTuple):
     hint: str = ""  # what was added to the caller's prompt
     hint_wording: str = ""  # an expression for words of the hint that the text must not recite
     unhinted: Sequence[int] = ()  # the caller's prompt, if there is a hint
+    preamble: int = 0  # tokens at the start of the prompt that the rules against repeats do not see
+    openings: Sequence[tuple[int, ...]] = ()  # equally long. Every output begins with one, at no cost.
     written: int = 0  # tokens at the end of the prompt that an earlier search wrote
     hidden_stops: Sequence[str] = ()  # those that are left out of its text
     masks: Sequence[Span] = ()  # that stand in for spans of its source
@@ -132,7 +135,8 @@ class Task(NamedTuple):
     @property
     def reads_back(self) -> bool:
         """Whether its steps wait for the device in any case."""
-        return any((self.options.lookahead, self.token_filter, self.rescorer, self.observer, self.processors))
+        plugins = self.token_filter, self.rescorer, self.observer, self.processors, self.openings
+        return bool(self.options.lookahead) or any(plugins)
 
     def text(self, tokens: list[int], *, final: bool = True) -> str:
         """As the caller gets it. Unless ``final``, only as much as later tokens cannot change."""

@@ -3,7 +3,6 @@
 import dataclasses
 
 from ..engine.calls import Search, Strategy
-from ..search.options import Options
 from ..search.task import Task
 from .single import rescored
 from .unconstrained import Checker, unconstrained, wanted
@@ -11,11 +10,11 @@ from .unconstrained import Checker, unconstrained, wanted
 _BY_CHANCE = 2  # the most clauses that one sentence is at all likely to meet unasked
 
 
-def keywords(task: Task, wide: Options, prompt: list[int], hint: str) -> Strategy:
-    """The search has the options ``wide``, and after a ``hint`` another ``prompt``."""
-    search, checker, found = task._replace(options=wide.within(task.options)), Checker(task), None
-    if hinted := bool(hint and not task.written):
-        search = search._replace(prompt=prompt, hint=hint)
+def keywords(task: Task, planned: Task) -> Strategy:
+    """The search has the options of ``planned``, and its prompt if that has a preamble."""
+    search, checker, found = task._replace(options=planned.options.within(task.options)), Checker(task), None
+    if hinted := bool(planned.preamble and not task.written):
+        search = search._replace(prompt=planned.prompt, hint=planned.hint, preamble=planned.preamble)
     if len(task.program.goals) > _BY_CHANCE:
         # The baseline then shares the passes of the search. The caller's width would double the rows for nothing.
         narrow = task._replace(options=dataclasses.replace(task.options, num_beams=task.outputs))

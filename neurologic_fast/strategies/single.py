@@ -50,6 +50,7 @@ def steered(
 def rescored(task: Task, found: list[Hypothesis]) -> Strategy:
     scored = []
     for one in found:
-        rows = (yield Score(task, one.tokens)) if one.tokens else []
+        own = task._replace(prompt=one.prompt) if one.prompt else task
+        rows = (yield Score(own, one.tokens)) if one.tokens else []
         scored.append(one._replace(token_logprobs=[row[0] for row in rows]))
     return scored

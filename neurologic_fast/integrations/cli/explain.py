@@ -33,7 +33,9 @@ class Explanation:
     def report(self, result: Result) -> str:
         lines = [f"Clause {n}: {_name(clause)}" for n, clause in enumerate(self.request.program.given, 1)]
         lines += [f"Strategy: {result.strategy}", *([_LEGEND] if result.strategy != "one_pass" else [])]
-        lines += itertools.chain(*self._steps[self.request.openers.index(result.opener)].values())
+        own = self._steps[self.request.openers.index(result.opener)]
+        for steps in [own] if own else self._steps:  # its opener has shared the search of another
+            lines += itertools.chain(*steps.values())
         lines += ["", f"Output: {result.text!r}, logprob {result.logprob:.2f}"]
         for number, (clause, span) in enumerate(zip(self.request.program.given, result.matches, strict=False), 1):
             how = f"met by {result.text[slice(*span)]!r} at character {span[0] + 1}" if span else _ABSENT

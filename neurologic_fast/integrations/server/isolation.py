@@ -56,6 +56,8 @@ def _narrow(strategy: Callable[[Task], Strategy], beams: int, task: Task) -> Str
     def within(call: Any, limit: int = beams) -> Any:
         if isinstance(call, list):
             return [within(one, max(task.outputs, limit // len(call))) for one in call]
+        if isinstance(call, Search) and call.task.openings:  # it stands for a task of each
+            limit *= len(call.task.openings)
         if not isinstance(call, Search) or call.task.options.num_beams <= limit:
             return call
         outputs = min(limit, call.task.options.num_return_sequences)
