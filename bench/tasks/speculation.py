@@ -93,6 +93,7 @@ def _phrases(decoder: Decoder) -> dict[str, Any]:
     """Neither batch finds a prompt of the other's in the prefix cache."""
     lines = map(json.loads, (Path(__file__).parents[1] / "requests/chat.jsonl").read_text("utf-8").splitlines())
     chosen, row = [line for line in lines if len(line.get("include", ())) >= 3][:24], dict[str, float]()
+    options = _COMMON | {"max_new_tokens": 256}  # so that they end by themselves
     for name in ("asked", "required"):
         requests = []
         for line in chosen:
@@ -105,6 +106,6 @@ def _phrases(decoder: Decoder) -> dict[str, Any]:
             )
         with decoder.profile() as profile:
             began = time.perf_counter()
-            tokens = sum(len(one.token_ids) for one in decoder.generate_batch(requests, **_COMMON))
+            tokens = sum(len(one.token_ids) for one in decoder.generate_batch(requests, **options))
         row |= {f"{name}, s": time.perf_counter() - began, f"{name}, tokens": tokens, f"{name}, rows": profile.rows}
     return {"requests": len(chosen), **row, "ratio": row["required, s"] / row["asked, s"]}
