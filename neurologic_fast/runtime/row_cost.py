@@ -12,9 +12,11 @@ class RowCost(NamedTuple):
     free: float  # the rows whose arithmetic takes as long as reading the weights
     chain: float  # for having any rows that see each other
     max_guesses: int
+    tile: int = 1  # rows that the kernels multiply together. A part of a tile costs over its share.
 
     def of(self, rows: int) -> float:
-        return float((1 + (rows / self.free) ** 4) ** 0.25) + 0.01 * rows
+        paid = rows + (-rows % self.tile / 2 if rows > self.tile else 0)
+        return float((1 + (paid / self.free) ** 4) ** 0.25) + 0.01 * paid
 
 
 def row_cost(model: Family, graphs: bool) -> RowCost:
@@ -24,5 +26,5 @@ def row_cost(model: Family, graphs: bool) -> RowCost:
     elif model.device.type != "cpu":
         cost = RowCost(128, 0.05, 31)
     else:
-        cost = RowCost(2.6 if model.weight_bits < 7 else 3.9 if model.weight_bits < 12 else 4.5, 0.03, 15)
+        cost = RowCost(2.6 if model.weight_bits < 7 else 3.9 if model.weight_bits < 12 else 4.5, 0.03, 15, tile=4)
     return cost._replace(max_guesses=RECENT - 1) if model.state_width else cost
