@@ -27,6 +27,7 @@ def settings(name, free, source):
     }[name]
 
 
+@pytest.mark.thin
 @pytest.mark.parametrize("kind", ["gpt2", "bart"])
 @pytest.mark.parametrize("beams", [1, 3])
 @pytest.mark.parametrize(
@@ -70,6 +71,7 @@ def test_such_rules_hold_under_constraints_and_give_way_to_a_required_phrase(bpe
     [("min_p", 0.9), ("typical_p", 0.05), ("epsilon_cutoff", 0.05), ("eta_cutoff", 0.9), ("top_h", 0.2)],
 )
 @pytest.mark.parametrize("options", [{}, {"exclude": "river", "max_new_tokens": 50}], ids=["plain", "bans"])
+@pytest.mark.thin
 def test_samples_are_drawn_from_the_tokens_that_transformers_keeps(bpe, name, value, options):
     model, sampling = tiny_model("gpt2", len(bpe)), {"do_sample": True, "top_p": 0.9, "temperature": 0.8}
     setattr(model.generation_config, name, value)

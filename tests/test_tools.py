@@ -84,7 +84,7 @@ def test_words_stay_words_and_have_the_phrases(form, reply):
     out = reply(f"{form.header}the dog is in the park.")
     assert (out.text, out.tool_calls, out.finish_reason) == ("the dog is in the park.", [], "stop")
     out = reply(f"{form.header}the dog is in the park.", include=["river"], max_new_tokens=40)
-    assert "river" in out.text.lower() and out.satisfied and "final" not in out.text
+    assert "river" in out.text.lower() and out.satisfied and out.text.startswith("the dog")
 
 
 def test_words_may_come_before_a_call(form, reply):

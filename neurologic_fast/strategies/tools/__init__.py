@@ -19,8 +19,8 @@ def words_or_calls(task: Task, strategy: Callable[[Task], Strategy]) -> Strategy
     """``strategy`` writes the words. A hint is about those, so the choice is made without it."""
     use, unhinted = task.tools, task.without_hint()
     assert use
-    if use.required or (yield from _begins_call(unhinted, use)):
-        if calls := (yield from CallWriter(unhinted, use).write()):
+    if sign := use.required or (yield from _sign_of_call(unhinted, use)):
+        if calls := (yield from CallWriter(unhinted, _as_begun(use, sign)).write()):
             return [calls]
         return (yield from in_answer_channel(task, functools.partial(_without_tools, use=use, strategy=strategy)))
     found = yield from in_answer_channel(task, strategy)
@@ -48,8 +48,8 @@ def _without_tools(task: Task, use: ToolUse, strategy: Callable[[Task], Strategy
     return outputs
 
 
-def _begins_call(task: Task, use: ToolUse) -> Calls[bool]:
-    """Whether the model's own text would. White space does not count."""
+def _sign_of_call(task: Task, use: ToolUse) -> Calls[str | None]:
+    """The start of the model's own text, without white space, if that begins a call."""
     vocabulary, form, tokens = task.program.vocabulary, use.form, list[int]()
     # A reply in a format may be JSON that begins as a call does, and then only the tool's name tells them apart.
     names = [name + form.middle[:1] for name in use.programs] if task.program.traits.structured else [""]
@@ -60,8 +60,17 @@ def _begins_call(task: Task, use: ToolUse) -> Calls[bool]:
         tokens += (yield from own_text(task.aside(tokens), 1)).tokens
         said = _squeezed(vocabulary.shown(tokens))
         if said.startswith(tuple(signs)):
-            return True
-    return False
+            return said
+    return None
+
+
+def _as_begun(use: ToolUse, sign: str | bool) -> ToolUse:
+    """With only the openings that the model has begun, if it has several and has begun one."""
+    form = use.form
+    frames = [(form.opening, form.middle), *form.variants]
+    begun = [frame for frame in frames if isinstance(sign, str) and _squeezed(frame[0]).startswith(sign)]
+    (opening, middle), *variants = begun or frames
+    return use._replace(form=form._replace(opening=opening, middle=middle, variants=tuple(variants)))
 
 
 def _call_start(task: Task, use: ToolUse, words: Hypothesis) -> int | None:
