@@ -179,6 +179,13 @@ def test_as_transformers_back_end_they_write_its_tokens_also_in_half_precision_o
     assert out.logprob == pytest.approx(rescore(model, bpe(PROMPT)["input_ids"], out.token_ids), abs=1.0)
 
 
+def test_a_changed_embedding_drops_the_cached_states(bpe):
+    decoder = Decoder(hybrid_model("qwen3_5_text", len(bpe)), bpe)
+    decoder.generate(PROMPT, max_new_tokens=2)
+    decoder.model.get_input_embeddings().weight.data[bpe(PROMPT)["input_ids"][-3]] *= -2
+    assert_own_logprob(decoder, PROMPT, decoder.generate(PROMPT, max_new_tokens=2))
+
+
 def test_a_failed_pass_leaves_no_half_written_state(bpe):
     model, calls = hybrid_model("qwen3_5_text", len(bpe)), iter(range(999))
     decoder = Decoder(model, bpe)

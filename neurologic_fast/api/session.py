@@ -99,7 +99,7 @@ class Session:
         """The prefix cache serves only prompts, so only their tokens can have gone stale there."""
         tokens = [token for task in request.largest for token in task.prompt]
         if self._stepper != threading.get_ident() and self._embeddings.changed(tokens):
-            self._take_turn(self.engine.runner.pool.cache.clear, bool)
+            self._take_turn(self.engine.runner.pool.clear_cache, bool)
 
     def run(self, requests: Sequence[Request]) -> list[Result]:
         """The first error is raised, and the other requests are aborted."""

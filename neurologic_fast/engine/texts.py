@@ -68,9 +68,9 @@ def held_slots(calls: Iterable[Texts]) -> list[Held]:
     held = []
     for shared, spans in passes.items():
         _, path, length = shared.branches
-        if sum(span.stop - span.start for span in spans) == len(path):
-            spans = [slice(0, len(path))]
-        held += [Held(path[span], length[span], ones(span.stop - span.start, path.device)) for span in spans]
+        whole = sum(span.stop - span.start for span in spans) == len(path)
+        parts = [(path, length)] if whole else [(path[span], length[span]) for span in spans]
+        held += [Held(own, lengths, ones(len(own), own.device)) for own, lengths in parts]
     return held
 
 

@@ -159,6 +159,12 @@ class KVPool:
         if self.states:
             self.states.remember(prompt.prefix, tokens)
 
+    def clear_cache(self) -> None:
+        """Running rows get their recurrent states back by themselves."""
+        self.cache.clear()
+        if self.states:
+            self.states.clear()
+
     def _layers(self, slots: slice | Tensor) -> list[Tensor]:
         """[slots, width] of each."""
         return [self.storage.of(layer, *shape)[slots].flatten(1) for layer, shape in self._shapes.items()]

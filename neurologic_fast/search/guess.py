@@ -131,6 +131,8 @@ def deliver(packed: Tensor, text_scans: Sequence[TextScan]) -> list[int]:
 
 def upload_together(arrays: Sequence[np.ndarray], device: torch.device) -> list[Tensor]:
     """In one copy, which waits for nothing. Each starts at a multiple of 16 bytes, as the kernels expect."""
+    if device.type == "cpu":
+        return [torch.from_numpy(one.copy()) for one in arrays]
     starts = np.cumsum([0, *(-(-one.nbytes // 16) * 16 for one in arrays)]).tolist()
     whole = np.zeros(starts[-1], np.uint8)
     for one, start in zip(arrays, starts, strict=False):

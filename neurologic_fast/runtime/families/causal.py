@@ -52,9 +52,8 @@ class Causal(Family):
         config = self.config
         kinds = getattr(config, "layer_types", None) or ()
         others = sum(kind in _RECURRENT for kind in kinds) + (getattr(config, "num_kv_shared_layers", 0) or 0)
-        return max(1, config.num_hidden_layers - others), *max(
-            (shape[1:] for shape in head_shapes(self.config)), key=math.prod
-        )
+        largest = max((shape[1:] for shape in head_shapes(config)), key=math.prod)
+        return max(1, config.num_hidden_layers - others), *largest
 
     def run(self, vectors: Tensor, forked: ForwardContext, head: bool, source: Tensor | None = None) -> Tensor:
         module, common = self.module if head else self.body, {"use_cache": False, "return_dict": True}
