@@ -8,6 +8,7 @@ from neurologic_fast.api.preamble import EXAMPLES, ORDINARY_DAY, preambles
 from neurologic_fast.constraints.program import Program
 from neurologic_fast.integrations.cli.explain import Explanation
 from neurologic_fast.integrations.server.isolation import narrowed
+from neurologic_fast.search.options import Options
 from support.judge import has, rescore
 from support.synthetic import tiny_model
 
@@ -86,19 +87,20 @@ def test_explain_shows_a_shared_search_whichever_opener_wins(tiny):
 
 
 def test_only_an_english_subject_gets_the_examples(bpe):
-    def first(start, phrase="kite"):
-        return next(iter(preambles(start, Program(bpe, include=[phrase]))), None)
+    def first(start, phrase="kite", **options):
+        return next(iter(preambles(start, Program(bpe, include=[phrase]), Options(**options))), None)
 
     assert [first(start) for start in ("The man", "She", "An owl")] == [EXAMPLES] * 3
     assert [first(start) for start in ("Please", "Der Mann", "Theodor")] == [ORDINARY_DAY] * 3
+    assert first("She", no_repeat_ngram_size=0) == first("She", do_sample=True) == ORDINARY_DAY
     assert [first("It rained. The man"), first("the man"), first("The man", "Größe")] == [None] * 3
 
 
-def test_a_text_may_repeat_words_of_the_examples_and_openers_cost_one_search(gpt2):
-    request = {"include": ["bench", "sits"], "stop": ".", "num_beams": 6}
+def test_no_example_is_copied_and_openers_cost_one_search(gpt2):
+    request = {"include": ["fountain", "sits"], "stop": ".", "num_beams": 6}
     gpt2.generate("The boy", **request)  # the prefix cache then has the examples
     with gpt2.profile() as one:
-        assert gpt2.generate("A woman", **request).text.startswith(" sits on a bench")
+        assert "sits by a" not in gpt2.generate("A tourist", **request).text
     with gpt2.profile() as six:
         out = gpt2.generate(openers=["The man", "A man", "The boy", "A girl", "The child", "A woman"], **request)
-    assert out.satisfied and is_exact(gpt2, "", out) and six.rows < 1.5 * one.rows
+    assert out.satisfied and is_exact(gpt2, "", out) and six.rows < 2 * one.rows

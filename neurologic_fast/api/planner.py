@@ -154,14 +154,15 @@ class Planner:
 
     def _keyword_search(self, task: Task, request: PromptRequest, given: dict[str, Any]) -> Task:
         options = resolve(given, "fast", kind="clauses", encoder_decoder=False)
+        start = self._prompts.joined(*request[:2])
         search = task._replace(options=self._wide(task.program, options, given))
-        for text in preambles(self._prompts.joined(*request[:2]), task.program) if request.hint is True else ():
+        for text in preambles(start, task.program, options) if request.hint is True else ():
             prompt, _ = self._prompts.tokens(text + request.prompt, request.opener, Framing(), start=True)
             if self._fits(prompt, task):
-                if text == EXAMPLES and not options.do_sample:
+                if text == EXAMPLES:
                     options = resolve(_AFTER_EXAMPLES | given, "fast", kind="clauses", encoder_decoder=False)
                     search = task._replace(options=options)
-                return search._replace(prompt=prompt, hint=text, preamble=len(prompt) - len(task.prompt))
+                return search._replace(prompt=prompt, hint=text)
         return search
 
     def _glossed(self, task: Task, request: PromptRequest) -> Sequence[int] | None:

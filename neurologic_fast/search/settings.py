@@ -123,10 +123,10 @@ def layout_of(task: Task, vocab: int) -> Layout:
 
 def widths_of(task: Task) -> dict[str, int]:
     """The sizes that the task needs of the padded dimensions."""
-    against_repeats = task.options.no_repeat_ngram_size or task.options.repetition_penalty != 1
+    history = len(task.prompt) if task.options.no_repeat_ngram_size or task.options.repetition_penalty != 1 else 0
     return task.program.widths | {
         "tokens": task.options.max_new_tokens,
-        "history": len(task.prompt) - task.preamble if against_repeats else 0,
+        "history": history,
         "baseline": max(1, len(task.baseline)),
     }
 
@@ -159,7 +159,7 @@ def build_settings(tasks: Sequence[Task], layout: Layout, widths: Widths) -> Set
         torch.tensor(column, dtype=torch.float32 if isinstance(column[0], float) else None)[:, None]
         for column in zip(*rows, strict=True)
     ]
-    history = [task.prompt[task.preamble :][::-1][: widths["history"]] for task in tasks]
+    history = [task.prompt[::-1][: widths["history"]] for task in tasks]
     return Settings(
         *columns,
         padded([task.baseline for task in tasks], widths["baseline"], -1),

@@ -109,7 +109,6 @@ class Task(NamedTuple):
     hint: str = ""  # what was added to the caller's prompt
     hint_wording: str = ""  # an expression for words of the hint that the text must not recite
     unhinted: Sequence[int] = ()  # the caller's prompt, if there is a hint
-    preamble: int = 0  # tokens at the start of the prompt that the rules against repeats do not see
     openings: Sequence[tuple[int, ...]] = ()  # equally long. Every output begins with one, at no cost.
     written: int = 0  # tokens at the end of the prompt that an earlier search wrote
     hidden_stops: Sequence[str] = ()  # those that are left out of its text

@@ -11,10 +11,10 @@ _BY_CHANCE = 2  # the most clauses that one sentence is at all likely to meet un
 
 
 def keywords(task: Task, planned: Task) -> Strategy:
-    """The search has the options of ``planned``, and its prompt if that has a preamble."""
+    """The search has the options of ``planned``, and its prompt if that has a hint."""
     search, checker, found = task._replace(options=planned.options.within(task.options)), Checker(task), None
-    if hinted := bool(planned.preamble and not task.written):
-        search = search._replace(prompt=planned.prompt, hint=planned.hint, preamble=planned.preamble)
+    if hinted := bool(planned.hint and not task.written):
+        search = search._replace(prompt=planned.prompt, hint=planned.hint)
     if len(task.program.goals) > _BY_CHANCE:
         # The baseline then shares the passes of the search. The caller's width would double the rows for nothing.
         narrow = task._replace(options=dataclasses.replace(task.options, num_beams=task.outputs))

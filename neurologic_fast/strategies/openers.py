@@ -46,7 +46,7 @@ def _groups(searches: Sequence[Task]) -> list[list[int]]:
     alike: dict[object, list[int]] = {}
     for at, task in enumerate(searches):
         if _can_share(task):
-            alike.setdefault((task.prompt[0], len(task.prompt), task.preamble, task.options), []).append(at)
+            alike.setdefault((task.prompt[0], len(task.prompt), task.hint, task.options), []).append(at)
     groups = []
     for places in alike.values():
         phrases = Phrases(searches[places[0]].program)
@@ -121,7 +121,6 @@ class _Group:
             prompt=first.prompt[: self._common],
             options=options,
             hint=first.hint,
-            preamble=min(first.preamble, self._common),
             openings=tuple(self._by_tokens),
             counted=task.counted - self._depth,
         )
