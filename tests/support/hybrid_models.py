@@ -5,6 +5,8 @@ gemma4/config/e2b_config.json, lfm2/config/lfm2_350m_config.json) and of THUDM/s
 The rest is the default of transformers' config class. They have not been compared with the hub's files.
 """
 
+from typing import Any
+
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
@@ -38,7 +40,7 @@ _EXPERTS = {
     "moe_intermediate_size": 16,
     "shared_expert_intermediate_size": 24,
 }
-TINY = {
+TINY: dict[str, dict[str, Any]] = {
     "qwen3_5_text": _DELTA_NET | {"intermediate_size": 48},
     "qwen3_5_moe_text": _DELTA_NET | _EXPERTS,
     "qwen3_next": _DELTA_NET | _EXPERTS | {"intermediate_size": 48},
@@ -72,7 +74,7 @@ _GEMMA_TOWERS = {
 }
 
 # checkpoint: (model type, config)
-RELEASED = {
+RELEASED: dict[str, tuple[str, dict[str, Any]]] = {
     "Qwen3.5-0.8B": (
         "qwen3_5_text",
         {
@@ -140,12 +142,12 @@ RELEASED = {
 }
 
 
-def released_config(checkpoint, **overrides):
+def released_config(checkpoint: str, **overrides: Any) -> Any:
     kind, fields = RELEASED[checkpoint]
     return _config(kind, fields | overrides)
 
 
-def hybrid_config(kind, vocab, **overrides):
+def hybrid_config(kind: str, vocab: int, **overrides: Any) -> Any:
     """Of a tiny model. A wrapper's ``overrides`` are for its text model."""
     if kind in WRAPPERS:
         text = hybrid_config(WRAPPERS[kind], vocab, **overrides)
@@ -154,7 +156,7 @@ def hybrid_config(kind, vocab, **overrides):
     return _config(kind, _COMMON | TINY[kind] | {"vocab_size": vocab} | overrides)
 
 
-def hybrid_model(kind, vocab, seed=0, **overrides):
+def hybrid_model(kind: str, vocab: int, seed: int = 0, **overrides: Any) -> Any:
     """No norm, bias or scale keeps its neutral first value, and a recurrent state fades slowly enough to matter."""
     loader = AutoModelForImageTextToText if kind in WRAPPERS else AutoModelForCausalLM
     with torch.random.fork_rng(), torch.no_grad():
@@ -170,6 +172,6 @@ def hybrid_model(kind, vocab, seed=0, **overrides):
     return model.eval()
 
 
-def _config(kind, fields):
+def _config(kind: str, fields: dict[str, Any]) -> Any:
     per_layer = {"vocab_size_per_layer_input": fields["vocab_size"]} if kind == "gemma4_text" else {}
     return AutoConfig.for_model(kind, num_hidden_layers=len(fields["layer_types"]), **per_layer | fields)
