@@ -29,7 +29,8 @@ class NativePass:
         """From the model's own rotary modules, so that every kind of scaling is theirs."""
         at, tables = torch.arange(positions)[None], []
         for rotary, *more in self._builder.rotations:
-            tables.append(torch.cat([part[0].chunk(2, 1)[0] for part in rotary(at.float(), at, *more)], 1))
+            ids = at.expand(3, 1, -1) if hasattr(rotary, "mrope_section") else at  # text has one place on all axes
+            tables.append(torch.cat([part[0].chunk(2, 1)[0] for part in rotary(at.float(), ids, *more)], 1))
         return tables
 
     def store_sources(self, storage: KVStorage, slots: Tensor, states: Tensor) -> None:

@@ -17,7 +17,7 @@ _RECURRENT = ("linear_attention", "conv")  # among a config's layer_types
 class Causal(Family):
     def __init__(self, model: Any, tuning: Tuning) -> None:
         super().__init__(model, tuning)
-        config, owners = self.config, {}
+        config, owners = self.config, dict[str, Any]()
         self.state_width = fork_recurrent_layers(self.body)
         self.layer_embedding = getattr(self.body, "embed_tokens_per_layer", None)
         # Recurrent states are planned on the host, and so is the torch form of attention, which sinks take on a GPU.
