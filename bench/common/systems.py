@@ -33,7 +33,7 @@ def profiled(decoder: Decoder, *request: Any, **options: Any) -> dict[str, Any]:
 
 def ours(decoder: Decoder, **options: Any) -> System:
     def run(item: Item) -> dict[str, Any]:
-        figures = profiled(decoder, PROMPT, item.include, stop=[STOP], **COMMON | {"preset": "fast"} | options)
+        figures = profiled(decoder, PROMPT, item.include, **COMMON | {"stop": [STOP], "preset": "fast"} | options)
         return figures | {"covered": covered(item.include, figures["text"], PROMPT)}
 
     return run

@@ -18,7 +18,6 @@ from torch import Tensor
 
 from bench.common.data import REQUESTS, json_lines, lines
 from bench.common.measure import table
-from bench.common.schemas import SCHEMAS
 from neurologic_fast import Decoder
 from neurologic_fast.api.decoder import session_of
 from neurologic_fast.engine.calls import Compute, Extend, Score, Strategy
@@ -49,8 +48,9 @@ def dev_requests(kind: str) -> list[Record]:
     if kind == "counts":
         return [one | _COUNTS[at % len(_COUNTS)] for at, one in enumerate(chats)]
     if kind == "json":
-        schemas = [{"prompt": text, "include": [phrase], "json_schema": schema} for text, phrase, _, schema in SCHEMAS]
-        general = [SCHEMAS[at][3] for at in (0, 3, 4, 15)]
+        names = "prompt", "include", "json_schema"
+        schemas = [{name: one[name] for name in names} for one in json_lines(REQUESTS / "schemas.jsonl")]
+        general = [schemas[at]["json_schema"] for at in (0, 3, 4, 15)]
         return schemas + [one | {"json_schema": general[at % 4]} for at, one in enumerate(chats[len(schemas) :])]
     if kind == "words":
         words = " ".join(lines(REQUESTS / "words.txt")).split()

@@ -8,9 +8,8 @@ from typing import Any
 
 import torch
 
-from bench.common.data import REQUESTS, lines
+from bench.common.data import REQUESTS, json_lines, lines
 from bench.common.measure import environment, table
-from bench.common.schemas import SCHEMAS
 from neurologic_fast import Decoder
 from support import format_judge
 
@@ -20,10 +19,8 @@ _LIMITS = (32, 40, 48, 64, 160)
 
 
 def _requests() -> list[Row]:
-    return [
-        {"prompt": [{"role": "user", "content": text}], "include": [phrase], "exclude": [ban], "json_schema": schema}
-        for text, phrase, ban, schema in SCHEMAS
-    ]
+    requests = json_lines(REQUESTS / "schemas.jsonl")
+    return [one | {"prompt": [{"role": "user", "content": one["prompt"]}]} for one in requests]
 
 
 def schemas(model: str | None, texts: list[Row]) -> list[Row]:

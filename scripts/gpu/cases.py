@@ -53,6 +53,8 @@ class Cases:
             result = self.kernels.generate(**common | request)
             assert result.strategy == name, result
             self._compare(common | request, result)
+        shared = common | requests["keywords"] | {"prompt": "the", "openers": ["man", "cat", "old"]}
+        self._compare(shared, self.kernels.generate(**shared))
 
     def search(self, **options: Any) -> None:
         """Later requests replay the graphs of the first."""
