@@ -86,6 +86,12 @@ def test_explain_shows_a_shared_search_whichever_opener_wins(tiny):
         assert "Step 2" in explanation.report(session.run([explanation.request])[0])
 
 
+@pytest.mark.parametrize(("given", "searched"), [(4, 4), (20, 19)])
+def test_the_baseline_is_one_of_many_beams(tiny, given, searched):
+    out, (search,) = searches(tiny, "the", ["dog", "cat", "old"], max_new_tokens=5, num_beams=given)
+    assert out.satisfied and search.options.num_beams == searched
+
+
 def test_only_an_english_subject_gets_the_examples(bpe):
     def first(start, phrase="kite", **options):
         return next(iter(preambles(start, Program(bpe, include=[phrase]), Options(**options))), None)

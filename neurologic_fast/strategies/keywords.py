@@ -8,6 +8,7 @@ from .single import rescored
 from .unconstrained import Checker, unconstrained, wanted
 
 _BY_CHANCE = 2  # the most clauses that one sentence is at all likely to meet unasked
+_WIDE = 16  # from so many beams on, a search hardly misses one
 
 
 def keywords(task: Task, planned: Task) -> Strategy:
@@ -18,6 +19,11 @@ def keywords(task: Task, planned: Task) -> Strategy:
     if len(task.program.goals) > _BY_CHANCE:
         # The baseline then shares the passes of the search. The caller's width would double the rows for nothing.
         narrow = task._replace(options=dataclasses.replace(task.options, num_beams=task.outputs))
+        if task.outputs == 1 and search.options.num_beams >= _WIDE:
+            # Its row is one of the beam's. Matmuls work in tiles of rows, and one too many costs a whole tile.
+            search = search._replace(
+                options=dataclasses.replace(search.options, num_beams=search.options.num_beams - 1)
+            )
         baselines, found = yield [Search(unconstrained(narrow)), Search(search)]
     else:
         baselines = yield Search(unconstrained(task))
