@@ -126,7 +126,7 @@ def test_a_quote_starts_where_its_later_words_point(model):
     out = model.generate(
         'She said, "We shall not raise the parking fees." Then she left.', quotes_from=source, max_new_tokens=99
     )
-    assert out.text == 'She said, "We will not raise the parking fees." Then she left.' and out.satisfied
+    assert out.text == 'She said, "We will not raise the parking fees this year." Then she left.' and out.satisfied
 
 
 @pytest.mark.parametrize(
@@ -275,3 +275,10 @@ def test_in_json_they_hold_for_each_string_and_number(model):
     wanted = json.dumps({"who": "The team of Ann", "cost": 1300, "staff": 12})
     out = model.generate(wanted, json_schema=schema, span_of=SOURCE, numbers_from=SOURCE, max_new_tokens=99)
     assert json.loads(out.text) == {"who": "team of", "cost": None, "staff": 12} and out.satisfied
+
+
+def test_a_long_quote_that_leaves_the_source_is_closed_after_its_clause(model):
+    source = "the old man runs in the park, " * 12 + "and the dog drinks red wine. Nobody minds."
+    wanted = '"' + source.replace("red wine. Nobody minds.", 'milk." The end.')
+    out = model.generate(wanted, quotes_from=source, max_new_tokens=260)
+    assert out.satisfied and out.text.split('"')[1].endswith("the dog drinks red wine.")

@@ -28,7 +28,6 @@ KEPT_SPANS = 128
 SOURCE_CHARACTERS = 1 << 22  # of all the sources of a request's span_of, quotes_from and numbers_from
 ALLOWED = 256
 FIELD_RULES = 256  # distinct x-constraints in a schema
-FIELD_WAYS = 64  # that anyOf and oneOf may leave to choose among those of one value
 BIASES = 1024
 BEAMS = 1024
 LOOKAHEAD_SIZE = 16_384  # beams x lookahead steps x lookahead width

@@ -33,17 +33,22 @@ class FieldJudge:
     """Of the values that x-constraints are about. It notes where their spans and quotes come from."""
 
     def __init__(self, program: Program) -> None:
-        self._fields, self.copied = program.fields, dict[str, list[SourcePlace]]()
-        self.faults = functools.lru_cache(_REMEMBERED)(self._faults)
+        self._fields, self._copied = program.fields, dict[str, tuple[list[SourcePlace], int]]()
+        self._verdict = functools.lru_cache(_REMEMBERED)(lambda name, value: check(self._fields[name], value, ""))
 
-    def _faults(self, name: str, value: str | float) -> list[str]:
-        field = self._fields[name]
+    def faults(self, name: str, value: str | float) -> list[str]:
         if not isinstance(value, str):
-            return _number_faults(field.shape, [str(value)])
-        verdict = check(field, value, "")
-        if verdict.copied and not verdict.unmet:
-            self.copied[value] = verdict.copied
-        return [one if isinstance(one, str) else f"the clause {one!r}" for one in verdict.unmet]
+            return _number_faults(self._fields[name].shape, [str(value)])
+        unmet, _, copied = self._verdict(name, value)
+        if copied and not unmet:
+            self._copied[value] = copied, 1 + self._copied.get(value, ([], 0))[1]
+        return [one if isinstance(one, str) else f"the clause {one!r}" for one in unmet]
+
+    def take(self, value: str) -> list[SourcePlace]:
+        """The places for one of the times that it has judged ``value``. A string without rules may be the same."""
+        copied, times = self._copied.pop(value, ([], 1))
+        self._copied |= {value: (copied, times - 1)} if times > 1 else {}
+        return copied
 
 
 def check(program: Program, text: str, before: str, cut_at: int | None = None) -> Verdict:
@@ -66,7 +71,7 @@ def check(program: Program, text: str, before: str, cut_at: int | None = None) -
         names += _format_faults(program, host, text, keys, cut_at, judge)
         for value in values.split(TEXT_BREAK) if host.sourced or program.fields else ():
             faults, own = _source_faults(host.shape, value, before) if value or not host.json else ([], [])
-            names, copied = [*names, *faults], [*copied, *(own or judge.copied.get(value, []))]
+            names, copied = [*names, *faults], [*copied, *(own or judge.take(value))]
         names += _number_faults(host.shape, _JSON_NUMBER.findall(_STRING.sub("", text))) if host.json else []
     found, holds = [found[at] for at in program.places], [holds[at] for at in program.places]
     for at in _out_of_order(program, found):

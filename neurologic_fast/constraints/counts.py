@@ -66,7 +66,9 @@ class Count(Constraint):
             return None
         node, matches = self.automaton.walk(state.node, text)
         sure = state.sure + matches
-        if sure > self.maximum or (carry and not self.automaton.may_begin(node, carry)):
+        if sure > self.maximum or (
+            carry and self.automaton.is_narrow(node) and not self.automaton.may_begin(node, carry)
+        ):
             return None
         if node.at_end and not leeway and sure + self._pending(node) > self.maximum:
             return None
@@ -84,8 +86,9 @@ class Count(Constraint):
         nodes, index, matches = self._outcomes(state.node)
         pending = np.array([self._pending(node) for node in nodes])
         mask = trie.valid & (state.sure + matches + pending[index] <= self.maximum)
+        narrow = np.array(list(map(self.automaton.is_narrow, nodes)))
         return (
-            self.tried(state, mask, mask & self.vocabulary.matching("\ufffd")) if self.automaton.reads_ahead else mask
+            self.tried(state, mask, mask & narrow[index] & self.vocabulary.matching("\ufffd")) if narrow.any() else mask
         )
 
     def suggest(self, state: CountState, thorough: bool) -> Iterable[bytes]:

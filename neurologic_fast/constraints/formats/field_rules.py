@@ -7,7 +7,6 @@ from typing import Any
 
 import regex
 
-from ...common import limits
 from .schema import Schema, Subschema, constants_of, list_of, map_of
 from .validator import KEYWORD
 
@@ -15,6 +14,7 @@ Step = str | int  # a key or an index
 Ways = frozenset[frozenset[str]]  # a value has to keep all the rules of one of them. A rule is named by its JSON.
 FREE: Ways = frozenset([frozenset()])
 _TYPES = {"string": {"string"}, "number": {"number", "integer"}, "object": {"object"}, "array": {"array"}}
+_WAYS = 64  # that steer a value. With more, it is only checked once it is whole.
 _PATTERN_SECONDS = 1.0
 _WORDING = {
     "min_sentences": "At least {} sentences.",
@@ -86,8 +86,8 @@ def _combined(parts: Iterator[Ways]) -> Ways:
     ways = FREE
     for part in parts:
         ways = frozenset(one | other for one, other in itertools.product(ways, part))
-        ways = FREE if frozenset() in ways else ways
-        limits.check(f"the number of ways to choose among the {KEYWORD} of a value", len(ways), limits.FIELD_WAYS)
+        if frozenset() in ways or len(ways) > _WAYS:
+            ways = FREE
     return ways
 
 
@@ -107,9 +107,16 @@ def _children(one: Subschema, step: Step) -> list[Any]:
         rest = one.get("additionalItems" if isinstance(one.get("items"), list) else "items", True)
         return [firsts[step] if step < len(firsts) else rest]
     patterns = map_of(one, "patternProperties")
-    children = [child for pattern, child in patterns.items() if regex.search(pattern, step, timeout=_PATTERN_SECONDS)]
+    children = [child for pattern, child in patterns.items() if _matches(pattern, step)]
     children += [map_of(one, "properties")[step]] if step in map_of(one, "properties") else []
     return children or [one.get("additionalProperties", True)]
+
+
+def _matches(pattern: str, key: str) -> bool:
+    try:
+        return bool(regex.search(pattern, key, timeout=_PATTERN_SECONDS))
+    except (regex.error, TimeoutError):  # the check of the result will say so
+        return False
 
 
 def described(schema: Any) -> Any:

@@ -28,7 +28,6 @@ class LazyAutomaton:
 
     bans_early = False  # a token that would leave the text ending in a match too many is refused at once
     can_die = False  # a step can add DEAD
-    reads_ahead = False  # ``may_begin`` can be false
 
     def __init__(self, start: Hashable) -> None:
         self._nodes: dict[Hashable, LazyState] = {}
@@ -63,8 +62,11 @@ class LazyAutomaton:
         """Texts that may bring the next match closer, or make the text fit to end."""
         return ()
 
+    def is_narrow(self, node: LazyState) -> bool:
+        """Whether so few characters may follow that the first bytes of one have to be put to ``may_begin``."""
+        return False
+
     def may_begin(self, node: LazyState, carry: bytes) -> bool:
-        """False if it is sure to die of any character that begins with these bytes."""
         return True
 
     def path(self, node: LazyState) -> str:

@@ -92,7 +92,7 @@ def ends_sentence(text: str) -> bool:
 class StartsWith(LazyAutomaton):
     """Its key is the characters written of ``text``."""
 
-    can_die = reads_ahead = True
+    can_die = True
 
     def __init__(self, text: str) -> None:
         self._text = text
@@ -104,8 +104,11 @@ class StartsWith(LazyAutomaton):
     def moves(self, node: LazyState) -> Iterable[str]:
         return [self._text[node.key :]]
 
+    def is_narrow(self, node: LazyState) -> bool:
+        return node.key < len(self._text)
+
     def may_begin(self, node: LazyState, carry: bytes) -> bool:
-        return node.key == len(self._text) or self._text[node.key].encode().startswith(carry)
+        return self._text[node.key].encode().startswith(carry)
 
     def _step(self, key: int, char: str) -> tuple[Hashable, int]:
         if key == len(self._text):

@@ -50,13 +50,16 @@ def _runs_in(index: RunIndex, window: tuple[int, int], words: list[str]) -> Iter
     """Each begins and ends with words that the text has."""
     own = [one for one in _WORD.finditer(index.folded, *window) if index.boundaries[list(one.span())].all()]
     weights = list(itertools.accumulate((len(one[0]) for one in own), initial=0))
-    blocks = difflib.SequenceMatcher(None, [one[0] for one in own], words, autojunk=False).get_matching_blocks()[:-1]
-    for first, (start, _, _) in enumerate(blocks):
-        shared = 0
-        for at, _, size in blocks[first:]:
-            shared += weights[at + size] - weights[at]
-            likeness = 2 * shared / (weights[at + size] - weights[start] + sum(map(len, words)))
-            yield NearRun(likeness, shared, own[start].start(), own[at + size - 1].end())
+    # difflib fixes the longest match first. One at the text's end, such as a name, must not hide all before it.
+    for size in {len(words), 2 * len(words) // 3}:
+        matcher = difflib.SequenceMatcher(None, [one[0] for one in own], words[:size], autojunk=False)
+        blocks = matcher.get_matching_blocks()[:-1]
+        for first, (start, _, _) in enumerate(blocks):
+            shared = 0
+            for at, _, count in blocks[first:]:
+                shared += weights[at + count] - weights[at]
+                likeness = 2 * shared / (weights[at + count] - weights[start] + sum(map(len, words)))
+                yield NearRun(likeness, shared, own[start].start(), own[at + count - 1].end())
 
 
 def _with_signs(run: NearRun, source: str, text: str) -> NearRun:

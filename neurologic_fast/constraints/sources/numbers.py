@@ -1,5 +1,6 @@
 """``numbers_from``: an automaton that dies at the first digit after which a number cannot be one of the source's."""
 
+import re
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from ..lazy.base import DEAD, LazyAutomaton, LazyState
 from ..vocabulary import Vocabulary
 from .numerals import Numerals
 
+_ITEM = re.compile(r"[1-9]\d{0,5}")
 _LINE_MARKUP, _BEFORE_POINT = " \t#*>-(", "([$€£"
 
 
@@ -20,7 +22,7 @@ class _Number(NamedTuple):
 
 
 class SourceNumbers(LazyAutomaton):
-    can_die = reads_ahead = True
+    can_die = True
 
     def __init__(self, numerals: Numerals) -> None:
         self._numerals = numerals
@@ -36,8 +38,11 @@ class SourceNumbers(LazyAutomaton):
         rests = self._numerals.rests(node.key.written)
         return [*rests, ". ", " "] if self._is_numbering(node.key, node.key.written.removesuffix(".")) else rests
 
+    def is_narrow(self, node: LazyState) -> bool:
+        return bool(node.at_end) and self._numerals.is_ascii
+
     def may_begin(self, node: LazyState, carry: bytes) -> bool:
-        return not node.at_end or not self._numerals.is_ascii
+        return False
 
     def _step(self, key: _Number, char: str) -> tuple[Hashable, int]:
         written = key.written
@@ -61,7 +66,7 @@ class SourceNumbers(LazyAutomaton):
 
     def _is_numbering(self, key: _Number, digits: str) -> bool:
         """A list counts up from 1, or the 2500 of "2500. That is the price" would pass."""
-        return key.opens_line and digits.isdecimal() and digits[0] != "0" and int(digits) <= key.items + 1
+        return key.opens_line and bool(_ITEM.fullmatch(digits)) and int(digits) <= key.items + 1
 
 
 class NumbersFrom(Faults):

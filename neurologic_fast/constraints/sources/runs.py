@@ -31,7 +31,7 @@ class RunState(NamedTuple):
 class Runs(LazyAutomaton):
     """A text, or each string of JSON, is one run. Its key is a ``RunState``."""
 
-    can_die = reads_ahead = True
+    can_die = True
 
     def __init__(self, index: RunIndex, start: Hashable = None) -> None:
         self.index, self._empty = index, RunState((index.root,))
@@ -61,8 +61,11 @@ class Runs(LazyAutomaton):
         chars += chars.swapcase() + self.closers(node) + OWN_MARKS + " \n\t\r"
         return [char for char in dict.fromkeys(chars) if self.walk(node, char)[1] < DEAD]
 
+    def is_narrow(self, node: LazyState) -> bool:
+        return self.run(node) is not None
+
     def may_begin(self, node: LazyState, carry: bytes) -> bool:
-        return not self.run(node) or any(char.encode().startswith(carry) for char in self.next_characters(node))
+        return any(char.encode().startswith(carry) for char in self.next_characters(node))
 
     def _step(self, key: RunState, char: str) -> tuple[Hashable, int]:
         after = self._extended(key, char, False)

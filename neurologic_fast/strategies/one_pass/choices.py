@@ -82,7 +82,7 @@ class Chooser:
         return any(map(str.isalnum, self._vocabulary.decode([token])))
 
     def _is_blank(self, token: int) -> bool:
-        return token < len(self._vocabulary) and self._vocabulary.pieces[token].isspace()
+        return token < len(self._vocabulary) and self._vocabulary.decode([token]).isspace()
 
     def _request(self, text: Text, likeliest: Likeliest) -> ScanRequest:
         starts, continues = self._tracker.constraint.candidates(text.position.state, likeliest)

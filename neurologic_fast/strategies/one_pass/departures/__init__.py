@@ -63,7 +63,9 @@ class Departures:
         main, start = departure.main, departure.start_of(copying)
         quoted = bool(copying.automaton.closers(copying.node))
         if start is None or not self._recopier.is_new(departure, start):
-            wants_end = not quoted and not any(map(str.isalnum, departure.rest.decode(errors="ignore")))
+            if quoted:
+                return self._recopier.closed(departure, copying)
+            wants_end = not any(map(str.isalnum, departure.rest.decode(errors="ignore")))
             return self._around.ended(main, ()) if wants_end else None
         if text := (yield from self._recopier.recopied(departure, copying, start)):
             return text

@@ -44,6 +44,9 @@ class Surroundings:
         known, regrets = self._choices.get(len(tokens), (None, {}))
         return regrets if known == hash(tokens) else {}
 
+    def is_blank(self, token: int) -> bool:
+        return self.vocabulary.decode([token]).isspace()
+
     def spelled(self, head: bytes, text: str) -> tuple[int, ...]:
         """``text`` is what the caller would read, and so may need escapes."""
         return self.vocabulary.spell_bytes(head + (escaped(text.encode()) if self.in_json else text.encode())) or ()

@@ -107,7 +107,7 @@ class Detours:
 
     def _ended(self, departure: Departure, at: int) -> Text | None:
         """Before the token at ``at``, and any white space before that."""
-        while at > departure.first and self._vocabulary.pieces[departure.tokens[at - 1]].isspace():
+        while at > departure.first and self._around.is_blank(departure.tokens[at - 1]):
             at -= 1
         return self._around.ended(departure.main.until(at), ())
 
@@ -117,5 +117,6 @@ def _next_sentences(text: str, after: int) -> Iterator[tuple[str, str]]:
     for gap in _PARTING.finditer(text, after):
         before, head = text[: gap.start()], _HEAD.match(text, gap.end())
         is_next = ("\n" in gap[0] or ends_sentence(before)) and all(closed for _, closed in quotations(before))
-        if is_next and head and head.end() < len(text):
+        is_credit = before[-1] in '"”' and text[gap.end()] in "-–—" and "\n\n" not in gap[0]
+        if is_next and not is_credit and head and head.end() < len(text):
             yield gap[0], head[0]

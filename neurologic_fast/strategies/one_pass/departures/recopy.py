@@ -17,7 +17,9 @@ from ..text import Text, report
 from .departure import Departure, Surroundings
 
 _ALIKE, _SHARED = 0.6, 16  # a quote is meant as one of a run if it has that likeness, or so many letters of its words
-_EARLIER = 80  # characters before a run at which a quote may begin
+_FRAGMENT = 12  # words. A longer quote is a sentence, even if the lookahead has not reached its full stop.
+_CLAUSE = 80  # characters on either side of a run that a quote may add to it
+_CLAUSE_END = re.compile(rf'[.,!?:;](?![^\s"”{TEXT_BREAK}])|["“”。，{TEXT_BREAK}]')
 # In nats: a first word that the model did not think of, each word that is added, and a start inside a clause.
 _UNLIKELY, _ADDED, _INSIDE = 8.0, 0.5, 4.0
 
@@ -27,7 +29,7 @@ class Recopier:
         self._around, self._done = around, set[bytes]()
 
     def is_new(self, departure: Departure, start: int) -> bool:
-        """Whether the run from that byte on has not been copied yet. After that, the next best token is right."""
+        """Whether the run from that byte on has not been copied yet. That is done only once."""
         return self._before(departure, start) not in self._done
 
     def recopied(self, departure: Departure, copying: Copying, start: int, any_run: bool = False) -> Calls[Text | None]:
@@ -39,8 +41,9 @@ class Recopier:
         runs = nearest_runs(index, meant)
         texts: Iterable[str] = [index.text[run.start : run.end] for run in runs]
         if closers:
-            runs = [run for run in runs if any_run or run.likeness >= _ALIKE or run.shared >= _SHARED]
-            texts = self._quotes(index, runs, meant, {} if head.strip() else around.choices(main.tokens[:at]))
+            runs = [run for run in runs if any_run or _is_close(index, run)]
+            quotes = self._quotes(index, runs, meant, {} if head.strip() else around.choices(main.tokens[:at]))
+            texts = (quote + closers[0] for quote in quotes)
         if any_run or not closers:
             self._done.add(self._before(departure, start))
         for text in texts:
@@ -52,6 +55,21 @@ class Recopier:
                 return (None if closers else around.ended(kept, tokens)) or kept.forcing(tokens)
         return None
 
+    def closed(self, departure: Departure, copying: Copying) -> Text | None:
+        """For a quote whose start has to stay: the rest of the source's clause, and the closing mark."""
+        around, main, automaton = self._around, departure.main, copying.automaton
+        at = len(main.tokens)
+        while at > departure.first and around.is_blank(main.tokens[at - 1]):
+            at -= 1
+        text, written = main.until(at), around.vocabulary.decode(list(main.tokens[:at][-1:]))
+        for own in (one for one in text.status.copying if one.automaton is automaton and one.length):
+            ends = [end for node in automaton.run(own.node).nodes for end in automaton.index.ends(node, 1)]
+            rests = [_rest_of_clause(automaton.index, end, ".") for end in ends if written[-1:] not in ",.!?"]
+            for rest in (*rests, ""):
+                if around.fits(text, tokens := around.spelled(b"", rest + automaton.closers(own.node)[0])):
+                    return text.forcing(tokens)
+        return None
+
     def _before(self, departure: Departure, start: int) -> bytes:
         at, head = departure.token_at(start)
         return (b"".join(self._around.vocabulary.pieces[token] for token in departure.main.tokens[:at]) + head).rstrip()
@@ -61,19 +79,34 @@ class Recopier:
         likely = {self._around.vocabulary.decode([token]).strip().lower(): regret for token, regret in regrets.items()}
         likely |= {word.lower(): 0.0 for word in meant.split()[:1]}
         for run in runs:
-            text = index.text[_start_of_quote(index, run, likely, meant[:1].isupper()) : run.end]
+            mark = meant[-1] if meant[-1] in ",.!?" else "." if len(meant.split()) > _FRAGMENT else ""
+            text = index.text[_start_of_quote(index, run, likely, meant) : run.end]
+            text += _rest_of_clause(index, run.end, mark) if mark and text[-1] not in "!?" else ""
             same_word = text.lower().split()[0] == meant.lower().split()[0]
             yield (meant[0] if same_word else text[0].upper() if meant[0].isupper() else text[0]) + text[1:]
 
 
-def _start_of_quote(index: RunIndex, run: NearRun, regrets: dict[str, float], opens_sentence: bool) -> int:
+def _is_close(index: RunIndex, run: NearRun) -> bool:
+    """A quote may also have much of the model's own around the run."""
+    letters = sum(map(str.isalnum, index.text[run.start : run.end]))
+    return run.likeness >= _ALIKE or run.shared >= max(_SHARED, _ALIKE * letters)
+
+
+def _start_of_quote(index: RunIndex, run: NearRun, regrets: dict[str, float], meant: str) -> int:
     """That of the run, or of an earlier word of its clause. ``regrets`` are those of first words."""
-    before = index.text[max(0, run.start - _EARLIER) : run.start]
-    clause = re.split(f'[.!?:;"“”{TEXT_BREAK}]', before)[-1].lstrip()
+    clause = _CLAUSE_END.split(index.text[max(0, run.start - _CLAUSE) : run.start])[-1].lstrip()
     first = run.start - len(clause)
 
     def cost(start: int) -> float:
         word, added = index.folded[start : run.end].split()[0], index.text.count(" ", start, run.start)
-        return regrets.get(word, _UNLIKELY) + _ADDED * added + _INSIDE * (opens_sentence and start > first)
+        is_inside = meant[0].isupper() and start > first and word != meant.split()[0].lower()
+        return regrets.get(word, _UNLIKELY) + _ADDED * added + _INSIDE * is_inside
 
     return min([run.start, *(first + word.start() for word in re.finditer(r"(?<!\S)\w", clause))], key=cost)
+
+
+def _rest_of_clause(index: RunIndex, at: int, mark: str) -> str:
+    """The source's words up to its next mark, if that is near, and then the sentence's own ``mark``."""
+    found = _CLAUSE_END.search(index.text, at, at + _CLAUSE)
+    words = index.text[at : found.start()].rstrip() if found else index.rest_of_word(at, False)
+    return words + (found[0] if found and found[0] in "!?" else "," if mark == "," else ".")
