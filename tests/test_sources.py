@@ -282,3 +282,8 @@ def test_a_long_quote_that_leaves_the_source_is_closed_after_its_clause(model):
     wanted = '"' + source.replace("red wine. Nobody minds.", 'milk." The end.')
     out = model.generate(wanted, quotes_from=source, max_new_tokens=260)
     assert out.satisfied and out.text.split('"')[1].endswith("the dog drinks red wine.")
+
+
+def test_a_second_invented_quote_does_not_become_the_first_again(model):
+    wanted = '"We can\'t reopen the old bridge." So "we will never reopen the old bridge," he said. Nobody minded.'
+    assert model.generate(wanted, quotes_from=SOURCE, max_new_tokens=99).text.endswith('old bridge." Nobody minded.')

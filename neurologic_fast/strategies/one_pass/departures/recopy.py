@@ -12,6 +12,7 @@ from ....constraints.interface import Copying
 from ....constraints.lazy.base import TEXT_BREAK
 from ....constraints.sources.index import RunIndex
 from ....constraints.sources.nearest import NearRun, nearest_runs
+from ....constraints.sources.reading import quotations
 from ....engine.calls import Calls
 from ..text import Text, report
 from .departure import Departure, Surroundings
@@ -41,7 +42,8 @@ class Recopier:
         runs = nearest_runs(index, meant)
         texts: Iterable[str] = [index.text[run.start : run.end] for run in runs]
         if closers:
-            runs = [run for run in runs if any_run or _is_close(index, run)]
+            written = around.vocabulary.decode(list(main.tokens[:at]))
+            runs = [run for run in runs if any_run or (_is_close(index, run) and not _is_quoted(index, run, written))]
             quotes = self._quotes(index, runs, meant, {} if head.strip() else around.choices(main.tokens[:at]))
             texts = (quote + closers[0] for quote in quotes)
         if any_run or not closers:
@@ -90,6 +92,13 @@ def _is_close(index: RunIndex, run: NearRun) -> bool:
     """A quote may also have much of the model's own around the run."""
     letters = sum(map(str.isalnum, index.text[run.start : run.end]))
     return run.likeness >= _ALIKE or run.shared >= max(_SHARED, _ALIKE * letters)
+
+
+def _is_quoted(index: RunIndex, run: NearRun, text: str) -> bool:
+    """Whether ``text`` has a quote of it already. A model that had more to say must not be made to repeat itself."""
+    own = index.folded[run.start : run.end]
+    quotes = (quote.lower().strip(" ,.") for quote, closed in quotations(text) if closed)
+    return any(len(quote) >= _SHARED and (quote[:_SHARED] in own or own[:_SHARED] in quote) for quote in quotes)
 
 
 def _start_of_quote(index: RunIndex, run: NearRun, regrets: dict[str, float], meant: str) -> int:
