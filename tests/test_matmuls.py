@@ -1,5 +1,7 @@
 """The model's side: every faster product gives what the plain one does."""
 
+from unittest import mock
+
 import pytest
 import torch
 from test_models import VOCAB, check_tree
@@ -89,5 +91,9 @@ def test_auto_takes_torch_when_the_fused_step_is_wrong(bpe, device, monkeypatch)
     with monkeypatch.context() as patch, pytest.warns(UserWarning, match="fused step does not work.*it wrote"):
         patch.setitem(trial._SIZES, "lookahead_steps", 0)
         patch.setattr(FusedSearch, "select", lambda self, candidates, rank: select(self, candidates, rank * 0))
+        assert not trial.step_works(session.model, session.parser, 1 << 30)
+    with monkeypatch.context() as patch, pytest.warns(UserWarning, match="fused step does not work.*no guess"):
+        patch.setattr(trial, "_tokens", lambda *_: [])
+        patch.setattr("neurologic_fast.search.fused.guess.scan_and_guess", mock.Mock(side_effect=OSError("no guess")))
         assert not trial.step_works(session.model, session.parser, 1 << 30)
     assert trial.step_works(session.model, session.parser, 1 << 30) and trial._passed

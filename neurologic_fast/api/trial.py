@@ -19,8 +19,9 @@ from ..runtime.runner import ModelRunner
 from ..search.guess import TextScan, own_choice, scan_together
 from .requests import RequestParser
 
-_REQUEST = {"prompt": "a", "include": ["red wine", "dog"], "exclude": "a", "stop": ".", "repetition_penalty": 1.3}
+_REQUEST = {"prompt": "a", "include": ["red wine", "dog"], "exclude": "a", "stop": "."}
 _SIZES = {"preset": "paper", "num_beams": 3, "num_return_sequences": 3, "max_new_tokens": 10, "lookahead_steps": 2}
+_PENALIZED = {"preset": "fast", "num_beams": 2, "max_new_tokens": 3, "repetition_penalty": 1.3}
 _passed: set[torch.device] = set()
 
 
@@ -43,15 +44,15 @@ def step_works(model: Family, parser: RequestParser, budget: int) -> bool:
     if model.device in _passed:
         return True
     try:
-        request = parser.parse(_REQUEST, _SIZES)
-        expected = _tokens(model, "torch", request, budget)
+        requests = [parser.parse(_REQUEST, _SIZES), parser.parse({"prompt": "a", "exclude": "a"}, _PENALIZED)]
+        expected = [_tokens(model, "torch", request, budget) for request in requests]
     except InputError:  # this model cannot take the request, so nothing can be learnt
         return True
     try:
-        found = _tokens(model, "triton", request, budget)
+        found = [_tokens(model, "triton", request, budget) for request in requests]
         assert found == expected, f"it wrote {found}, not {expected}"
-        guessed, expected = (_guesses(model, backend, request) for backend in ("triton", "torch"))
-        assert guessed == expected, f"it guessed {guessed}, not {expected}"
+        guessed, right = (_guesses(model, backend, requests[1]) for backend in ("triton", "torch"))
+        assert guessed == right, f"it guessed {guessed}, not {right}"
     except Exception as error:  # a mismatch, or any failure to compile or launch
         warnings.warn(f"the fused step does not work on {model.device}, so PyTorch ops are used: {error}", stacklevel=2)
         return False
