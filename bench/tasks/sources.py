@@ -39,12 +39,12 @@ def run(arguments: argparse.Namespace) -> None:
     return _answers(arguments, rows[arguments.first :: arguments.every])
 
 
-def _system(bench: Bench, tokens: int, asks: bool = False, **rules: Any) -> System:
+def _system(bench: Bench, tokens: int, asks: bool = False, /, **rules: Any) -> System:
     """If it ``asks``, the prompt has the words of the hint in place of the rules."""
     options = {"max_new_tokens": tokens, **dict(bench.arguments.option)}
 
     def system(item: Item) -> dict[str, Any]:
-        own = {name: item.references[1:] if value is None else value for name, value in rules.items()}
+        own: dict[str, Any] = {name: item.references[1:] if value is None else value for name, value in rules.items()}
         chat = [{"role": "user", "content": item.name.strip()}]
         if asks:
             chat[0]["content"] += " " + hint_for(chat, Constraints(bench.decoder.tokenizer, **own).__wrapped__)
@@ -58,14 +58,17 @@ def _speed(arguments: argparse.Namespace, rows: list[dict[str, Any]]) -> None:
     items = [Item(f"Repeat this text exactly.\n\n{' '.join(one.split()[:50])}", [], []) for one in paragraphs[:30:5]]
     bench, text, table = Bench(arguments, items), "\n".join(paragraphs), list[dict[str, Any]]()
 
+    def cut(rule: str, size: int) -> dict[str, Any]:
+        return {rule: text[:size]}
+
     def ready(rule: str, size: int) -> float:
         start = time.process_time()
-        tracker = Tracker(Constraints(bench.decoder.tokenizer, **{rule: text[:size]}).__wrapped__, [], 64, [])
+        tracker = Tracker(Constraints(bench.decoder.tokenizer, **cut(rule, size)).__wrapped__, [], 64, [])
         tracker.completion(tracker.first)
         return time.process_time() - start
 
     plain = {"hint": False, "speculative": False}
-    systems = {rule: _system(bench, 64, **{rule: text[:100_000]}, **plain) for rule in _RULES}
+    systems = {rule: _system(bench, 64, **cut(rule, 100_000), **plain) for rule in _RULES}
     results = bench.run({"fills the prefix cache": _system(bench, 1), "none": _system(bench, 64, **plain)} | systems)
     seconds = {
         name: sum(one["cpu_seconds"] for one in records) / sum(len(one["token_ids"]) for one in records)
