@@ -20,7 +20,7 @@ from neurologic_fast.api.hints import hint_for
 from neurologic_fast.constraints.tracker import Tracker
 from support import source_judge
 
-_RULES = ("span_of", "quotes_from", "numbers_from")
+_RULES, _PLAIN = ("span_of", "quotes_from", "numbers_from"), {"hint": False, "speculative": False}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -67,9 +67,8 @@ def _speed(arguments: argparse.Namespace, rows: list[dict[str, Any]]) -> None:
         tracker.completion(tracker.first)
         return time.process_time() - start
 
-    plain = {"hint": False, "speculative": False}
-    systems = {rule: _system(bench, 64, **cut(rule, 100_000), **plain) for rule in _RULES}
-    results = bench.run({"fills the prefix cache": _system(bench, 1), "none": _system(bench, 64, **plain)} | systems)
+    systems = {rule: _system(bench, 64, **cut(rule, 100_000), **_PLAIN) for rule in _RULES}
+    results = bench.run({"fills the prefix cache": _system(bench, 1), "none": _system(bench, 64, **_PLAIN)} | systems)
     seconds = {
         name: sum(one["cpu_seconds"] for one in records) / sum(len(one["token_ids"]) for one in records)
         for name, records in results.items()
