@@ -65,7 +65,7 @@ class Plan:
     def _checks(self) -> dict[str, Work]:
         tiny, bind, gpt2, serving = self._tiny, functools.partial, self._of(Cases, "gpt2"), self._of(Serving)
         work = {"the loop": serving("loop"), "the prefix cache": serving("prefix_cache"), "search": gpt2("search")}
-        work |= {"formats and counts": gpt2("formats"), "guesses": serving("guesses")}
+        work |= {"formats and counts": gpt2("formats"), "guesses": serving("guesses"), "sources": serving("sources")}
         work |= {"joining": gpt2("joining"), "a warm-up leaves nothing to compile or capture": serving("warm_up")}
         for dtype in DTYPES[:2]:
             work[f"kernels, awkward sizes, {dtype}"] = bind(self._kernels, TOY if tiny else Sizes(), dtype)

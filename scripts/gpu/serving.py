@@ -73,6 +73,11 @@ class Serving:
                 self._compare(request, self._kernels.generate(**request, prediction=prediction))
             assert profile.accepted or self._tiny, profile
 
+    def sources(self) -> None:
+        """Where the model would leave the source, the reply loop looks ahead and goes back."""
+        request: dict[str, Any] = {"prompt": "the man", "span_of": " ".join(WORDS), "max_new_tokens": self._tokens}
+        self._compare(request, self._kernels.generate(**request))
+
     def family(self, kind: str) -> None:
         """One with recurrent layers, shared keys or sinks: a reply that backs up, and a beam."""
         model = hybrid_model(kind, len(self._tokenizer)).to(self._model.device)
