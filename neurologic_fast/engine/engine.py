@@ -48,7 +48,7 @@ class Engine:
 
     def __init__(self, runner: ModelRunner, budget: int, suppressed: Sequence[int]) -> None:
         self.runner, self.arena, self._suppressed = runner, ConstraintArena(runner.model.device), list(suppressed)
-        self.scheduler, self.stepper = Scheduler(runner, budget), Stepper(runner, self.arena)
+        self.scheduler, self.stepper = Scheduler(runner, budget), Stepper(runner)
         self.waiting: dict[RequestSlot, Prefill] = {}  # for their prompts
         self.tables: list[Table] = []
         self.texts: dict[RequestSlot, Texts] = {}  # of the calls whose tokens the host knows

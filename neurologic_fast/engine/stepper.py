@@ -7,8 +7,6 @@ from typing import Any, NamedTuple
 import torch
 
 from ..common.tensors import tree_cat
-from ..constraints.arena import ConstraintArena
-from ..constraints.matching import BatchMatcher
 from ..runtime.runner import Chunks, ModelRunner
 from ..search.expand import Forward
 from ..search.native import NativeSearch
@@ -30,12 +28,10 @@ class Stepped(NamedTuple):
 
 @dataclass
 class Stepper:
-    """A benchmark may put in subclasses that select or match by other rules."""
+    """A test may put in a ``search_class`` that compares the kernels with their references."""
 
     runner: ModelRunner
-    arena: ConstraintArena
     search_class: type[SearchStep] = SearchStep
-    matcher_class: type[BatchMatcher] = BatchMatcher
 
     def step(self, tables: Sequence[Table], feed: Feed) -> Stepped:
         """A table whose tasks are among the calls of the ``feed`` has its logits from there."""
@@ -61,10 +57,7 @@ class Stepper:
                 logits: Chunks = iter([(torch.arange(len(own), device=own.device), own)])
             else:
                 logits = _biased(next(chunks), table)
-            (settings, constraints, before), tasks = table.rows, table.tasks
-            matcher = table.matcher
-            if self.matcher_class is not BatchMatcher:
-                matcher = self.matcher_class(matcher.programs, constraints, self.arena, runner.backend)
+            (settings, _, before), tasks, matcher = table.rows, table.tasks, table.matcher
             plugins = Plugins(tasks, runner.meter)
             search = self._search_class()(table.layout, settings, table.special, matcher, plugins, runner)
             try:
@@ -75,7 +68,7 @@ class Stepper:
         return Stepped(stepped, errors, texts, answers)
 
     def _search_class(self) -> type[SearchStep]:
-        if self.runner.backend == "torch" or (self.search_class, self.matcher_class) != (SearchStep, BatchMatcher):
+        if self.runner.backend == "torch" or self.search_class is not SearchStep:
             return self.search_class
         if self.runner.backend == "native":
             return NativeSearch
