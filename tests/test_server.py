@@ -195,6 +195,20 @@ def check_guards(client, model, server):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")  # of OpenAI's own /v1/completions
+def check_allow(server):
+    """It lifts a request's own ban, and not the server's."""
+
+    def post(**fields):
+        body = {"prompt": "the man", "max_tokens": 12} | fields
+        return httpx.post(url(server, "/v1/completions"), json=body, headers={"Authorization": f"Bearer {KEY}"})
+
+    (choice,) = post(include=["red wine"], exclude=["red"], allow=["red wine"]).json()["choices"]
+    assert choice["satisfied"] and has("red wine", choice["text"])
+    schema = {"type": "string", "x-constraints": {"allow": ["two cats"]}}
+    for refused in (post(allow=["two cats"]), post(json_schema=schema)):
+        assert refused.status_code == 400 and "cannot lift the ban of 'cats'" in refused.text
+
+
 def test_the_command_serves_openais_client_until_sigterm(server, folder, decoder):
     """One test, so that the server starts once however the tests are dealt out."""
     with openai.OpenAI(base_url=url(server, "/v1"), api_key=KEY, max_retries=0) as client:
@@ -204,6 +218,7 @@ def test_the_command_serves_openais_client_until_sigterm(server, folder, decoder
             check(client, card.id, decoder)
         check_async(server, card.id, decoder)
         check_guards(client, card.id, server)
+        check_allow(server)
 
         long = {"max_tokens": 300, "extra_body": {"min_tokens": 300}, "stream": True}
         stream = client.chat.completions.create(model=card.id, messages=MESSAGES, **long)
@@ -221,15 +236,3 @@ def test_what_cannot_be_served_is_refused_before_the_model_loads(capsys):
     assert main(["serve", "--model", "none", "--port", "0", "--api-key", ""]) == 2
     said = capsys.readouterr().err
     assert "cannot listen on '127.0.0.1'" in said and "the API key is empty" in said
-
-
-def test_allow_lifts_a_requests_own_ban_and_not_the_servers(server):
-    def post(**fields):
-        body = {"prompt": "the man", "max_tokens": 12} | fields
-        return httpx.post(url(server, "/v1/completions"), json=body, headers={"Authorization": f"Bearer {KEY}"})
-
-    (choice,) = post(include=["red wine"], exclude=["red"], allow=["red wine"]).json()["choices"]
-    assert choice["satisfied"] and has("red wine", choice["text"])
-    schema = {"type": "string", "x-constraints": {"allow": ["two cats"]}}
-    for refused in (post(allow=["two cats"]), post(json_schema=schema)):
-        assert refused.status_code == 400 and "cannot lift the ban of 'cats'" in refused.text
