@@ -77,7 +77,7 @@ class Planner:
         hint, penalty = request.hint if isinstance(request.hint, str) else "", options.length_penalty
         strategy: Callable[[Task], Strategy]
         search: Task | None = None
-        # Only the reply loop takes guesses. Its samples are not those of a search, which a prediction must not change.
+        # On a GPU only the reply loop takes guesses. Its samples are not a search's, so only greedy text moves there.
         guessed = request.predicted and not options.do_sample
         if program.unconstrained and not (one_row and (guessed or (program.stops and options.min_new_tokens))):
             name, strategy, searched = "plain", single_search, options

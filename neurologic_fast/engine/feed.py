@@ -40,7 +40,7 @@ def needs_no_pass(texts: Texts, call: Extend | Score, runner: ModelRunner) -> bo
 
 
 class Feed:
-    """It changes no state. The pass has so many rows of ``others``, and takes up to ``score_rows`` for scores."""
+    """It leaves ``texts`` as they are. The pass has so many rows of ``others``, and up to ``score_rows`` of scores."""
 
     def __init__(
         self,
